@@ -1,0 +1,1 @@
+"""What setup.py needs beyond `torch.utils.cpp_extension`. Not installed."""

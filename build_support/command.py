@@ -1,0 +1,99 @@
+"""PyTorch's `build_ext`, with flags for single files and a record of what was built."""
+
+import hashlib
+import json
+import os
+import sys
+import sysconfig
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any
+from unittest import mock
+
+import torch
+from setuptools import Extension
+from torch.utils import cpp_extension
+
+from build_support.cuda import NoCuda, Toolkit
+
+FileFlags = Mapping[str, Sequence[str]]
+
+
+def build_command(file_flags: FileFlags, cuda: Toolkit | NoCuda) -> type:
+    """The `build_ext` class. The files of `file_flags` are linked last, in that order."""
+    # ninja is installed beside the interpreter, whose environment may not be activated.
+    os.environ["PATH"] = os.pathsep.join([*os.get_exec_path(), sysconfig.get_path("scripts")])
+
+    class Build(cpp_extension.BuildExtension):
+        def finalize_options(self) -> None:
+            super().finalize_options()
+            # ninja does not track system headers, so each PyTorch gets its own objects.
+            self.build_temp = os.path.join(self.build_temp, f"torch-{torch.__version__}")
+            self.force = True
+
+        def build_extension(self, extension: Extension) -> None:
+            compile_sources = self.compiler.compile
+            add_flags = compile_together if self.use_ninja else compile_separately
+
+            def compile_in_link_order(sources: list[str], **options: Any) -> list[str]:
+                # The linker keeps the first copy of an inline function. That must never be one
+                # that was compiled for a wider instruction set than its caller's.
+                ordered = [path for path in sources if path not in file_flags] + list(file_flags)
+                return add_flags(compile_sources, ordered, file_flags, options)
+
+            with mock.patch.object(self.compiler, "compile", compile_in_link_order):
+                super().build_extension(extension)
+
+        def run(self) -> None:
+            super().run()
+            write_record(Path(self.get_ext_fullpath(self.extensions[0].name)), cuda)
+
+    return Build
+
+
+def compile_together(
+    compile_sources: Any, sources: list[str], file_flags: FileFlags, options: dict[str, Any]
+) -> list[str]:
+    """One parallel run, with the flags added to the ninja file that PyTorch writes."""
+    run_ninja = cpp_extension._run_ninja_build
+
+    def add_flags_and_run(build_directory: str, *args: Any, **kwargs: Any) -> None:
+        path = Path(build_directory, "build.ninja")
+        text = path.read_text()
+        for source, flags in file_flags.items():
+            line_end = f"/{source}\n"
+            if text.count(line_end) != 1 or "$post_cflags" not in text:
+                raise RuntimeError(f"torch_postops: cannot set the flags of {source} in {path}")
+            binding = f"  post_cflags = $post_cflags {' '.join(flags)}\n"
+            text = text.replace(line_end, line_end + binding)
+        path.write_text(text)
+        run_ninja(build_directory, *args, **kwargs)
+
+    with mock.patch.object(cpp_extension, "_run_ninja_build", add_flags_and_run):
+        return compile_sources(sources, **options)
+
+
+def compile_separately(
+    compile_sources: Any, sources: list[str], file_flags: FileFlags, options: dict[str, Any]
+) -> list[str]:
+    """One file after another, for an offline machine that has PyTorch but no ninja."""
+    common = options["extra_postargs"]
+    objects = []
+    for source in sources:
+        flags = common | {"cxx": [*common["cxx"], *file_flags.get(source, ())]}
+        objects += compile_sources([source], **(options | {"extra_postargs": flags}))
+    return objects
+
+
+def write_record(library: Path, cuda: Toolkit | NoCuda) -> None:
+    """Writes what torch_postops/_build_record.py reads before the library is loaded."""
+    record = {
+        "torch_version": str(torch.__version__),
+        "torch_cuda_version": torch.version.cuda,
+        "cuda_architectures": cuda.architectures if isinstance(cuda, Toolkit) else None,
+        "why_no_cuda": cuda.reason if isinstance(cuda, NoCuda) else None,
+        "digest": hashlib.sha256(library.read_bytes()).hexdigest()[:16],
+    }
+    # Named for the interpreter, as the library is: several can build in one checkout.
+    path = library.with_name(f"_build.{sys.implementation.cache_tag}.json")
+    path.write_text(json.dumps(record, indent=2) + "\n")

@@ -1,0 +1,86 @@
+"""Describes the extension `torch_postops._C`. The rest of the metadata is in pyproject.toml."""
+
+import os
+import platform
+import sys
+from glob import glob
+from pathlib import Path
+
+import torch
+from setuptools import Extension, setup
+from torch.utils import cpp_extension
+
+# Build front ends run this file without its folder on the path.
+sys.path.insert(0, str(Path(__file__).parent))
+
+from build_support.command import build_command
+from build_support.cuda import NoCuda, Toolkit, configure_cuda
+
+CXX_FLAGS = [
+    "-O3",
+    "-g0",
+    "-Wall",
+    "-Wextra",
+    "-Wno-psabi",
+    # Implicit fused multiply-adds would let a vector body and its tail round differently.
+    "-ffp-contract=off",
+    "-fno-math-errno",
+    "-fvisibility=hidden",
+    # Not a linker flag: the symbols must resolve to the OpenMP runtime that PyTorch loads.
+    "-fopenmp",
+]
+NVCC_FLAGS = ["-O3", "--fmad=false"]
+
+
+def capability(name: str) -> list[str]:
+    """The macros by which `at::vec` picks its implementation."""
+    return [f"-DCPU_CAPABILITY={name}", f"-DCPU_CAPABILITY_{name}"]
+
+
+BASELINE_KERNELS = {"csrc/cpu/kernels_baseline.cpp": capability("DEFAULT")}
+X86_KERNELS = {
+    "csrc/cpu/kernels_avx2.cpp": ["-mavx2", "-mfma", "-mf16c", *capability("AVX2")],
+    "csrc/cpu/kernels_avx512.cpp": [
+        *("-mavx512f", "-mavx512bw", "-mavx512vl", "-mavx512dq", "-mfma", "-mf16c"),
+        *capability("AVX512"),
+    ],
+}
+KERNEL_FLAGS = BASELINE_KERNELS | (X86_KERNELS if platform.machine() == "x86_64" else {})
+
+
+def extension(cuda: Toolkit | NoCuda) -> Extension:
+    with_cuda = isinstance(cuda, Toolkit)
+    patterns = ["csrc/*.cpp", "csrc/cpu/*.cpp"]
+    if with_cuda:
+        patterns += ["csrc/cuda/*.cpp", "csrc/cuda/*.cu"]
+    sources = {path for pattern in patterns for path in glob(pattern)}
+
+    cxx_flags = list(CXX_FLAGS)
+    for folder in cpp_extension.include_paths("cuda" if with_cuda else "cpu"):
+        cxx_flags += ["-isystem", folder]
+    if os.environ.get("POSTOPS_WERROR") == "1":
+        cxx_flags.append("-Werror")
+
+    make = cpp_extension.CUDAExtension if with_cuda else cpp_extension.CppExtension
+    result = make(
+        "torch_postops._C",
+        sorted((sources - X86_KERNELS.keys()) | KERNEL_FLAGS.keys()),
+        include_dirs=[os.path.abspath("csrc")],
+        depends=sorted(glob("csrc/**/*.*h", recursive=True)),
+        define_macros=[("POSTOPS_WITH_CUDA", None)] if with_cuda else [],
+        extra_compile_args={"cxx": cxx_flags, "nvcc": NVCC_FLAGS},
+    )
+    if with_cuda:
+        # NVIDIA's toolkit on PyPI has no unversioned libcudart.so.
+        result.libraries[result.libraries.index("cudart")] = f":libcudart.so.{cuda.major}"
+    return result
+
+
+cuda = configure_cuda()
+torch_minor_version = ".".join(torch.__version__.split(".")[:2])
+setup(
+    # PyTorch's C++ ABI holds within a minor version only.
+    install_requires=[f"torch=={torch_minor_version}.*"],
+    ext_modules=[extension(cuda)],
+    cmdclass={"build_ext": build_command(KERNEL_FLAGS, cuda)},
+)

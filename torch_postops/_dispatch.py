@@ -1,0 +1,117 @@
+"""The general path to `torch.ops`, for tracing and for calls that the direct entries decline."""
+
+from collections.abc import Callable, Sequence
+
+import torch
+from torch import Tensor
+
+from torch_postops._encoding import describe, encode, is_number, is_tensor, overflows_float
+from torch_postops.steps import Step
+
+_ops = torch.ops.torch_postops
+
+
+def relu(input: Tensor, inplace: bool, out: Tensor | None) -> Tensor:
+    _check_call("relu", input, inplace, out)
+    if not inplace and out is None:
+        return _ops.relu.default(input)
+    if torch.compiler.is_compiling():
+        return _trace_write("relu", _ops.relu.default, [input], out)
+    return _ops.relu_.default(input) if inplace else _ops.relu.out(input, out=out)
+
+
+def leaky_relu(input: Tensor, negative_slope: float, inplace: bool, out: Tensor | None) -> Tensor:
+    _check_call("leaky_relu", input, inplace, out)
+    if not is_number(negative_slope):
+        raise TypeError(
+            f"leaky_relu: negative_slope must be a real number, got {describe(negative_slope)}"
+        )
+    if overflows_float(negative_slope):
+        raise ValueError(
+            f"leaky_relu: negative_slope must fit a float, got {describe(negative_slope)}"
+        )
+    slope = float(negative_slope)
+
+    def functional(input: Tensor) -> Tensor:
+        return _ops.leaky_relu.default(input, slope)
+
+    if not inplace and out is None:
+        return functional(input)
+    if torch.compiler.is_compiling():
+        return _trace_write("leaky_relu", functional, [input], out)
+    if inplace:
+        return _ops.leaky_relu_.default(input, slope)
+    return _ops.leaky_relu.out(input, slope, out=out)
+
+
+def fused_postops(
+    input: Tensor, post_ops: Sequence[Step], inplace: bool, out: Tensor | None
+) -> Tensor:
+    _check_call("fused_postops", input, inplace, out)
+    codes, numbers, operands = encode(post_ops)
+
+    def functional(input: Tensor, *operands: Tensor) -> Tensor:
+        return _ops.fused_postops.default(input, codes, numbers, list(operands))
+
+    if not inplace and out is None:
+        return functional(input, *operands)
+    if torch.compiler.is_compiling():
+        return _trace_write("fused_postops", functional, [input, *operands], out)
+    if inplace:
+        return _ops.fused_postops_.default(input, codes, numbers, operands)
+    return _ops.fused_postops.out(input, codes, numbers, operands, out=out)
+
+
+def _check_call(op: str, input: object, inplace: bool, out: object) -> None:
+    if not is_tensor(input):
+        raise TypeError(f"{op}: input must be a tensor, got {describe(input)}")
+    if out is None:
+        return
+    if not is_tensor(out):
+        raise TypeError(f"{op}: out must be a tensor or None, got {describe(out)}")
+    if inplace:
+        raise ValueError(f"{op}: inplace=True and out exclude each other, got both")
+
+
+def _trace_write(
+    op: str, functional: Callable[..., Tensor], tensors: list[Tensor], out: Tensor | None
+) -> Tensor:
+    """Writes `functional(*tensors)` to `out`, or else to the input, which is `tensors[0]`.
+
+    Dynamo refuses a non-contiguous `out=`, so a traced write is `copy_`. That would broadcast, cast
+    and differentiate, so the operator's refusals are repeated here.
+    """
+    input = tensors[0]
+    training = torch.is_grad_enabled() and any(tensor.requires_grad for tensor in tensors)
+    if out is None:
+        _check_not_expanded(op, "the input of inplace=True", input)
+        if training:
+            # Backward needs the values from before the write, and any operand may alias the input.
+            tensors = [tensor.clone() for tensor in tensors]
+        return input.copy_(functional(*tensors))
+
+    if out.dtype != input.dtype:
+        raise TypeError(f"{op}: out must have the input's dtype {input.dtype}, got {out.dtype}")
+    if out.device != input.device:
+        raise ValueError(
+            f"{op}: out must be on the input's device {input.device}, got {out.device}"
+        )
+    if out.shape != input.shape:
+        raise ValueError(
+            f"{op}: out must have the input's shape {list(input.shape)}, got {list(out.shape)}"
+        )
+    _check_not_expanded(op, "out", out)
+    if training or (torch.is_grad_enabled() and out.requires_grad):
+        raise RuntimeError(
+            f"{op}: out= does not support automatic differentiation, got a tensor that requires grad"
+        )
+    return out.copy_(functional(*tensors))
+
+
+def _check_not_expanded(op: str, role: str, tensor: Tensor) -> None:
+    for size, stride in zip(tensor.shape, tensor.stride(), strict=True):
+        if stride == 0 and size > 1 and tensor.numel() > 0:
+            raise ValueError(
+                f"{op}: no two elements of {role} may share an address, "
+                f"got shape {list(tensor.shape)} with strides {list(tensor.stride())}"
+            )

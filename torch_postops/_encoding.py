@@ -1,0 +1,145 @@
+"""Checks the Python types in a chain and turns it into the arguments of the operator.
+
+Shapes, dtypes, devices and the values of parameters are the operator's to check. Exported programs
+hold this encoding, so it can be extended but never changed.
+"""
+
+import math
+import reprlib
+import sys
+from collections.abc import Sequence
+from numbers import Integral, Real
+from typing import Any, TypeGuard
+
+from torch import SymFloat, SymInt, Tensor
+from torch.fx import Proxy
+
+from torch_postops.steps import _CODES, Step, _arguments
+
+MAX_ENTRIES = 32
+
+# The bits of a step's `flags`.
+_HAS_TENSOR = 1
+_HAS_DIM = 2
+_SATURATE = 4
+_FIRST_IS_WHOLE = 8
+_SECOND_IS_WHOLE = 16
+
+_INT64_MIN = -(2**63)
+_INT64_MAX = 2**63 - 1
+_BELOW_INT64 = math.nextafter(_INT64_MIN, -math.inf)
+_FLOAT_MAX = int(sys.float_info.max)
+
+_TAKES_TENSOR = tuple(
+    code
+    for name, code in _CODES.items()
+    if name.removesuffix("_reverse") in ("add", "sub", "mul", "div", "minimum", "maximum", "prelu")
+)
+
+
+def is_tensor(value: object) -> TypeGuard[Tensor]:
+    return isinstance(value, (Tensor, Proxy))
+
+
+def is_number(value: object) -> bool:
+    return isinstance(value, (int, float, SymInt, SymFloat, Real))
+
+
+def _is_integer(value: object) -> bool:
+    return isinstance(value, (int, SymInt, Integral))
+
+
+def overflows_float(number: Any) -> bool:
+    return _is_integer(number) and not _fits_int64(number) and abs(int(number)) > _FLOAT_MAX
+
+
+def _fits_int64(integer: Any) -> bool:
+    return _INT64_MIN <= int(integer) <= _INT64_MAX
+
+
+def describe(value: object) -> str:
+    """A refused value, for a message."""
+    if value is None:
+        return "None"
+    if isinstance(value, Tensor):
+        return f"a tensor of shape {list(value.shape)}"
+    return f"{type(value).__name__} {reprlib.repr(value)}"
+
+
+def encode(post_ops: Sequence[Step]) -> tuple[list[int], list[float], list[Tensor]]:
+    """The operator's `codes`, `numbers` and `operands`.
+
+    Each step is five integers, `[code, flags, dim, whole_first, whole_second]`, and two floats,
+    `[first, second]`. The whole forms carry the integers that a float would round.
+    """
+    if not isinstance(post_ops, Sequence) or isinstance(post_ops, (str, bytes)):
+        raise TypeError(
+            f"fused_postops: post_ops must be a sequence of steps, got {describe(post_ops)}"
+        )
+    if len(post_ops) > MAX_ENTRIES:
+        raise ValueError(
+            f"fused_postops: a chain has at most {MAX_ENTRIES} entries, got {len(post_ops)}"
+        )
+
+    codes: list[int] = []
+    numbers: list[float] = []
+    operands: list[Tensor] = []
+    for position, step in enumerate(post_ops):
+        _check_step(position, step)
+        code, first, second, dim, saturate = step._spec
+        flags = (_HAS_DIM if dim is not None else 0) | (_SATURATE if saturate else 0)
+        if is_tensor(first):
+            operands.append(first)
+            flags |= _HAS_TENSOR
+            first = 0.0
+        first_flag, whole_first, real_first = _encode_number(first, _FIRST_IS_WHOLE)
+        second_flag, whole_second, real_second = _encode_number(second, _SECOND_IS_WHOLE)
+        flags |= first_flag | second_flag
+        codes += [int(code), flags, 0 if dim is None else int(dim), whole_first, whole_second]
+        numbers += [real_first, real_second]
+    return codes, numbers, operands
+
+
+def _encode_number(number: Any, whole_flag: int) -> tuple[int, int, float]:
+    if not _is_integer(number):
+        return 0, 0, float(number)
+    whole = int(number)
+    if _fits_int64(whole):
+        return whole_flag, whole, float(whole)
+    # An integer just below int64's range must not round into it.
+    return 0, 0, float(whole) if whole > 0 else min(float(whole), _BELOW_INT64)
+
+
+def _check_step(position: int, step: object) -> None:
+    if not isinstance(step, Step):
+        raise TypeError(
+            f"fused_postops: step {position} must be a Step, made by calling a function of "
+            f"torch_postops.steps, got {describe(step)}"
+        )
+    code, first, second, dim, saturate = step._spec
+    for slot, value in enumerate((first, second)):
+        takes_tensor = slot == 0 and code in _TAKES_TENSOR
+        if takes_tensor and is_tensor(value):
+            continue
+        if not is_number(value):
+            kinds = "a tensor or a real number" if takes_tensor else "a real number"
+            raise TypeError(_message(position, step, slot, f"must be {kinds}"))
+        if overflows_float(value):
+            raise ValueError(_message(position, step, slot, "must fit a float"))
+    if dim is not None:
+        if isinstance(dim, bool) or not _is_integer(dim):
+            raise TypeError(_message(position, step, "dim", "must be an integer or None"))
+        if not _fits_int64(dim):
+            raise ValueError(_message(position, step, "dim", "must be a dimension of the input"))
+    if not isinstance(saturate, bool):
+        raise TypeError(_message(position, step, "saturate", "must be a bool"))
+
+
+def _message(position: int, step: Step, argument: int | str, rule: str) -> str:
+    """`argument` is a name, or 0 or 1 for whatever the step calls its `first` or `second`."""
+    function, arguments = _arguments(step)
+    name = argument if isinstance(argument, str) else list(arguments)[argument]
+    return (
+        f"fused_postops: step {position} ({function.__name__}): {name} {rule}, "
+        f"got {describe(arguments[name])}"
+    )

@@ -1,0 +1,21 @@
+"""Loads the compiled library, which registers `torch.ops.torch_postops`."""
+
+import torch.compiler.config
+
+from torch_postops._build_record import HOW_TO_BUILD, check_running_torch, read_record
+
+__all__ = ["BUILD", "_C"]
+
+BUILD = read_record()
+check_running_torch(BUILD)
+
+try:
+    import torch_postops._C as _C
+except ImportError as error:
+    raise ImportError(
+        f"torch_postops could not load its compiled library: {error}\n{HOW_TO_BUILD}"
+    ) from error
+
+# torch.compile's disk cache knows a composite op by name only, and would go on serving the
+# decomposition of an earlier build.
+torch.compiler.config.cache_key_tag += f"+torch_postops-{BUILD.digest}"

@@ -1,0 +1,280 @@
+"""The steps of a chain. In each formula, `v` is the running value.
+
+An operand (`other`, `weight`) is a number, or a tensor that broadcasts to the input. `dim=k` lays
+a 1-D operand along dimension `k`, `reverse=True` swaps `v` and the operand, and `saturate=True`
+makes integers clamp where they would wrap.
+
+Steps are cheap enough to make in every `forward`. Their arguments are checked when the chain runs,
+where the input and the step's position are known.
+"""
+
+import functools
+import inspect
+from collections.abc import Callable
+from typing import Any, Literal, final
+
+from torch import Tensor
+
+from torch_postops._extension import _C
+
+__all__ = [
+    "Step",
+    "abs",
+    "add",
+    "clamp",
+    "div",
+    "elu",
+    "exp",
+    "gelu",
+    "hardsigmoid",
+    "hardswish",
+    "hardtanh",
+    "leaky_relu",
+    "log",
+    "maximum",
+    "minimum",
+    "mish",
+    "mul",
+    "prelu",
+    "relu",
+    "relu6",
+    "sigmoid",
+    "silu",
+    "softplus",
+    "sqrt",
+    "square",
+    "sub",
+    "swish",
+    "tanh",
+]
+
+_CODES = _C.step_codes()
+_NAMES = {code: name for name, code in _CODES.items()}
+
+# (code, first, second, dim, saturate), as the library reads it. `first` is the operand or the first
+# parameter, and `second` is `alpha` or the second parameter. Unused ones are 0.
+_Spec = tuple[int, Tensor | float, float, int | None, bool]
+
+
+@final
+class Step:
+    """One immutable step of a chain, made by a function of this module.
+
+    It holds its tensor, not a copy, and reads it each time it runs.
+    """
+
+    __slots__ = ("_spec",)
+
+    def __init__(self, spec: _Spec, /) -> None:
+        self._spec = spec
+
+    def __repr__(self) -> str:
+        function, args, kwargs = _call_that_made(self)
+        shown = [_show(value) for value in args]
+        shown += [f"{name}={_show(value)}" for name, value in kwargs.items()]
+        return f"{function.__name__}({', '.join(shown)})"
+
+    def __reduce__(self) -> tuple[Callable[..., "Step"], tuple[object, ...]]:
+        # A pickle holds only the public call, so it outlives any change to `_spec`.
+        function, args, kwargs = _call_that_made(self)
+        return functools.partial(function, **kwargs) if kwargs else function, args
+
+
+_C.set_step_type(Step)
+
+
+def relu() -> Step:
+    """`max(v, 0)`."""
+    return Step((_CODES["relu"], 0, 0, None, False))
+
+
+def relu6() -> Step:
+    """`min(max(v, 0), 6)`."""
+    return Step((_CODES["relu6"], 0, 6, None, False))
+
+
+def leaky_relu(negative_slope: float = 0.01) -> Step:
+    """`v if v > 0 else negative_slope * v`."""
+    return Step((_CODES["leaky_relu"], negative_slope, 0, None, False))
+
+
+def elu(alpha: float = 1.0) -> Step:
+    """`v if v > 0 else alpha * (exp(v) - 1)`."""
+    return Step((_CODES["elu"], alpha, 0, None, False))
+
+
+def hardtanh(min_val: float = -1.0, max_val: float = 1.0) -> Step:
+    """`min(max(v, min_val), max_val)`."""
+    return Step((_CODES["hardtanh"], min_val, max_val, None, False))
+
+
+def hardswish() -> Step:
+    """`v * relu6(v + 3) / 6`."""
+    return Step((_CODES["hardswish"], 0, 0, None, False))
+
+
+def hardsigmoid() -> Step:
+    """`relu6(v + 3) / 6`."""
+    return Step((_CODES["hardsigmoid"], 0, 0, None, False))
+
+
+def gelu(approximate: Literal["none", "tanh"] = "none") -> Step:
+    """`v * (1 + erf(v / sqrt(2))) / 2`, or its tanh approximation."""
+    if approximate == "none":
+        return Step((_CODES["gelu"], 0, 0, None, False))
+    if approximate == "tanh":
+        return Step((_CODES["gelu_tanh"], 0, 0, None, False))
+    raise ValueError(f"gelu: approximate must be 'none' or 'tanh', got {approximate!r}")
+
+
+def silu() -> Step:
+    """`v * sigmoid(v)`."""
+    return Step((_CODES["silu"], 0, 0, None, False))
+
+
+def mish() -> Step:
+    """`v * tanh(softplus(v))`."""
+    return Step((_CODES["mish"], 0, 0, None, False))
+
+
+def softplus(beta: float = 1.0, threshold: float = 20.0) -> Step:
+    """`v if beta * v > threshold else log(1 + exp(beta * v)) / beta`."""
+    return Step((_CODES["softplus"], beta, threshold, None, False))
+
+
+def sigmoid() -> Step:
+    """`1 / (1 + exp(-v))`."""
+    return Step((_CODES["sigmoid"], 0, 0, None, False))
+
+
+def tanh() -> Step:
+    """The hyperbolic tangent of `v`."""
+    return Step((_CODES["tanh"], 0, 0, None, False))
+
+
+def abs() -> Step:
+    """The absolute value of `v`."""
+    return Step((_CODES["abs"], 0, 0, None, False))
+
+
+def square() -> Step:
+    """`v * v`."""
+    return Step((_CODES["square"], 0, 0, None, False))
+
+
+def sqrt() -> Step:
+    """The square root of `v`."""
+    return Step((_CODES["sqrt"], 0, 0, None, False))
+
+
+def exp() -> Step:
+    """`e ** v`."""
+    return Step((_CODES["exp"], 0, 0, None, False))
+
+
+def log() -> Step:
+    """The natural logarithm of `v`."""
+    return Step((_CODES["log"], 0, 0, None, False))
+
+
+def clamp(min: float | None = None, max: float | None = None) -> Step:
+    """As `torch.clamp`, with numbers for bounds. The gradient on a bound is 0."""
+    if min is None:
+        if max is None:
+            raise ValueError("clamp: at least one of min and max must be given, got neither")
+        return Step((_CODES["clamp_max"], max, 0, None, False))
+    if max is None:
+        return Step((_CODES["clamp_min"], min, 0, None, False))
+    return Step((_CODES["clamp"], min, max, None, False))
+
+
+def swish(beta: float = 1.0) -> Step:
+    """`v * sigmoid(beta * v)`."""
+    return Step((_CODES["swish"], beta, 0, None, False))
+
+
+def add(
+    other: Tensor | float, *, alpha: float = 1, dim: int | None = None, saturate: bool = False
+) -> Step:
+    """`v + alpha * other`."""
+    return Step((_CODES["add"], other, alpha, dim, saturate))
+
+
+def sub(
+    other: Tensor | float, *, dim: int | None = None, reverse: bool = False, saturate: bool = False
+) -> Step:
+    """`v - other`."""
+    return Step((_CODES["sub_reverse" if reverse else "sub"], other, 0, dim, saturate))
+
+
+def mul(other: Tensor | float, *, dim: int | None = None, saturate: bool = False) -> Step:
+    """`v * other`."""
+    return Step((_CODES["mul"], other, 0, dim, saturate))
+
+
+def div(other: Tensor | float, *, dim: int | None = None, reverse: bool = False) -> Step:
+    """`v / other`."""
+    return Step((_CODES["div_reverse" if reverse else "div"], other, 0, dim, False))
+
+
+def minimum(other: Tensor | float, *, dim: int | None = None) -> Step:
+    """The smaller of `v` and `other`, or NaN if either is."""
+    return Step((_CODES["minimum"], other, 0, dim, False))
+
+
+def maximum(other: Tensor | float, *, dim: int | None = None) -> Step:
+    """The larger of `v` and `other`, or NaN if either is."""
+    return Step((_CODES["maximum"], other, 0, dim, False))
+
+
+def prelu(weight: Tensor | float, *, dim: int | None = 1, reverse: bool = False) -> Step:
+    """`v if v > 0 else weight * v`. Pass `dim=None` for a weight of rank 2 or more."""
+    return Step((_CODES["prelu_reverse" if reverse else "prelu"], weight, 0, dim, False))
+
+
+# The codes that are not named after their function, with the arguments that select them.
+_VARIANTS: dict[str, tuple[str, dict[str, object]]] = {
+    "gelu": ("gelu", {"approximate": "none"}),
+    "gelu_tanh": ("gelu", {"approximate": "tanh"}),
+    "clamp_min": ("clamp", {"max": None}),
+    "clamp_max": ("clamp", {"min": None}),
+    "sub_reverse": ("sub", {"reverse": True}),
+    "div_reverse": ("div", {"reverse": True}),
+    "prelu_reverse": ("prelu", {"reverse": True}),
+}
+
+
+def _arguments(step: Step) -> tuple[Callable[..., Step], dict[str, object]]:
+    """The function that made `step`, and all of its arguments: `first` and `second` lead."""
+    code, first, second, dim, saturate = step._spec
+    name, selectors = _VARIANTS.get(_NAMES[code], (_NAMES[code], {}))
+    function = globals()[name]
+    parameters = inspect.signature(function).parameters
+    options = {"dim": dim, "reverse": False, "saturate": saturate} | selectors
+    values = dict(
+        zip((key for key in parameters if key not in options), (first, second), strict=False)
+    )
+    return function, values | {key: options[key] for key in parameters if key in options}
+
+
+def _call_that_made(step: Step) -> tuple[Callable[..., Step], tuple[Any, ...], dict[str, Any]]:
+    """The call as one would write it: no defaults, and a sole positional argument unnamed."""
+    function, arguments = _arguments(step)
+    parameters = inspect.signature(function).parameters.values()
+    kwargs = {
+        p.name: arguments[p.name] for p in parameters if not _is_default(arguments[p.name], p)
+    }
+    positional = [p.name for p in parameters if p.kind is not p.KEYWORD_ONLY]
+    if len(positional) == 1 and not isinstance(kwargs.get(positional[0], ""), str):
+        return function, (kwargs.pop(positional[0]),), kwargs
+    return function, (), kwargs
+
+
+def _is_default(value: object, parameter: inspect.Parameter) -> bool:
+    return type(value) is type(parameter.default) and value == parameter.default
+
+
+def _show(value: object) -> str:
+    if isinstance(value, Tensor):
+        return f"<{str(value.dtype).removeprefix('torch.')} tensor {list(value.shape)}>"
+    return repr(value)
