@@ -103,7 +103,8 @@ def _trace_write(
     _check_not_expanded(op, "out", out)
     if training or (torch.is_grad_enabled() and out.requires_grad):
         raise RuntimeError(
-            f"{op}: out= does not support automatic differentiation, got a tensor that requires grad"
+            f"{op}: out= does not support automatic differentiation, "
+            "got a tensor that requires grad"
         )
     return out.copy_(functional(*tensors))
 

@@ -1,0 +1,93 @@
+# Each target does the set-up that it needs, and repeats only what has changed.
+#
+#   make demo        train a small network on the kernels and in plain PyTorch
+#   make test        the tests, then the kernel tests under each lower instruction set
+#   make test-large  the tests that need gigabytes of memory
+#   make bench       the CPU benchmark
+#   make lint        formatting, lints and types; `make format` fixes the first
+#   make gpu-check   on a GPU: build, tests, compute-sanitizer and the benchmark
+
+TORCH ?= 2.14.1
+VENV ?= .venv
+PYTHON ?= python3
+
+BIN := $(VENV)/bin
+STAMPS := $(VENV)/stamps
+TORCH_STAMP := $(STAMPS)/torch-$(TORCH)
+KERNEL_TESTS := tests -m "kernel and not large"
+NATIVE_SOURCES = $(shell find csrc tests -name '*.cpp' -o -name '*.h' -o -name '*.cu' -o -name '*.cuh')
+
+# The package is built in place, not installed.
+export PYTHONPATH := $(CURDIR)$(if $(PYTHONPATH),:$(PYTHONPATH))
+
+.NOTPARALLEL:
+.PHONY: build venv demo test test-large bench lint format clean
+.PHONY: gpu-check gpu-build gpu-test gpu-sanitize gpu-bench
+
+build: venv
+	$(BIN)/python setup.py build_ext --inplace
+
+venv: $(TORCH_STAMP)
+
+$(BIN)/pip:
+	$(PYTHON) -m venv $(VENV)
+
+$(TORCH_STAMP): | $(BIN)/pip
+	rm -f $(STAMPS)/torch-*
+	$(BIN)/pip install "torch==$(TORCH)" "setuptools>=64" ninja numpy
+	mkdir -p $(STAMPS) && touch $@
+
+$(STAMPS)/extra-%: requirements/%.txt | $(TORCH_STAMP)
+	$(BIN)/pip install -r $<
+	touch $@
+
+demo: $(STAMPS)/extra-examples build
+	$(BIN)/python examples/train_digits.py
+
+test: $(STAMPS)/extra-test build
+	$(BIN)/python -m pytest tests -n 2
+	@set -e; \
+	best=$$($(BIN)/python -c "import torch; print(torch.backends.cpu.get_cpu_capability())"); \
+	case $$best in AVX512) lower="avx2 default" ;; AVX2) lower=default ;; *) lower= ;; esac; \
+	for capability in $$lower; do \
+	  echo "Kernel tests with ATEN_CPU_CAPABILITY=$$capability"; \
+	  ATEN_CPU_CAPABILITY=$$capability $(BIN)/python -m pytest $(KERNEL_TESTS) --backend cpu -n 2; \
+	done
+
+test-large: $(STAMPS)/extra-test build
+	$(BIN)/python -m pytest tests -m large
+
+bench: build
+	$(BIN)/python -m benchmarks --device cpu
+
+lint: $(STAMPS)/extra-lint
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/clang-format --dry-run --Werror $(NATIVE_SOURCES)
+
+format: $(STAMPS)/extra-lint
+	$(BIN)/ruff check --select I --fix .
+	$(BIN)/ruff format .
+	$(BIN)/clang-format -i $(NATIVE_SOURCES)
+
+clean:
+	rm -rf build dist *.egg-info torch_postops/*.so torch_postops/_build.*.json
+
+# These use the machine's own Python, with its PyTorch and pytest, and need no network.
+gpu-check: gpu-test gpu-sanitize gpu-bench
+
+gpu-build:
+	@$(PYTHON) -c "import sys, torch; torch.cuda.is_available() or sys.exit('PyTorch sees no GPU')"
+	FORCE_CUDA=1 TORCH_CUDA_ARCH_LIST=native $(PYTHON) setup.py build_ext --inplace
+
+gpu-test: gpu-build
+	$(PYTHON) -m pytest tests --backend cuda
+
+# The caching allocator would hide an overrun inside one of its blocks.
+gpu-sanitize: gpu-build
+	PYTORCH_NO_CUDA_MEMORY_CACHING=1 compute-sanitizer --tool memcheck --error-exitcode 1 \
+	  $(PYTHON) -m pytest $(KERNEL_TESTS) --backend cuda --quick
+
+gpu-bench: gpu-build
+	$(PYTHON) -m benchmarks --device cuda
