@@ -1,0 +1,1 @@
+"""Speed and memory against eager PyTorch and Inductor. Run `python -m benchmarks --help`."""

@@ -1,0 +1,103 @@
+"""Which rows the tables have, and which peers each row is timed against."""
+
+import itertools
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
+
+from benchmarks.inputs import DTYPES, IMAGE_LAYOUTS, MATRIX_LAYOUTS, K, M
+from benchmarks.works import WORKS
+
+SIZES = {"cpu": (K, 64 * K, M, 32 * M), "cuda": (K, 64 * K, M, 16 * M, 256 * M)}
+
+# "compiled" is our chain inside torch.compile; "add" and "copy" are what the memory system allows.
+NEED_INDUCTOR = ("inductor", "compiled")
+
+_MAIN_LAYOUTS = ("nchw", "rows")
+_BROADCASTING = ("residual", "stylegan", "train")
+
+
+@dataclass(frozen=True)
+class Case:
+    device: str
+    work: str
+    size: int
+    dtype: str
+    layout: str
+    allocator: str = "default"
+    peers: tuple[str, ...] = ()
+
+    def without(self, *peers: str) -> "Case":
+        return replace(self, peers=tuple(peer for peer in self.peers if peer not in peers))
+
+
+def grid(device: str, sizes: Sequence[int]) -> Iterator[Case]:
+    """Every combination, with every peer that can run it."""
+    # A warm allocator cannot be undone, so those rows come last.
+    allocators = ("default", "warm") if device == "cpu" else ("default",)
+    for allocator, size, work, dtype in itertools.product(allocators, sizes, WORKS, DTYPES):
+        if allocator == "warm" and size < M:
+            continue
+        if work == "penalty" and dtype != "float32":
+            continue  # Eager rounds before it clamps, and so computes another gradient.
+        for layout in IMAGE_LAYOUTS if WORKS[work].on_images else MATRIX_LAYOUTS:
+            yield Case(device, work, size, dtype, layout, allocator, _peers(device, work, size))
+
+
+def table(device: str) -> Iterator[Case]:
+    """The published rows: the part of the grid that runs in a few minutes."""
+    for case in grid(device, SIZES[device]):
+        if device == "cpu" and _in_cpu_table(case):
+            yield case.without(*_skipped_on_cpu(case))
+        elif device == "cuda" and _in_gpu_table(case):
+            yield case.without(*_skipped_on_gpu(case))
+
+
+def _peers(device: str, work: str, size: int) -> tuple[str, ...]:
+    mode = WORKS[work].mode
+    if mode == "out":
+        return ("add",)
+    if mode == "penalty":
+        return ("eager",)  # Inductor has no double backward.
+    if device == "cpu":
+        return ("eager", "inductor", "compiled")
+    # A smaller copy measures the launch or the cache, not the memory.
+    return ("eager", "inductor", "copy") if size >= 16 * M else ("eager", "inductor")
+
+
+def _in_cpu_table(case: Case) -> bool:
+    main_layout = case.layout in _MAIN_LAYOUTS
+    if case.work == "residual_out":
+        return case.size == 32 * M and case.dtype == "float32" and case.allocator == "default"
+    if case.dtype != "float32":
+        return case.work == "residual" and main_layout
+    if main_layout:
+        return case.work != "penalty" or case.size >= M
+    if case.size == 32 * M:
+        # Under the default allocator, page faults would hide what the layout costs.
+        return case.work == "residual" and case.allocator == "warm"
+    return case.work in _BROADCASTING and case.size > K and case.allocator == "default"
+
+
+def _skipped_on_cpu(case: Case) -> tuple[str, ...]:
+    """Each compilation takes seconds, so Inductor does not run on every row."""
+    main = case.layout in _MAIN_LAYOUTS and case.dtype == "float32"
+    if case.size >= M:
+        return () if main and case.size == M else ("compiled",)
+    return ("compiled",) if main else NEED_INDUCTOR
+
+
+def _in_gpu_table(case: Case) -> bool:
+    if case.dtype == "float16":
+        return False
+    if case.work in ("gelu_tanh", "train_gelu", "swiglu"):
+        return case.size == 256 * M
+    if case.work in _BROADCASTING:
+        return case.layout == "nchw" or case.size == 256 * M
+    return case.work in ("relu", "leaky_relu") and case.layout == "nchw"
+
+
+def _skipped_on_gpu(case: Case) -> tuple[str, ...]:
+    smallest = 16 * M if case.work == "train" else 256 * M
+    return (
+        () if case.size >= smallest and case.layout in ("nchw", "nhwc", "rows") else ("inductor",)
+    )

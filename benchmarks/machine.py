@@ -1,0 +1,51 @@
+"""The machine under test: its description, and its allocator."""
+
+import ctypes
+import os
+import platform
+import re
+from pathlib import Path
+
+import torch
+
+from torch_postops import _C
+
+# From glibc's malloc.h.
+_M_TRIM_THRESHOLD = -1
+_M_MMAP_MAX = -4
+
+_SETTINGS = ("MALLOC_", "LD_PRELOAD", "GLIBC_TUNABLES", "THP_MEM_", "TORCH_POSTOPS_")
+
+
+def describe(device: str) -> dict[str, str]:
+    """Everything that a reader needs in order to compare these figures with others."""
+    facts = {"GPU": torch.cuda.get_device_name()} if device == "cuda" else {}
+    facts["CPU"] = _find("/proc/cpuinfo", r"model name\s*: (.*)") or platform.machine()
+    facts["threads"] = str(torch.get_num_threads())
+    facts["instruction set"] = _C.instruction_set()
+    facts["PyTorch"] = str(torch.__version__)
+    if huge_pages := _find("/sys/kernel/mm/transparent_hugepage/enabled", r"\[(\w+)\]"):
+        facts["huge pages"] = huge_pages
+    return facts | {name: value for name, value in os.environ.items() if name.startswith(_SETTINGS)}
+
+
+def can_warm_allocator() -> bool:
+    return platform.libc_ver()[0] == "glibc"
+
+
+def warm_allocator() -> None:
+    """Make malloc keep freed memory from now on, so that fresh outputs cause no page faults.
+
+    The same as starting with MALLOC_MMAP_MAX_=0 and a very large MALLOC_TRIM_THRESHOLD_.
+    """
+    mallopt = ctypes.CDLL(None).mallopt
+    if not (mallopt(_M_MMAP_MAX, 0) and mallopt(_M_TRIM_THRESHOLD, -1)):
+        raise RuntimeError("mallopt refused to keep freed memory")
+
+
+def _find(path: str, pattern: str) -> str | None:
+    try:
+        match = re.search(pattern, Path(path).read_text())
+    except OSError:
+        return None
+    return match[1] if match else None

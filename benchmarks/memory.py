@@ -1,0 +1,42 @@
+"""The bytes that each chain keeps for backward."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from benchmarks.inputs import M, make_inputs
+from benchmarks.works import WORKS, Chain
+
+
+@dataclass(frozen=True)
+class Saved:
+    work: str
+    input_bytes: int
+    ours: int
+    eager: int
+
+
+def measure_saved(name: str, device: str) -> Saved:
+    """For 1M float32 elements, with every tensor needing a gradient."""
+    work = WORKS[name]
+    inputs = make_inputs(work, M, "float32", "nchw" if work.on_images else "rows", device)
+    inputs = [t.requires_grad_() for t in inputs]
+    return Saved(
+        name, inputs[0].nbytes, _saved_bytes(work.ours, inputs), _saved_bytes(work.plain, inputs)
+    )
+
+
+def _saved_bytes(chain: Chain, inputs: Sequence[Tensor]) -> int:
+    # Holding each storage stops its address from being used again, and so counted only once.
+    storages: dict[int, torch.UntypedStorage] = {}
+
+    def pack(tensor: Tensor) -> Tensor:
+        storage = tensor.untyped_storage()
+        storages[storage.data_ptr()] = storage
+        return tensor.detach()
+
+    with torch.autograd.graph.saved_tensors_hooks(pack, lambda tensor: tensor):
+        chain(*inputs)
+    return sum(storage.nbytes() for storage in storages.values())
