@@ -5,7 +5,7 @@ from collections.abc import Callable, Sequence
 import torch
 from torch import Tensor
 
-from torch_postops._encoding import describe, encode, is_number, is_tensor, overflows_float
+from torch_postops._encoding import describe, encode, is_number, is_tensor, overflows_float, unwrap
 from torch_postops.steps import Step
 
 _ops = torch.ops.torch_postops
@@ -22,6 +22,7 @@ def relu(input: Tensor, inplace: bool, out: Tensor | None) -> Tensor:
 
 def leaky_relu(input: Tensor, negative_slope: float, inplace: bool, out: Tensor | None) -> Tensor:
     _check_call("leaky_relu", input, inplace, out)
+    negative_slope = unwrap(negative_slope)
     if not is_number(negative_slope):
         raise TypeError(
             f"leaky_relu: negative_slope must be a real number, got {describe(negative_slope)}"
@@ -87,7 +88,9 @@ def _trace_write(
         _check_not_expanded(op, "the input of inplace=True", input)
         if training:
             # Backward needs the values from before the write, and any operand may alias the input.
-            tensors = [tensor.clone() for tensor in tensors]
+            # Flipping no dimension is a copy that Inductor keeps. It would drop a `clone`, and save
+            # the graph input that is about to be overwritten.
+            tensors = [tensor.flip(()) for tensor in tensors]
         return input.copy_(functional(*tensors))
 
     if out.dtype != input.dtype:

@@ -14,7 +14,7 @@ from typing import Any, TypeGuard
 from torch import SymFloat, SymInt, Tensor
 from torch.fx import Proxy
 
-from torch_postops.steps import _CODES, Step, _arguments
+from torch_postops.steps import _CODES, Step, _arguments, _Spec
 
 MAX_ENTRIES = 32
 
@@ -43,6 +43,11 @@ def is_tensor(value: object) -> TypeGuard[Tensor]:
 
 def is_number(value: object) -> bool:
     return isinstance(value, (int, float, SymInt, SymFloat, Real))
+
+
+def unwrap(value: Any) -> Any:
+    """The number in a 0-d NumPy array, which is what Dynamo turns a NumPy scalar into."""
+    return value.item() if type(value).__name__ == "ndarray" and value.ndim == 0 else value
 
 
 def _is_integer(value: object) -> bool:
@@ -85,8 +90,7 @@ def encode(post_ops: Sequence[Step]) -> tuple[list[int], list[float], list[Tenso
     numbers: list[float] = []
     operands: list[Tensor] = []
     for position, step in enumerate(post_ops):
-        _check_step(position, step)
-        code, first, second, dim, saturate = step._spec
+        code, first, second, dim, saturate = _checked_spec(position, step)
         flags = (_HAS_DIM if dim is not None else 0) | (_SATURATE if saturate else 0)
         if is_tensor(first):
             operands.append(first)
@@ -110,13 +114,14 @@ def _encode_number(number: Any, whole_flag: int) -> tuple[int, int, float]:
     return 0, 0, float(whole) if whole > 0 else min(float(whole), _BELOW_INT64)
 
 
-def _check_step(position: int, step: object) -> None:
+def _checked_spec(position: int, step: object) -> _Spec:
     if not isinstance(step, Step):
         raise TypeError(
             f"fused_postops: step {position} must be a Step, made by calling a function of "
             f"torch_postops.steps, got {describe(step)}"
         )
     code, first, second, dim, saturate = step._spec
+    first, second, dim = unwrap(first), unwrap(second), unwrap(dim)
     for slot, value in enumerate((first, second)):
         takes_tensor = slot == 0 and code in _TAKES_TENSOR
         if takes_tensor and is_tensor(value):
@@ -133,6 +138,7 @@ def _check_step(position: int, step: object) -> None:
             raise ValueError(_message(position, step, "dim", "must be a dimension of the input"))
     if not isinstance(saturate, bool):
         raise TypeError(_message(position, step, "saturate", "must be a bool"))
+    return code, first, second, dim, saturate
 
 
 def _message(position: int, step: Step, argument: int | str, rule: str) -> str:
