@@ -1,0 +1,130 @@
+"""Backends, options and fixtures of the suite.
+
+A test that takes `device` runs once for each backend. `simulated` hands out CPU tensors while the
+CUDA device code stands in for the CPU engine; it is slow, so only `kernel` tests get it.
+"""
+
+import contextlib
+import os
+import random
+import shutil
+import tempfile
+
+import pytest
+import torch
+
+pytest.register_assert_rewrite("oracle", "support")
+
+BACKENDS = ("cpu", "simulated", "cuda")
+DEFAULT_CASES = {"cpu": 150, "simulated": 80, "cuda": 150}
+QUICK_CASES = 25
+
+
+def pytest_addoption(parser):
+    group = parser.getgroup("torch_postops")
+    group.addoption(
+        "--backend",
+        action="append",
+        choices=BACKENDS,
+        help="run this backend only (repeatable); tests that take no device count as cpu",
+    )
+    group.addoption("--quick", action="store_true", help="few random cases and no slow tests")
+    group.addoption("--cases", type=int, metavar="N", help="random cases for each property")
+
+
+def pytest_configure(config):
+    config.addinivalue_line("markers", "slow: left out by --quick")
+    # Inductor's disk cache does not notice a change in a composite op's body.
+    cache = tempfile.mkdtemp(prefix="postops-inductor-")
+    os.environ["TORCHINDUCTOR_CACHE_DIR"] = cache
+    config.add_cleanup(lambda: shutil.rmtree(cache, ignore_errors=True))
+    # Inherited by xdist workers, whose spinning OpenMP threads would starve each other.
+    os.environ.setdefault("OMP_WAIT_POLICY", "PASSIVE")
+
+
+def chosen_backends(config):
+    return config.getoption("backend") or BACKENDS
+
+
+def case_count(config, backend):
+    default = QUICK_CASES if config.getoption("quick") else DEFAULT_CASES[backend]
+    return config.getoption("cases") or default
+
+
+def pytest_generate_tests(metafunc):
+    if "backend" not in metafunc.fixturenames:
+        return
+    is_kernel_test = metafunc.definition.get_closest_marker("kernel") is not None
+    backends = [name for name in BACKENDS if is_kernel_test or name != "simulated"]
+    if "seed" not in metafunc.fixturenames:
+        metafunc.parametrize("backend", backends)
+        return
+    cases = []
+    for name in backends:
+        # One skip for each property says enough about a missing GPU.
+        absent = name == "cuda" and not torch.cuda.is_available()
+        cases += [
+            (name, seed) for seed in range(1 if absent else case_count(metafunc.config, name))
+        ]
+    metafunc.parametrize(("backend", "seed"), cases)
+
+
+def backend_of(item):
+    if "cuda" in getattr(item, "fixturenames", ()):
+        return "cuda"
+    return item.callspec.params.get("backend", "cpu") if hasattr(item, "callspec") else "cpu"
+
+
+def is_wanted(item, config):
+    if item.get_closest_marker("slow") and config.getoption("quick"):
+        return False
+    return backend_of(item) in chosen_backends(config)
+
+
+def pytest_collection_modifyitems(config, items):
+    config.hook.pytest_deselected(items=[item for item in items if not is_wanted(item, config)])
+    items[:] = [item for item in items if is_wanted(item, config)]
+
+
+@contextlib.contextmanager
+def gpu():
+    if not torch.cuda.is_available():
+        pytest.skip("no CUDA GPU is available")
+    yield torch.device("cuda", torch.cuda.current_device())
+    # Blame an asynchronous fault on the test that caused it.
+    torch.cuda.synchronize()
+
+
+@pytest.fixture
+def cuda():
+    """The GPU, for tests that make sense nowhere else."""
+    with gpu() as device:
+        yield device
+
+
+@pytest.fixture
+def device(backend):
+    if backend == "cuda":
+        with gpu() as device:
+            yield device
+    elif backend == "simulated":
+        import simulated_cuda
+
+        with simulated_cuda.engine():
+            yield torch.device("cpu")
+    else:
+        yield torch.device("cpu")
+
+
+@pytest.fixture
+def rng(seed, request):
+    """A generator that gives each property its own cases, the same on every backend."""
+    rng = random.Random(f"{request.node.originalname}-{seed}")
+    torch.default_generator.manual_seed(rng.getrandbits(32))
+    return rng
+
+
+@pytest.fixture(autouse=True)
+def _fixed_seed():
+    # Data is drawn on the CPU and then moved, so the GPU gets the cases that passed without one.
+    torch.default_generator.manual_seed(0)

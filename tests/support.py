@@ -1,0 +1,80 @@
+"""Dtypes, tensors and assertions that several test files use."""
+
+import pytest
+import torch
+from torch.utils._python_dispatch import TorchDispatchMode
+
+from torch_postops import steps
+
+FLOATS = (torch.float32, torch.float64, torch.bfloat16, torch.float16)
+INTEGERS = (torch.int8, torch.int16, torch.int32, torch.int64, torch.uint8)
+BITS = {1: torch.int8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
+
+
+def each_dtype(dtypes):
+    return pytest.mark.parametrize("dtype", dtypes, ids=lambda t: str(t).removeprefix("torch."))
+
+
+def randn(*shape, device, dtype=torch.float32, grad=False):
+    """Drawn on the CPU, so that every device sees the same numbers."""
+    return torch.randn(shape, dtype=torch.float64).to(dtype).to(device).requires_grad_(grad)
+
+
+def small_integers(*shape, device, dtype=torch.float32, grad=False):
+    """Data on which short chains and their sums are exact, whatever the order of operations."""
+    return torch.randint(-3, 4, shape).to(dtype).to(device).requires_grad_(grad)
+
+
+def channels_last(tensor):
+    return tensor.contiguous(memory_format=torch.channels_last)
+
+
+def whole_buffer(tensor):
+    """All of the storage behind a view, gaps included."""
+    size = tensor.untyped_storage().nbytes() // tensor.element_size()
+    return tensor.detach().as_strided([size], [1], 0)
+
+
+def assert_equal(actual, expected, context=""):
+    torch.testing.assert_close(
+        actual, expected, rtol=0, atol=0, equal_nan=True, msg=lambda text: f"{text}\n{context}"
+    )
+
+
+def assert_same_bits(actual, expected, context=""):
+    """Equal down to the sign of zero. Any NaN stands for any other."""
+    assert_equal(actual, expected, context)
+    bits = BITS[actual.element_size()]
+    actual, expected = (t.detach().masked_fill(t.isnan(), 0).view(bits) for t in (actual, expected))
+    assert_equal(actual, expected, f"the signs of zero differ\n{context}")
+
+
+def residual(bias, skip, weight):
+    """The chain of a residual block, which is exact on `small_integers`."""
+    return [steps.add(bias, dim=1), steps.leaky_relu(0.5), steps.add(skip), steps.prelu(weight)]
+
+
+def eager_residual(x, bias, skip, weight):
+    v = torch.nn.functional.leaky_relu(x + bias[:, None, None], 0.5) + skip
+    return torch.where(v > 0, v, weight[:, None, None] * v)
+
+
+def residual_inputs(device, shape=(2, 3, 7, 7), dtype=torch.float32, grad=False):
+    """Arguments for `eager_residual`; all but the first are those of `residual`."""
+    shapes = (shape, shape[1:2], shape, shape[1:2])
+    return [small_integers(*s, device=device, dtype=dtype, grad=grad) for s in shapes]
+
+
+class OpLog(TorchDispatchMode):
+    """Lists the operators that reach the backend."""
+
+    def __init__(self):
+        super().__init__()
+        self.ops = []
+
+    def __torch_dispatch__(self, op, types, args=(), kwargs=None):
+        self.ops.append(op)
+        return op(*args, **(kwargs or {}))
+
+    def names(self, namespace):
+        return [op.overloadpacket.__name__ for op in self.ops if op.namespace == namespace]
