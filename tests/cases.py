@@ -4,8 +4,20 @@ import math
 
 import oracle
 import torch
-from formulas import BINARY, FLOATING, INTEGER, PIECEWISE_LINEAR, REVERSIBLE, SATURATING, Call
+from formulas import (
+    BINARY,
+    FLOATING,
+    INTEGER,
+    PIECEWISE_LINEAR,
+    REVERSIBLE,
+    SATURATING,
+    Call,
+    build,
+    describe,
+)
 from support import FLOATS
+
+import torch_postops as tp
 
 MAX_STEPS = 32
 MAX_ELEMENTS = 80_000
@@ -216,3 +228,24 @@ def require_some_gradients(rng, x, chain):
     share = rng.choice([0.0, 0.5, 0.5, 1.0])
     chosen = [t for t in tensors if rng.random() < share] or [rng.choice([x, rng.choice(tensors)])]
     return [tensor.requires_grad_() for tensor in chosen]
+
+
+def as_function(x, chain, wrt):
+    """The chain as a function of the tensors in `wrt`, with all others held fixed."""
+
+    def function(*tensors):
+        given = {id(old): new for old, new in zip(wrt, tensors, strict=True)}
+        calls = [Call(c.name, given.get(id(c.operand), c.operand), **c.options) for c in chain]
+        return tp.fused_postops(given.get(id(x), x), build(calls))
+
+    return function
+
+
+def random_input(rng, device, dtypes, limit=MAX_ELEMENTS):
+    return random_tensor(rng, random_shape(rng, limit), rng.choice(dtypes), device)
+
+
+def report(x, chain, **others):
+    """The case in words, for a failure's message."""
+    lines = [f"{name} {describe(tensor)}" for name, tensor in {"input": x, **others}.items()]
+    return "\n".join(lines + [f"  {c}" + " (the input)" * (c.operand is x) for c in chain])

@@ -2,8 +2,10 @@
 
 import pytest
 import torch
+from torch.overrides import TorchFunctionMode
 from torch.utils._python_dispatch import TorchDispatchMode
 
+import torch_postops as tp
 from torch_postops import steps
 
 FLOATS = (torch.float32, torch.float64, torch.bfloat16, torch.float16)
@@ -54,6 +56,10 @@ def residual(bias, skip, weight):
     return [steps.add(bias, dim=1), steps.leaky_relu(0.5), steps.add(skip), steps.prelu(weight)]
 
 
+def fused_residual(x, *operands):
+    return tp.fused_postops(x, residual(*operands))
+
+
 def eager_residual(x, bias, skip, weight):
     v = torch.nn.functional.leaky_relu(x + bias[:, None, None], 0.5) + skip
     return torch.where(v > 0, v, weight[:, None, None] * v)
@@ -78,3 +84,22 @@ class OpLog(TorchDispatchMode):
 
     def names(self, namespace):
         return [op.overloadpacket.__name__ for op in self.ops if op.namespace == namespace]
+
+
+class _OperatorCalls(TorchFunctionMode):
+    def __init__(self):
+        super().__init__()
+        self.calls = []
+
+    def __torch_function__(self, function, types, args=(), kwargs=None):
+        if getattr(function, "namespace", None) == "torch_postops":
+            self.calls.append((function, args, kwargs or {}))
+        return function(*args, **(kwargs or {}))
+
+
+def operator_call(function, *args, **kwargs):
+    """The dispatcher operator that a public function calls, with its arguments and keywords."""
+    with _OperatorCalls() as mode:
+        function(*args, **kwargs)
+    (call,) = mode.calls
+    return call

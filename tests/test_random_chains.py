@@ -7,22 +7,13 @@ import cases
 import oracle
 import pytest
 import torch
+from cases import random_input, report
 from formulas import Call, build, describe
 from support import FLOATS, INTEGERS, assert_equal, whole_buffer
 
 import torch_postops as tp
 
 pytestmark = pytest.mark.kernel
-
-
-def random_input(rng, device, dtypes, limit=cases.MAX_ELEMENTS):
-    shape = cases.random_shape(rng, limit)
-    return cases.random_tensor(rng, shape, rng.choice(dtypes), device)
-
-
-def report(x, chain, **others):
-    lines = [f"{name} {describe(tensor)}" for name, tensor in {"input": x, **others}.items()]
-    return "\n".join(lines + [f"  {c}" + " (the input)" * (c.operand is x) for c in chain])
 
 
 def result_checker(x, chain, **others):

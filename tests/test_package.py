@@ -1,0 +1,72 @@
+"""Importing the package, and `python -m torch_postops`."""
+
+import json
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+import torch
+
+import torch_postops as tp
+
+PACKAGE = Path(tp.__file__).parent
+
+
+def python(*arguments, cwd):
+    command = [sys.executable, *arguments]
+    return subprocess.run(command, cwd=cwd, capture_output=True, text=True, check=False)
+
+
+@pytest.mark.slow
+def test_self_check_reports_the_build_and_each_device(device):
+    result = python("-m", "torch_postops", cwd=PACKAGE.parent)
+    assert result.returncode == 0, result.stderr
+    lines = (line.rpartition(": ") for line in result.stdout.splitlines())
+    report = {label: value.strip() for label, _, value in lines}
+    assert report["PyTorch running"].startswith(torch.__version__)
+    assert report["PyTorch built against"].split(".")[:2] == torch.__version__.split(".")[:2]
+    assert report["CPU instruction set"] == tp._C.instruction_set()
+    assert "CUDA architectures:" in result.stdout
+    assert report[f"Check on {device}"] == "ok"
+
+
+@pytest.mark.kernel
+def test_instruction_set_follows_pytorchs():
+    """Otherwise ATEN_CPU_CAPABILITY would rerun the kernel tests on the same code."""
+    ours = tp._C.instruction_set().upper().replace("-", "")
+    capability = torch.backends.cpu.get_cpu_capability()
+    assert ours == capability if capability.startswith("AVX") else not ours.startswith("AVX")
+
+
+@pytest.fixture
+def copied_package(tmp_path):
+    """A copy of the package whose library is not a library."""
+    copy = tmp_path / PACKAGE.name
+    shutil.copytree(PACKAGE, copy, ignore=shutil.ignore_patterns("*.so", "__pycache__"))
+    (copy / Path(tp._C.__file__).name).write_bytes(b"damaged" * 100)
+    return copy
+
+
+def import_error(package):
+    result = python("-c", "import torch_postops", cwd=package.parent)
+    assert result.returncode == 1
+    return result.stderr[result.stderr.rindex("ImportError: ") :]
+
+
+@pytest.mark.slow
+def test_library_that_fails_to_load_is_an_error_with_its_cause(copied_package):
+    message = import_error(copied_package)
+    assert "invalid ELF header" in message
+    assert "--no-build-isolation" in message
+
+
+@pytest.mark.slow
+def test_library_built_for_another_pytorch_says_how_to_rebuild(copied_package):
+    for record in copied_package.glob("_build.*.json"):
+        record.write_text(json.dumps(json.loads(record.read_text()) | {"torch_version": "2.1.0"}))
+    message = import_error(copied_package)
+    assert "2.1.0" in message
+    assert torch.__version__ in message
+    assert "--no-build-isolation --no-deps --no-cache-dir --force-reinstall" in message

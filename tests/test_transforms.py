@@ -1,0 +1,131 @@
+"""`torch.func`, forward AD, autocast and checkpoints. The first two take the plain-PyTorch form."""
+
+import contextlib
+
+import cases
+import oracle
+import pytest
+import torch
+import torch.nn.functional as F
+from formulas import build
+from support import (
+    FLOATS,
+    INTEGERS,
+    assert_equal,
+    each_dtype,
+    eager_residual,
+    fused_residual,
+    randn,
+    residual_inputs,
+)
+from torch.autograd import forward_ad
+from torch.utils.checkpoint import checkpoint
+from torch.utils.flop_counter import FlopCounterMode
+
+import torch_postops as tp
+from torch_postops import steps
+
+
+def test_plain_form_on_floating_chains(device, rng):
+    x = cases.random_input(rng, device, FLOATS, limit=2_000)
+    chain = cases.random_chain(rng, x)
+    wrt, grad = cases.tensors_of(x, chain), cases.similar_tensor(rng, x, x.dtype)
+    y, pull_back = torch.func.vjp(cases.as_function(x, chain, wrt), *wrt)
+    expected = [oracle.value(x, chain), *oracle.gradients(x, chain, grad, wrt)]
+    for actual, bounded, like in zip([y, *pull_back(grad)], expected, [x, *wrt], strict=True):
+        assert actual.dtype == like.dtype
+        bounded.check(actual, cases.report(x, chain))
+
+
+def test_plain_form_on_integer_chains(device, rng):
+    x = cases.random_input(rng, device, INTEGERS, limit=2_000)
+    chain = cases.random_chain(rng, x)
+    (y,) = torch.vmap(lambda x: tp.fused_postops(x, build(chain)))(x[None])
+    assert_equal(y, oracle.integers(x, chain), cases.report(x, chain))
+
+
+@pytest.mark.parametrize("batched", range(4), ids=["input", "bias", "skip", "weight"])
+def test_vmap_over_any_one_argument(device, batched):
+    inputs = residual_inputs(device)
+    inputs[batched] = torch.stack([inputs[batched], inputs[batched] + 1], dim=-1)
+    in_dims = tuple(-1 if index == batched else None for index in range(4))
+    assert_equal(*(torch.vmap(f, in_dims)(*inputs) for f in (fused_residual, eager_residual)))
+
+
+@pytest.mark.parametrize("name", ["relu", "leaky_relu"])
+@pytest.mark.parametrize("inplace", [False, True])
+def test_vmap_and_grad_of_the_lone_activations(device, name, inplace):
+    x = randn(4, 5, device=device)
+
+    def per_row_gradients(module):
+        def loss(row):
+            return getattr(module, name)(row * 1, inplace=inplace).sum()
+
+        return torch.vmap(torch.func.grad(loss))(x)
+
+    assert_equal(per_row_gradients(tp), per_row_gradients(F))
+
+
+@pytest.mark.parametrize("transform", ["jacrev", "jacfwd", "hessian"])
+def test_jacobians_and_hessians(device, transform):
+    x, bias = (randn(*shape, device=device, dtype=torch.float64) for shape in [(2, 3), (3,)])
+    functions = [
+        lambda x, bias: tp.fused_postops(x, [steps.add(bias), steps.gelu(), steps.mul(bias)]),
+        lambda x, bias: F.gelu(x + bias) * bias,
+    ]
+    apply = getattr(torch.func, transform)
+    torch.testing.assert_close(*(apply(f, argnums=(0, 1))(x, bias) for f in functions))
+
+
+@pytest.mark.parametrize("dual", range(4), ids=["input", "bias", "skip", "weight"])
+def test_forward_ad_with_a_tangent_on_any_one_argument(device, dual):
+    inputs = residual_inputs(device)
+    with forward_ad.dual_level():
+        inputs[dual] = forward_ad.make_dual(inputs[dual], torch.ones_like(inputs[dual]))
+        fused, eager = (f(*inputs) for f in (fused_residual, eager_residual))
+        assert_equal(tuple(forward_ad.unpack_dual(fused)), tuple(forward_ad.unpack_dual(eager)))
+
+
+def test_functionalize_sees_the_write(device):
+    def function(x):
+        x = x.clone()
+        tp.leaky_relu(x[1:], 0.5, inplace=True)
+        return x
+
+    x = randn(6, device=device)
+    assert_equal(
+        torch.func.functionalize(function)(x), torch.cat([x[:1], F.leaky_relu(x[1:], 0.5)])
+    )
+
+
+@each_dtype([torch.float32, torch.bfloat16])
+@pytest.mark.parametrize("plain", [False, True], ids=["kernel", "plain"])
+def test_autocast_changes_nothing(device, plain, dtype):
+    x, bias = randn(4, 8, device=device, dtype=dtype), randn(8, device=device)
+
+    def function(x):
+        return tp.fused_postops(x, [steps.add(bias), steps.prelu(bias, dim=-1), steps.softplus()])
+
+    function = torch.vmap(function) if plain else function
+    with torch.autocast(device.type, torch.bfloat16):
+        y = function(x)
+    assert_equal(y, function(x))
+
+
+@pytest.mark.parametrize("reentrant", [False, True])
+@pytest.mark.parametrize("mode_in", ["neither", "forward", "backward"])
+def test_checkpoint_recomputes_on_the_same_path(device, reentrant, mode_in):
+    def block(x, bias, skip):
+        chain = [steps.add(bias, dim=1), steps.leaky_relu(0.2), steps.silu(), steps.mul(skip)]
+        return tp.fused_postops(x * 2, chain)
+
+    def mode(phase):
+        return FlopCounterMode(display=False) if phase == mode_in else contextlib.nullcontext()
+
+    inputs = [randn(*s, device=device, grad=True) for s in [(2, 3, 7, 7), (3,), (2, 3, 7, 7)]]
+    expected = torch.autograd.grad(block(*inputs).sum(), inputs)
+    with mode("forward"):
+        loss = checkpoint(block, *inputs, use_reentrant=reentrant).sum()
+    with mode("backward"):
+        loss.backward()
+    assert_equal([tensor.grad for tensor in inputs], expected)

@@ -1,0 +1,185 @@
+"""Floating values: each activation over its whole range, bits, and the rules for dtypes."""
+
+import functools
+import math
+
+import cases
+import oracle
+import pytest
+import torch
+import torch.nn.functional as F
+from formulas import ACTIVATIONS, Call, build
+from support import BITS, FLOATS, assert_equal, assert_same_bits, each_dtype, randn
+
+import torch_postops as tp
+from torch_postops import steps
+
+pytestmark = pytest.mark.kernel
+
+each_activation = pytest.mark.parametrize("call", ACTIVATIONS, ids=repr)
+
+
+@functools.cache
+def sweep(dtype):
+    """Every 16-bit value; for wider types, every binade and a fine grid where curves bend."""
+    if dtype.itemsize == 2:
+        return torch.arange(-(2**15), 2**15).to(torch.int16).view(dtype)
+    bits, info = torch.iinfo(BITS[dtype.itemsize]), torch.finfo(dtype)
+    patterns = torch.tensor(range(bits.min, bits.max, 2**bits.bits // 40_009))
+    edges = torch.tensor([0, info.tiny * info.eps, info.tiny, info.max, math.inf], dtype=dtype)
+    grids = [torch.linspace(-end, end, 8001, dtype=dtype) for end in (8, 110, 760)]
+    return torch.cat([patterns.to(BITS[dtype.itemsize]).view(dtype), edges, -edges, *grids])
+
+
+def finite_sweep(dtype):
+    return sweep(dtype)[sweep(dtype).isfinite()]
+
+
+@each_dtype(FLOATS)
+@each_activation
+def test_activation_over_the_finite_range(device, call, dtype):
+    x = finite_sweep(dtype)
+    y = tp.fused_postops(x.to(device), [call.step()])
+    torch.testing.assert_close(y.cpu(), oracle.exact(x, [call]).to(dtype), equal_nan=True)
+
+
+@pytest.mark.slow
+@each_dtype([torch.float32, torch.bfloat16, torch.float16])
+@each_activation
+def test_derivative_over_the_finite_range(device, call, dtype):
+    x = finite_sweep(dtype)[::5].to(device).requires_grad_()
+    grad = torch.ones_like(x)
+    (found,) = torch.autograd.grad(tp.fused_postops(x, [call.step()]), x, grad)
+    oracle.gradients(x, [call], grad, [x])[0].check(found)
+
+
+@each_dtype(FLOATS)
+@pytest.mark.parametrize("name", ["tanh", "elu", "softplus"])
+def test_tiny_results_keep_their_relative_accuracy(device, name, dtype):
+    small = torch.logspace(-30, 0, 2000, dtype=torch.float64)
+    x = torch.linspace(-80, 0, 4000) if name == "softplus" else torch.cat([small, -small])
+    x = x.to(dtype).to(device)
+    # For these steps the oracle's bound has no absolute term.
+    oracle.value(x, [Call(name)]).check(tp.fused_postops(x, [Call(name).step()]))
+
+
+@each_dtype(FLOATS)
+def test_infinite_input_gives_the_limit(device, dtype):
+    x = torch.tensor([math.inf, -math.inf] * 70, dtype=dtype)
+    names = "relu relu6 leaky_relu elu hardtanh hardsigmoid softplus sigmoid tanh abs sqrt exp log"
+    for call in map(Call, names.split()):
+        y = tp.fused_postops(x.to(device), [call.step()])
+        assert_equal(y.cpu(), oracle.exact(x, [call]).to(dtype), call)
+
+
+@each_dtype(FLOATS)
+def test_relu_has_pytorchs_bits(backend, device, dtype):
+    x = sweep(dtype).to(device)
+    expected = torch.relu(x).abs() if backend == "simulated" else torch.relu(x)
+    assert_same_bits(tp.relu(x), expected)
+    assert_same_bits(tp.relu(x.clone(), inplace=True), expected)
+    assert_same_bits(tp.relu(x, out=torch.empty_like(x)), expected)
+    assert_same_bits(tp.fused_postops(x, [steps.relu()]), expected)
+
+
+@each_dtype(FLOATS)
+@pytest.mark.parametrize("slope", [0.2, 0.0, -1.7, 3])
+def test_leaky_relu_has_pytorchs_bits(device, slope, dtype):
+    x = sweep(dtype).to(device)
+    expected = F.leaky_relu(x, slope)
+    assert_same_bits(tp.leaky_relu(x, slope), expected)
+    assert_same_bits(tp.leaky_relu(x.clone(), slope, inplace=True), expected)
+    assert_same_bits(tp.leaky_relu(x, slope, out=torch.empty_like(x)), expected)
+    assert_same_bits(tp.fused_postops(x, [steps.leaky_relu(slope)]), expected)
+
+
+def test_leaky_relu_has_pytorchs_default_slope(device):
+    x = randn(100, device=device)
+    assert_same_bits(tp.leaky_relu(x), F.leaky_relu(x))
+
+
+@each_dtype(FLOATS)
+def test_empty_chain_copies(device, dtype):
+    x = sweep(dtype).to(device)
+    y = tp.fused_postops(x, [])
+    assert_same_bits(y, x)
+    assert y.data_ptr() != x.data_ptr()
+
+
+@each_dtype([torch.bfloat16, torch.float16])
+@pytest.mark.parametrize("training", [False, True], ids=["inference", "training"])
+@pytest.mark.parametrize("pairs", [1, 16])
+def test_chain_rounds_once_even_when_it_splits(device, pairs, training, dtype):
+    x = torch.full([300], 1.0, dtype=dtype, device=device, requires_grad=training)
+    # 4097 needs 13 bits, so any 16-bit intermediate would lose the input.
+    offsets = [torch.full_like(x, 4096, requires_grad=training) for _ in range(pairs)]
+    chain = [steps.add(t) for t in offsets] + [steps.sub(t) for t in offsets]
+    assert_equal(tp.fused_postops(x, chain), x)
+
+
+def test_float64_chain_keeps_its_numbers_in_float64(device):
+    x = torch.ones(40, dtype=torch.float64, device=device)
+    chain = [steps.add(1e-12), steps.mul(0.1), steps.clamp(max=0.1 + 5e-14)]
+    assert_equal(tp.fused_postops(x, chain), torch.full_like(x, 0.1 + 5e-14))
+
+
+@each_dtype(FLOATS)
+@pytest.mark.parametrize("operand_dtype", FLOATS, ids=str)
+@pytest.mark.parametrize("shape", [(), (24,)], ids=["rank0", "rank1"])
+def test_any_floating_operand_is_accepted_up_to_rank_one(device, shape, operand_dtype, dtype):
+    x = randn(5, 24, device=device, dtype=dtype, grad=True)
+    scale = randn(*shape, device=device, dtype=operand_dtype, grad=True)
+    chain, grad = [Call("mul", scale)], torch.ones_like(x)
+    y = tp.fused_postops(x, build(chain))
+    found = torch.autograd.grad(y, [x, scale], grad)
+    assert [t.dtype for t in (y, *found)] == [dtype, dtype, operand_dtype]
+    expected = [oracle.value(x, chain), *oracle.gradients(x, chain, grad, [x, scale])]
+    for actual, bounded in zip((y, *found), expected, strict=True):
+        bounded.check(actual)
+
+
+def test_lazily_negated_tensors_are_read_as_negated(device):
+    x, other = (torch.view_as_complex(randn(40, 2, device=device)).conj().imag for _ in range(2))
+    assert x.is_neg()
+    expected = torch.relu(x.resolve_neg() + other.resolve_neg())
+    assert_equal(tp.fused_postops(x, [steps.add(other), steps.relu()]), expected)
+
+
+def test_values_do_not_depend_on_position_or_layout(device, rng):
+    x = cases.random_input(rng, device, FLOATS, limit=40_000)
+    chain = cases.random_chain(rng, x)
+    order = torch.randperm(x.numel()).to(device)
+
+    def shuffled(tensor):
+        return tensor.expand(x.shape).flatten()[order]
+
+    flat = [
+        Call(c.name, shuffled(c.align(c.operand, x.dim())), **c.options | {"dim": None})
+        if isinstance(c.operand, torch.Tensor)
+        else c
+        for c in chain
+    ]
+    y = tp.fused_postops(x, build(chain))
+    assert_same_bits(
+        shuffled(y), tp.fused_postops(shuffled(x), build(flat)), cases.report(x, chain)
+    )
+
+
+@each_dtype(FLOATS)
+def test_values_do_not_depend_on_the_number_of_threads(dtype):
+    x, skip, grad = (randn(11, 24, 29, 29, device="cpu", dtype=dtype) for _ in range(3))
+    bias = randn(24, device="cpu")
+    chain = [steps.add(bias, dim=1), steps.gelu(), steps.add(skip, alpha=0.3), steps.mish()]
+
+    def run(threads):
+        torch.set_num_threads(threads)
+        y = tp.fused_postops(x.requires_grad_(), chain)
+        return torch.stack([y, *torch.autograd.grad(y, x, grad)])
+
+    original = torch.get_num_threads()
+    try:
+        results = [run(threads) for threads in (1, 2, 3, 7)]
+    finally:
+        torch.set_num_threads(original)
+    for result in results[1:]:
+        assert_same_bits(result, results[0])
