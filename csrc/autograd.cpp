@@ -1,0 +1,305 @@
+#include "autograd.h"
+
+#include <ATen/TensorOperators.h>
+#include <torch/csrc/autograd/VariableTypeUtils.h>
+#include <torch/csrc/autograd/custom_function.h>
+#include <torch/library.h>
+
+#include "overlap.h"
+#include "plain.h"
+#include "plain_backward.h"
+#include "private_ops.h"
+
+namespace postops {
+namespace {
+
+using torch::autograd::AutogradContext;
+using torch::autograd::variable_list;
+
+Wanted wanted_of(const at::Tensor& input, at::TensorList operands) {
+  Wanted wanted{input.requires_grad()};
+  for (size_t i = 0; i < operands.size(); ++i) {
+    wanted.bits |= int64_t(operands[i].requires_grad()) << (1 + i);
+  }
+  return wanted;
+}
+
+bool any_requires_grad(at::TensorList tensors) {
+  return std::any_of(tensors.begin(), tensors.end(), std::mem_fn(&at::Tensor::requires_grad));
+}
+
+// All that a node keeps besides tensors.
+struct Notes {
+  std::vector<int64_t> codes;
+  std::vector<double> numbers;
+  std::vector<int64_t> geometry;
+  int64_t request;
+  int64_t rank;
+  int64_t cpu_scalars;  // a bit for each operand that lives on the CPU, apart from the input
+
+  void save(AutogradContext* ctx) const {
+    ctx->saved_data["notes"] =
+        std::make_tuple(codes, numbers, geometry, request, rank, cpu_scalars);
+  }
+
+  static Notes load(AutogradContext* ctx) {
+    const at::ArrayRef<at::IValue> notes =
+        ctx->saved_data["notes"].toTupleRef().elements().asArrayRef();
+    return {notes[0].toIntVector(), notes[1].toDoubleVector(), notes[2].toIntVector(),
+            notes[3].toInt(),       notes[4].toInt(),          notes[5].toInt()};
+  }
+
+  Recorded with(variable_list saved) const {
+    Geometry unpacked = Geometry::unpack(geometry, rank);
+    Chain chain = decode_one_pass({codes, numbers}, unpacked.operands.size());
+    Recording recording(chain, Request::unpack(request));
+    return {std::move(chain), std::move(recording), std::move(unpacked), std::move(saved)};
+  }
+};
+
+variable_list backward_on_engine(const Notes& notes, const Recorded& forward,
+                                 const at::Tensor& grad, Wanted wanted) {
+  const at::AutoDispatchBelowADInplaceOrView below;
+  return private_ops::backward(grad, {notes.codes, notes.numbers}, forward.saved, notes.request,
+                               notes.geometry, wanted);
+}
+
+variable_list gradients(const Notes& notes, const Recorded& forward, const variable_list& arriving,
+                        Wanted wanted);
+
+variable_list gradients_of_result(const Notes& notes, const Recorded& forward,
+                                  const at::Tensor& grad, Wanted wanted) {
+  variable_list arriving(forward.chain.size() + 1);
+  arriving.back() = grad;
+  return gradients(notes, forward, arriving, wanted);
+}
+
+// Backward from masks and constant operands is linear in the incoming gradient, and the part that
+// gives the input's gradient is its own transpose. So gradient penalties stay on the engines.
+struct LinearBackward : torch::autograd::Function<LinearBackward> {
+  static variable_list forward(AutogradContext* ctx, const at::Tensor& grad, const Notes& notes,
+                               const Recorded& recorded, Wanted wanted) {
+    ctx->set_materialize_grads(false);
+    ctx->save_for_backward(recorded.saved);
+    notes.save(ctx);
+    ctx->saved_data["wanted"] = wanted.bits;
+    ctx->saved_data["sizes"] = grad.sizes();
+    ctx->saved_data["dtype"] = grad.scalar_type();
+    return backward_on_engine(notes, recorded, grad, wanted);
+  }
+
+  static variable_list backward(AutogradContext* ctx, const variable_list& directions) {
+    const Notes notes = Notes::load(ctx);
+    const Recorded recorded = notes.with(ctx->get_saved_variables());
+    const Wanted wanted{ctx->saved_data["wanted"].toInt()};
+    const at::DimVector sizes = ctx->saved_data["sizes"].toDimVector();
+    const at::ScalarType dtype = ctx->saved_data["dtype"].toScalarType();
+
+    at::Tensor total;
+    auto direction = directions.begin();
+    for (int i = kNone; i < int(recorded.geometry.operands.size()); ++i) {
+      if (!(i == kNone ? wanted.input() : wanted.operand(i))) continue;
+      const at::Tensor& moved = *direction++;
+      if (!moved.defined()) continue;
+      const at::Tensor term =
+          i == kNone ? gradients_of_result(notes, recorded, moved, {1})[0]
+                     : plain_operand_tangent(recorded, i, moved, c10::fromIntArrayRefSlow(sizes),
+                                             moved.options().dtype(dtype));
+      total = total.defined() ? total + term : term;
+    }
+    return {total.defined() ? total.to(dtype) : total, {}, {}, {}};
+  }
+};
+
+// A plain addition of a tensor just like the input hands a gradient on unchanged. So the operand
+// can share the tensor that holds it, as in eager PyTorch, and the pass writes one tensor less.
+class SharedGradients {
+ public:
+  SharedGradients(const Recorded& forward, const at::Tensor& grad, Wanted wanted) {
+    const Chain& chain = forward.chain;
+    const auto adds = [](const Step& step) {
+      return step.code == Code::add && step.second.real == 1;
+    };
+    const uint64_t whole = place(grad, grad.dim()).varies;
+    const auto bit_of = [&](const Step& step) -> int64_t {
+      if (!wanted.operand(step.operand)) return 0;
+      const auto& [placement, dtype] = forward.geometry.operands[step.operand];
+      const bool alike =
+          placement.varies == whole && placement.rank == grad.dim() && dtype == grad.scalar_type();
+      return int64_t(alike) << (1 + step.operand);
+    };
+    auto last = chain.rbegin();
+    for (; last != chain.rend() && adds(*last); ++last) with_result_ |= bit_of(*last);
+    if (last == chain.rend()) {
+      with_result_ |= wanted.input();
+    } else if (wanted.input()) {
+      for (auto step = chain.begin(); adds(*step); ++step) with_input_ |= bit_of(*step);
+    }
+    computed_ = {wanted.bits & ~with_result_ & ~with_input_};
+  }
+
+  Wanted computed() const { return computed_; }
+
+  variable_list spread(const variable_list& computed, const at::Tensor& grad, size_t count) const {
+    variable_list grads(count);
+    auto next = computed.begin();
+    for (size_t i = 0; i < count; ++i) {
+      if (computed_.bits >> i & 1) grads[i] = *next++;
+      if (with_result_ >> i & 1) grads[i] = grad;
+      if (with_input_ >> i & 1) grads[i] = grads[0];
+    }
+    return grads;
+  }
+
+ private:
+  int64_t with_result_ = 0, with_input_ = 0;
+  Wanted computed_;
+};
+
+// Takes and returns what plain_backward() does, and uses an engine where it can.
+variable_list gradients(const Notes& notes, const Recorded& forward, const variable_list& arriving,
+                        Wanted wanted) {
+  const size_t count = 1 + forward.geometry.operands.size();
+  const at::Tensor& grad = arriving.back();
+  const auto defined = std::mem_fn(&at::Tensor::defined);
+  if (std::any_of(arriving.begin(), arriving.end() - 1, defined)) {
+    return plain_backward(forward, arriving, wanted);
+  }
+  if (!grad.defined()) return variable_list(count);
+
+  const bool recorded = at::GradMode::is_enabled();
+  const bool linear = forward.recording.checkpoints.empty() && !any_requires_grad(forward.saved);
+  if (!is_ordinary(grad) || !std::all_of(forward.saved.begin(), forward.saved.end(), is_ordinary) ||
+      (recorded && !linear)) {
+    return plain_backward(forward, arriving, wanted);
+  }
+  const SharedGradients shared(forward, grad, wanted);
+  variable_list computed;
+  if (shared.computed().bits != 0) {
+    computed = recorded && grad.requires_grad()
+                   ? LinearBackward::apply(grad, notes, forward, shared.computed())
+                   : backward_on_engine(notes, forward, grad, shared.computed());
+  }
+  return shared.spread(computed, grad, count);
+}
+
+struct Call {
+  const Chain& chain;
+  Encoded encoded;
+  Request request;
+  AutogradContext* ctx = nullptr;  // set by forward
+};
+
+// Hidden checkpoints are outputs too. Saved without a graph, they would make double backward wrong.
+struct FusedPostops : torch::autograd::Function<FusedPostops> {
+  static variable_list forward(AutogradContext* ctx, const at::Tensor& input,
+                               at::TensorList operands, Call* call) {
+    call->ctx = ctx;
+    ctx->set_materialize_grads(false);
+    const Recording recording(call->chain, call->request);
+    const variable_list written = [&] {
+      const at::AutoDispatchBelowAutograd below;
+      return private_ops::record(input, call->encoded, operands, call->request);
+    }();
+    auto next = written.begin();
+    variable_list outputs{call->request.inplace ? input : *next++};
+    if (call->request.inplace) ctx->mark_dirty({input});
+
+    variable_list saved;
+    saved.reserve(recording.saved_count());
+    if (recording.mask_planes > 0) saved.push_back(*next++);
+    for (const int position : recording.checkpoints) {
+      saved.push_back(recording.is_hidden(position) ? outputs.emplace_back(*next++)
+                      : position == 0               ? input
+                                                    : outputs[0]);
+    }
+    for (const int i : recording.operands) saved.push_back(operands[i]);
+    ctx->save_for_backward(std::move(saved));
+
+    int64_t cpu_scalars = 0;
+    for (size_t i = 0; i < operands.size(); ++i) {
+      cpu_scalars |= int64_t(operands[i].device() != input.device()) << i;
+    }
+    Notes{call->encoded.codes.vec(),
+          call->encoded.numbers.vec(),
+          Geometry::of(call->chain, outputs[0], operands).pack(),
+          call->request.pack(),
+          input.dim(),
+          cpu_scalars}
+        .save(ctx);
+    return outputs;
+  }
+
+  static variable_list backward(AutogradContext* ctx, const variable_list& output_grads) {
+    const Notes notes = Notes::load(ctx);
+    const Recorded recorded = notes.with(ctx->get_saved_variables());
+    const size_t operand_count = recorded.geometry.operands.size();
+    Wanted wanted{0};
+    for (size_t i = 0; i <= operand_count; ++i)
+      wanted.bits |= int64_t(ctx->needs_input_grad(i)) << i;
+    wanted.bits &= Request::unpack(notes.request).wanted.bits;
+
+    variable_list arriving(recorded.chain.size() + 1);
+    auto next = output_grads.begin();
+    arriving.back() = *next++;
+    for (const int position : recorded.recording.checkpoints) {
+      if (recorded.recording.is_hidden(position)) arriving[position] = *next++;
+    }
+    variable_list grads = gradients(notes, recorded, arriving, wanted);
+    for (size_t i = 0; i < operand_count; ++i) {
+      if (notes.cpu_scalars >> i & 1 && grads[1 + i].defined()) grads[1 + i] = grads[1 + i].cpu();
+    }
+    grads.emplace_back();  // for `call`
+    return grads;
+  }
+};
+
+at::Tensor chain_with_autograd(const at::Tensor& input, at::IntArrayRef codes,
+                               at::ArrayRef<double> numbers, at::TensorList operands) {
+  if (!needs_grad(input, operands)) {
+    const at::AutoDispatchBelowADInplaceOrView below;
+    return private_ops::chain(input, {codes, numbers}, operands);
+  }
+  const Chain chain = decode_one_pass({codes, numbers}, operands.size());
+  Call call{
+      chain, {codes, numbers}, Request::of(wanted_of(input, operands), input, operands, false)};
+  return FusedPostops::apply(input, operands, &call)[0];
+}
+
+}  // namespace
+
+bool needs_grad(const at::Tensor& input, at::TensorList operands) {
+  return (input.requires_grad() || any_requires_grad(operands)) && at::GradMode::is_enabled() &&
+         !c10::impl::tls_is_dispatch_key_excluded(c10::DispatchKey::AutogradFunctionality);
+}
+
+void check_recorded_write(const at::Tensor& input) {
+  torch::autograd::check_inplace(input, /*requires_grad=*/true);
+}
+
+bool try_record_inplace(const Chain& chain, const at::Tensor& input, Encoded encoded,
+                        at::TensorList operands) {
+  Call call{chain, encoded, Request::of(wanted_of(input, operands), input, operands, true)};
+  const Recording recording(chain, call.request);
+  if (input.is_view() && std::any_of(recording.checkpoints.begin(), recording.checkpoints.end(),
+                                     [&](int position) { return recording.is_hidden(position); })) {
+    return false;
+  }
+  // The write would change or outdate an alias. Saving an inference tensor raises, after the write.
+  variable_list kept = operands.vec();
+  for (const int i : recording.operands) {
+    if (kept[i].is_alias_of(input) || kept[i].is_inference() ||
+        (input.numel() > 0 && byte_ranges_meet(kept[i], input))) {
+      kept[i] = kept[i].clone();
+    }
+  }
+  FusedPostops::apply(input, at::TensorList(kept), &call);
+  // Compiled autograd asserts that the set is empty. It has done its job, and `input` keeps it
+  // alive.
+  call.ctx->mark_dirty({});
+  return true;
+}
+
+TORCH_LIBRARY_IMPL(torch_postops, Autograd, m) { m.impl("_chain", TORCH_FN(chain_with_autograd)); }
+
+}  // namespace postops

@@ -1,0 +1,19 @@
+// Training on the engines. The differentiable form of the functional pass is _chain's own kernel.
+#pragma once
+
+#include "chain.h"
+
+namespace postops {
+
+// Whether autograd will record a call on these tensors.
+bool needs_grad(const at::Tensor& input, at::TensorList operands);
+
+// Raises where autograd forbids a recorded write to the tensor, as on a leaf.
+void check_recorded_write(const at::Tensor& input);
+
+// Runs a checked chain of one pass in place, and records it. Returns false, with nothing done,
+// where autograd cannot express that: a view can be rebased on a node with one output only.
+bool try_record_inplace(const Chain& chain, const at::Tensor& input, Encoded encoded,
+                        at::TensorList operands);
+
+}  // namespace postops

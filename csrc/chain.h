@@ -1,0 +1,104 @@
+// A chain as the operators receive it, and as they read it.
+#pragma once
+
+#include <ATen/core/Tensor.h>
+
+#include "engine/pass.h"
+
+namespace postops {
+
+// The schemas' encoding, which exported programs hold. For each step, `codes` has
+//   [code, flags, dim, first as an integer, second as an integer]
+// and `numbers` has [first, second]. `first` is a binary step's operand, unless that is a tensor.
+constexpr size_t kCodesPerStep = 5;
+constexpr size_t kNumbersPerStep = 2;
+
+enum Flags : int64_t {
+  kTensorOperand = 1,  // the next of `operands`
+  kHasDim = 2,
+  kSaturate = 4,
+  kFirstIsInteger = 8,
+  kSecondIsInteger = 16,
+  kAllFlags = 31,
+};
+
+// A front end may turn each of a chain's 32 entries into three steps.
+constexpr size_t kMaxEntries = 32;
+constexpr size_t kMaxSteps = 3 * kMaxEntries;
+
+struct Encoded {
+  at::IntArrayRef codes;
+  at::ArrayRef<double> numbers;
+};
+
+struct Number {
+  double real;
+  std::optional<int64_t> whole;  // the same number, where it is exactly an int64
+};
+
+// A formula's constants, for use at run time.
+struct Traits {
+  bool binary, integers, saturates, from_output;
+  int mask_bits;
+  unsigned grad_reads, operand_grad_reads;
+};
+
+struct Step {
+  Code code;
+  bool saturate;
+  int operand;  // an index into the operands, or kNone
+  std::optional<int64_t> dim;
+  Number first, second;
+
+  Traits traits() const;
+  // The function in torch_postops.steps that makes it.
+  std::string name() const;
+};
+
+using Chain = c10::SmallVector<Step, kMaxPassSteps>;
+
+// Refuses a malformed encoding. `op` names the operator in messages.
+Chain decode(const char* op, Encoded encoded, size_t operand_count);
+
+inline bool fits_one_pass(size_t steps, size_t operands) {
+  return steps <= kMaxPassSteps && operands <= kMaxPassOperands;
+}
+
+// Also refuses a chain that does not fit one pass.
+Chain decode_one_pass(Encoded encoded, size_t operand_count);
+
+// How a tensor lies over the input's dimensions.
+struct Placement {
+  int64_t rank;
+  int64_t first_dim;  // the input's dimension that the tensor's first one lies along
+  uint64_t varies;    // a bit for each of the input's dimensions where the tensor's size is not 1
+
+  bool varies_along(int64_t dim) const { return varies >> dim & 1; }
+};
+
+constexpr int64_t kMaxRank = 64;
+
+// `dim` and the shapes must have passed check_chain().
+Placement place(const at::Tensor& tensor, int64_t input_rank, std::optional<int64_t> dim = {});
+
+// A view of the step's operand that broadcasts to the input by PyTorch's own rules.
+at::Tensor aligned(const at::Tensor& operand, const Placement& placement, int64_t input_rank);
+
+// The four floating dtypes that chains take.
+inline bool is_floating(at::ScalarType dtype) {
+  return dtype == at::kFloat || dtype == at::kBFloat16 || dtype == at::kHalf ||
+         dtype == at::kDouble;
+}
+
+inline at::ScalarType computed_type(at::ScalarType dtype) {
+  return dtype == at::kHalf || dtype == at::kBFloat16 ? at::kFloat : dtype;
+}
+
+// The lowest and highest value of an integer dtype.
+inline std::pair<int64_t, int64_t> integer_range(at::ScalarType dtype) {
+  if (dtype == at::kByte) return {0, UINT8_MAX};
+  const int64_t high = INT64_MAX >> (64 - 8 * c10::elementSize(dtype));
+  return {-high - 1, high};
+}
+
+}  // namespace postops

@@ -1,0 +1,154 @@
+#include "checks.h"
+
+#include "overlap.h"
+
+namespace postops {
+namespace {
+
+// Prints as Python does.
+struct Shape {
+  c10::SymIntArrayRef sizes;
+
+  friend std::ostream& operator<<(std::ostream& out, const Shape& shape) {
+    return out << '(' << c10::Join(", ", shape.sizes) << (shape.sizes.size() == 1 ? ",)" : ")");
+  }
+};
+
+std::string name_of(at::ScalarType dtype) {
+  return "torch." + std::string(c10::getDtypeNames(dtype).first);
+}
+
+std::string text_of(const Number& number) {
+  return number.whole ? c10::str(*number.whole) : c10::str(number.real);
+}
+
+struct Position {
+  const char* op;
+  size_t index;
+  const Step& step;
+
+  friend std::ostream& operator<<(std::ostream& out, const Position& at) {
+    return out << at.op << ": step " << at.index << " (" << at.step.name() << "): ";
+  }
+};
+
+bool is_strided(const at::Tensor& tensor) {
+  return tensor.layout() == at::kStrided && !tensor.is_nested();
+}
+
+std::string layout_of(const at::Tensor& tensor) {
+  return tensor.is_nested() ? "a nested tensor" : c10::str("layout ", tensor.layout());
+}
+
+void check_whole(const Position& at, const Number& number, at::ScalarType dtype) {
+  const auto [low, high] = integer_range(dtype);
+  TORCH_CHECK_VALUE(number.whole && low <= *number.whole && *number.whole <= high, at,
+                    "numbers must be whole and fit the input's ", name_of(dtype), ", got ",
+                    text_of(number));
+}
+
+void check_parameters(const Position& at, at::ScalarType dtype) {
+  const Step& step = at.step;
+  TORCH_CHECK_VALUE(step.code != Code::hardtanh || !(step.first.real > step.second.real), at,
+                    "min_val must not exceed max_val, got ", text_of(step.first), " and ",
+                    text_of(step.second));
+  if (is_floating(dtype)) return;
+  TORCH_CHECK_TYPE(step.traits().integers, at, "the input must be floating, got ", name_of(dtype));
+  check_whole(at, step.first, dtype);
+  check_whole(at, step.second, dtype);
+}
+
+void check_operand_type(const Position& at, const at::Tensor& operand, const at::Tensor& input) {
+  TORCH_CHECK_TYPE(is_strided(operand), at, "the operand must be a dense tensor, got ",
+                   layout_of(operand));
+  TORCH_CHECK_VALUE(operand.device() == input.device() || (operand.is_cpu() && operand.dim() == 0),
+                    at, "the operand must be on the input's device, ", input.device(), ", got ",
+                    operand.device());
+  const at::ScalarType dtype = operand.scalar_type(), input_dtype = input.scalar_type();
+  if (dtype == input_dtype) return;
+  TORCH_CHECK_TYPE(is_floating(input_dtype), at, "the operand must have the input's dtype, ",
+                   name_of(input_dtype), ", got ", name_of(dtype));
+  TORCH_CHECK_TYPE(is_floating(dtype), at,
+                   "the operand of a floating input must be float64, float32, float16 or "
+                   "bfloat16, got ",
+                   name_of(dtype));
+  TORCH_CHECK_TYPE(operand.dim() <= 1 || c10::promoteTypes(dtype, input_dtype) == input_dtype, at,
+                   "an operand of rank 2 or more must fit the input's ", name_of(input_dtype),
+                   ", got ", name_of(dtype), "; cast it, or make it the input");
+}
+
+void check_operand_shape(const Position& at, const at::Tensor& operand, const at::Tensor& input) {
+  const c10::SymIntArrayRef sizes = operand.sym_sizes(), input_sizes = input.sym_sizes();
+  const int64_t rank = sizes.size(), input_rank = input_sizes.size();
+  const bool single = std::all_of(sizes.begin(), sizes.end(), [](auto& size) { return size == 1; });
+  if (at.step.dim && !single) {
+    const int64_t dim = *at.step.dim;
+    TORCH_CHECK_VALUE(rank == 1, at, "dim=", dim, " needs a 1-D operand, got shape ", Shape{sizes},
+                      "; pass dim=None to broadcast it");
+    TORCH_CHECK_VALUE(-input_rank <= dim && dim < input_rank, at,
+                      "dim must be a dimension of the input of shape ", Shape{input_sizes},
+                      ", got ", dim);
+    const c10::SymInt& length = input_sizes[dim < 0 ? dim + input_rank : dim];
+    TORCH_CHECK_VALUE(sizes[0] == length, at, "the operand must have ", length,
+                      " elements to lie along dim ", dim, " of shape ", Shape{input_sizes},
+                      ", got ", sizes[0]);
+    return;
+  }
+  // torch.nn.PReLU keeps its one slope in a 1-D tensor, and takes an input of rank 0.
+  if (single && rank == 1 && at.step.code == Code::prelu) return;
+  bool broadcasts = rank <= input_rank;
+  for (int64_t d = 0; broadcasts && d < rank; ++d) {
+    broadcasts = sizes[d] == 1 || sizes[d] == input_sizes[input_rank - rank + d];
+  }
+  TORCH_CHECK_VALUE(broadcasts, at, "the operand must broadcast to the input's shape ",
+                    Shape{input_sizes}, " without enlarging it, got ", Shape{sizes});
+}
+
+}  // namespace
+
+void check_input(const char* op, const at::Tensor& input) {
+  TORCH_CHECK_TYPE(is_strided(input), op, ": the input must be a dense tensor, got ",
+                   layout_of(input));
+  const at::ScalarType dtype = input.scalar_type();
+  TORCH_CHECK_TYPE(is_floating(dtype) || dtype == at::kChar || dtype == at::kShort ||
+                       dtype == at::kInt || dtype == at::kLong || dtype == at::kByte,
+                   op,
+                   ": the input must be float64, float32, float16, bfloat16, int8, int16, int32, "
+                   "int64 or uint8, got ",
+                   name_of(dtype));
+  TORCH_CHECK_VALUE(input.dim() <= kMaxRank, op, ": the input has at most ", kMaxRank,
+                    " dimensions, got ", input.dim());
+}
+
+void check_chain(const char* op, const Chain& chain, const at::Tensor& input,
+                 at::TensorList operands) {
+  check_input(op, input);
+  for (size_t k = 0; k < chain.size(); ++k) {
+    const Position at{op, k, chain[k]};
+    check_parameters(at, input.scalar_type());
+    if (at.step.operand == kNone) continue;
+    check_operand_type(at, operands[at.step.operand], input);
+    check_operand_shape(at, operands[at.step.operand], input);
+  }
+}
+
+void check_destination(const char* op, const char* role, const at::Tensor& destination,
+                       const at::Tensor& input) {
+  TORCH_CHECK_TYPE(is_strided(destination), op, ": ", role, " must be a dense tensor, got ",
+                   layout_of(destination));
+  TORCH_CHECK_TYPE(destination.scalar_type() == input.scalar_type(), op, ": ", role,
+                   " must have the input's dtype, ", name_of(input.scalar_type()), ", got ",
+                   name_of(destination.scalar_type()));
+  TORCH_CHECK_VALUE(destination.device() == input.device(), op, ": ", role,
+                    " must be on the input's device, ", input.device(), ", got ",
+                    destination.device());
+  TORCH_CHECK_VALUE(destination.sym_sizes() == input.sym_sizes(), op, ": ", role,
+                    " must have the input's shape, ", Shape{input.sym_sizes()}, ", got ",
+                    Shape{destination.sym_sizes()});
+  TORCH_CHECK_VALUE(!overlaps_itself(destination), op, ": ", role,
+                    " is written, so no two of its elements may share an address, got shape ",
+                    Shape{destination.sym_sizes()}, " with strides ",
+                    Shape{destination.sym_strides()});
+}
+
+}  // namespace postops

@@ -1,0 +1,139 @@
+// The CPU engine: picks the instruction set, and deals the elements out to threads.
+#include "engine/engine.h"
+
+#include <ATen/Dispatch.h>
+#include <ATen/Parallel.h>
+#include <ATen/Version.h>
+#include <ATen/ceil_div.h>
+#include <ATen/ops/empty.h>
+
+#include <algorithm>
+
+#include "cpu/huge_pages.h"
+#include "cpu/kernel.h"
+
+namespace postops::cpu {
+namespace {
+
+// Below this many elements each, waking another thread costs more than it gains.
+constexpr int64_t kElementsPerThread = 16 * 1024;
+
+// Sums are taken chunk by chunk, and the chunks added in order. Their size depends on the shapes
+// alone, so the bits do not depend on the number of threads.
+constexpr int64_t kMinChunk = 16 * 1024;
+constexpr int64_t kMaxChunksOfMinSize = 256;
+constexpr int64_t kMinTermsPerAccumulator = 32;
+
+// A kernel keeps some sums in the computed type while it runs. Short ranges keep those accurate.
+constexpr int64_t kMaxSummedRange = 64 * 1024;
+
+template <class Function>
+void for_ranges(int64_t numel, const Function& function) {
+  at::parallel_for(0, at::ceil_div(numel, kRangeAlignment), kElementsPerThread / kRangeAlignment,
+                   [&](int64_t begin, int64_t end) {
+                     function(begin * kRangeAlignment, std::min(end * kRangeAlignment, numel));
+                   });
+}
+
+void forward(const Pass& pass) {
+  for_ranges(pass.numel,
+             [&](int64_t begin, int64_t end) { best_kernel().forward(pass, begin, end); });
+}
+
+struct Sum {
+  int view;
+  const at::TensorBase* result;
+  int64_t offset;  // among a chunk's accumulators
+};
+
+void write_sum(const double* totals, const at::TensorBase& result) {
+  AT_DISPATCH_FLOATING_TYPES_AND2(at::kHalf, at::kBFloat16, result.scalar_type(), "write_sum", [&] {
+    std::transform(totals, totals + result.numel(), result.mutable_data_ptr<scalar_t>(),
+                   [](double total) { return scalar_t(total); });
+  });
+}
+
+void backward_in_chunks(const Pass& pass, c10::ArrayRef<Sum> sums, int64_t accumulators) {
+  const int64_t chunk = at::round_up(std::max({kMinChunk, pass.numel / kMaxChunksOfMinSize,
+                                               accumulators * kMinTermsPerAccumulator}),
+                                     kRangeAlignment);
+  const int64_t chunks = at::ceil_div(pass.numel, chunk);
+  // Whole cache lines, so that threads share none.
+  const int64_t row = at::round_up<int64_t>(accumulators, 8) + 8;
+  std::vector<double> partials(chunks * row);
+
+  at::parallel_for(0, chunks, 1, [&](int64_t first, int64_t last) {
+    for (int64_t c = first; c < last; ++c) {
+      double* targets[kMaxViews];
+      for (const Sum& sum : sums) targets[sum.view] = &partials[c * row + sum.offset];
+      const int64_t end = std::min((c + 1) * chunk, pass.numel);
+      for (int64_t begin = c * chunk; begin < end; begin += kMaxSummedRange) {
+        best_kernel().backward(pass, begin, std::min(begin + kMaxSummedRange, end), targets);
+      }
+    }
+  });
+  for (int64_t c = 1; c < chunks; ++c) {
+    for (int64_t i = 0; i < accumulators; ++i) partials[i] += partials[c * row + i];
+  }
+  for (const Sum& sum : sums) write_sum(&partials[sum.offset], *sum.result);
+}
+
+// A large sum with few terms for each element would leave one chunk, and so one thread. Its terms
+// are written out instead, and summed afterwards.
+bool is_better_written_out(const at::TensorBase& sum, int64_t numel) {
+  return numel > 4 * kMinChunk && sum.numel() * kMinTermsPerAccumulator * 2 > numel;
+}
+
+void backward(const Pass& planned, c10::ArrayRef<at::TensorBase> results) {
+  Pass pass = planned;
+  c10::SmallVector<Sum, kMaxPassOperands> sums;
+  c10::SmallVector<std::pair<Sum, at::Tensor>, kMaxPassOperands> written_out;
+  int64_t accumulators = 0;
+  auto result = results.begin();
+  for (int i = 0; i < pass.view_count; ++i) {
+    View& view = pass.views[i];
+    if (!view.summed) continue;
+    const Sum sum{i, result++, accumulators};
+    const bool is_double = pass.views[kSource].dtype == DType::f64;
+    view.dtype = is_double ? DType::f64 : DType::f32;
+    if (is_better_written_out(*sum.result, pass.numel)) {
+      const at::Tensor terms = at::empty({pass.numel}, is_double ? at::kDouble : at::kFloat);
+      advise_huge_pages(terms.mutable_data_ptr(), terms.nbytes());
+      view = {terms.mutable_data_ptr(), view.dtype, true, false, {1, {pass.numel}, {1}}};
+      written_out.emplace_back(sum, terms);
+    } else {
+      sums.push_back(sum);
+      accumulators += sum.result->numel();
+    }
+  }
+
+  if (sums.empty()) {
+    for_ranges(pass.numel, [&](int64_t begin, int64_t end) {
+      best_kernel().backward(pass, begin, end, nullptr);
+    });
+  } else {
+    backward_in_chunks(pass, sums, accumulators);
+  }
+  for (const auto& [sum, terms] : written_out) {
+    sum_partials(terms, planned.views[sum.view].layout, *sum.result);
+  }
+}
+
+constexpr Engine kEngine{forward, backward};
+[[maybe_unused]] const Engine* const registered = engine_for(c10::DeviceType::CPU) = &kEngine;
+
+}  // namespace
+
+const Kernel& best_kernel() {
+#ifdef __x86_64__
+  static const std::string capability = at::get_cpu_capability();
+  static const Kernel& kernel = capability == "AVX512" ? kAvx512Kernel
+                                : capability == "AVX2" ? kAvx2Kernel
+                                                       : kBaselineKernel;
+  return kernel;
+#else
+  return kBaselineKernel;
+#endif
+}
+
+}  // namespace postops::cpu

@@ -1,0 +1,5 @@
+#include "cpu/kernels.h"
+
+namespace postops::cpu {
+const Kernel kAvx512Kernel{"AVX-512", forward, backward};
+}

@@ -1,0 +1,5 @@
+#include "cpu/kernels.h"
+
+namespace postops::cpu {
+const Kernel kBaselineKernel{"baseline", forward, backward};
+}

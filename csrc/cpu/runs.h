@@ -1,0 +1,150 @@
+// Moves elements between a layout and a dense buffer, one inner run at a time.
+#pragma once
+
+#include "cpu/vector.h"
+#include "engine/pass.h"
+
+namespace postops::cpu {
+namespace {
+
+// A place in a layout of rank 1 or more.
+struct Cursor {
+  int64_t offset = 0;
+  int64_t index[kMaxDims];
+
+  POSTOPS_INLINE Cursor(const Layout& layout, int64_t number) {
+    index[0] = 0;
+    for (int d = 0; d < layout.rank; ++d) {
+      const int64_t outer = number < layout.size[d] ? 0 : number / layout.size[d];
+      index[d] = number - outer * layout.size[d];
+      offset += index[d] * layout.stride[d];
+      number = outer;
+    }
+  }
+};
+
+// Calls function(offset in the layout, position in the buffer, length) for `count` elements.
+template <class Function>
+POSTOPS_INLINE void for_each_run(const Layout& layout, Cursor at, int64_t count,
+                                 Function function) {
+  const int64_t run = layout.size[0];
+  const int64_t rows = layout.rank > 1 ? layout.size[1] : 1;
+  const int64_t row_stride = layout.rank > 1 ? layout.stride[1] : 0;
+  int64_t row = layout.rank > 1 ? at.index[1] : 0;
+  int64_t row_offset = at.offset - at.index[0] * layout.stride[0];
+  int64_t offset = at.offset, length = run - at.index[0];
+  for (int64_t position = 0; position < count; offset = row_offset, length = run) {
+    function(offset, position, length < count - position ? length : count - position);
+    position += length;
+    row_offset += row_stride;
+    if (++row < rows) continue;
+    row = 0;
+    row_offset -= rows * row_stride;
+    for (int d = 2; d < layout.rank; ++d) {
+      row_offset += layout.stride[d];
+      if (++at.index[d] < layout.size[d]) break;
+      at.index[d] = 0;
+      row_offset -= layout.size[d] * layout.stride[d];
+    }
+  }
+}
+
+// Moving an element needs only its size.
+template <class Function>
+POSTOPS_INLINE void with_element(DType dtype, Function function) {
+  switch (element_bytes(dtype)) {
+    case 1:
+      return function(uint8_t{});
+    case 2:
+      return function(uint16_t{});
+    case 4:
+      return function(uint32_t{});
+    default:
+      return function(uint64_t{});
+  }
+}
+
+// May write up to four vectors past the end.
+template <class E>
+POSTOPS_INLINE void fill(E* buffer, int64_t count, E value) {
+  const NativeVector<E> values = NativeVector<E>{} + value;
+  write(buffer, values);
+  for (int64_t i = kLanes<E>; i < count; i += 3 * kLanes<E>) {
+    POSTOPS_UNROLL
+    for (int j = 0; j < 3; ++j) write(buffer + i + j * kLanes<E>, values);
+  }
+}
+constexpr int kFillOverrunBytes = 4 * kVectorBytes;
+
+void fill(const View& view, int64_t offset, int64_t count, void* buffer) {
+  with_element(view.dtype, [&](auto element) {
+    using E = decltype(element);
+    fill(static_cast<E*>(buffer), count, read<E>(static_cast<const E*>(view.data) + offset));
+  });
+}
+
+void gather(const View& view, const Cursor& at, int64_t count, void* buffer) {
+  with_element(view.dtype, [&](auto element) {
+    using E = decltype(element);
+    const E* data = static_cast<const E*>(view.data);
+    E* dense = static_cast<E*>(buffer);
+    const int64_t stride = view.layout.stride[0];
+    if (stride == 0) {
+      for_each_run(view.layout, at, count, [=](int64_t offset, int64_t position, int64_t length) {
+        fill(dense + position, length, read<E>(data + offset));
+      });
+    } else {
+      for_each_run(view.layout, at, count, [=](int64_t offset, int64_t position, int64_t length) {
+        for (int64_t i = 0; i < length; ++i) {
+          write(dense + position + i, read<E>(data + offset + i * stride));
+        }
+      });
+    }
+  });
+}
+
+void scatter(const View& view, const Cursor& at, int64_t count, const void* buffer) {
+  with_element(view.dtype, [&](auto element) {
+    using E = decltype(element);
+    E* data = static_cast<E*>(view.data);
+    const E* dense = static_cast<const E*>(buffer);
+    const int64_t stride = view.layout.stride[0];
+    for_each_run(view.layout, at, count, [=](int64_t offset, int64_t position, int64_t length) {
+      for (int64_t i = 0; i < length; ++i) {
+        write(data + offset + i * stride, read<E>(dense + position + i));
+      }
+    });
+  });
+}
+
+template <class T>
+POSTOPS_INLINE T total_of(const T* terms, int64_t count) {
+  T total = 0;
+#pragma omp simd reduction(+ : total)
+  for (int64_t i = 0; i < count; ++i) total += terms[i];
+  return total;
+}
+
+template <class Sum, class T>
+POSTOPS_INLINE void add_to(Sum* sums, const T* terms, int64_t count) {
+#pragma omp simd
+  for (int64_t i = 0; i < count; ++i) sums[i] += terms[i];
+}
+
+// A sum is dense, so its innermost stride is 0 or 1.
+template <class T>
+void accumulate(const Layout& layout, const Cursor& at, int64_t count, const T* terms,
+                double* sums) {
+  if (layout.stride[0] == 0) {
+    for_each_run(layout, at, count, [=](int64_t offset, int64_t position, int64_t length) {
+      sums[offset] += total_of(terms + position, length);
+    });
+  } else {
+    for_each_run(layout, at, count, [=](int64_t offset, int64_t position, int64_t length) {
+      add_to(sums + offset, terms + position, length);
+    });
+  }
+}
+
+}  // namespace
+}  // namespace postops::cpu

@@ -1,0 +1,169 @@
+// The vector type, and the few operations on it that need an instruction set's own intrinsics.
+//
+// This and the other headers of kernels.h have internal linkage. Otherwise the linker could keep a
+// function's AVX-512 copy for every caller.
+#pragma once
+
+#include <ATen/cpu/vec/vec.h>
+
+#include <cstring>
+
+#include "engine/lanes.h"
+
+namespace postops::cpu {
+namespace {
+
+#if defined(CPU_CAPABILITY_AVX512)
+constexpr int kVectorBytes = 64;
+#elif defined(CPU_CAPABILITY_AVX2)
+constexpr int kVectorBytes = 32;
+#else
+constexpr int kVectorBytes = 16;
+#endif
+
+template <class T, int kBytes = kVectorBytes>
+using NativeVector [[gnu::vector_size(kBytes)]] = T;
+
+template <class T>
+struct Vector {
+  using Scalar = T;
+  using Native = NativeVector<T>;
+  using Wrapping =
+      NativeVector<typename std::conditional_t<std::is_integral_v<T>, std::make_unsigned<T>,
+                                               std::common_type<T>>::type>;
+};
+
+template <class T>
+using Vec = Lanes<Vector<T>>;
+using Floats = Vec<float>;
+using Doubles = Vec<double>;
+using Words = NativeVector<uint32_t>;
+
+template <class T>
+constexpr int kLanes = kVectorBytes / sizeof(T);
+
+template <class T>
+POSTOPS_INLINE T read(const void* address) {
+  T value;
+  std::memcpy(&value, address, sizeof(value));
+  return value;
+}
+
+template <class T>
+POSTOPS_INLINE void write(void* address, T value) {
+  std::memcpy(address, &value, sizeof(value));
+}
+
+// Applies one of at::vec's functions.
+template <class T, class Function>
+POSTOPS_INLINE Vec<T> with_aten(Vec<T> x, Function function) {
+  function(at::vec::Vectorized<T>::loadu(&x.native, kLanes<T>)).store(&x.native, kLanes<T>);
+  return x;
+}
+
+template <class T>
+POSTOPS_INLINE Vec<T> fma(Vec<T> x, Vec<T> y, Vec<T> z) {
+  return x * y + z;
+}
+
+// Lane i is bit i.
+template <class Mask>
+POSTOPS_INLINE uint64_t bits_of(Mask mask) {
+  uint64_t bits = 0;
+  POSTOPS_UNROLL
+  for (size_t i = 0; i < sizeof(mask) / sizeof(mask[0]); ++i) bits |= mask[i] & (1 << i);
+  return bits;
+}
+
+template <class T>
+POSTOPS_INLINE typename Vec<T>::Mask mask_of(uint64_t bits) {
+  typename Vec<T>::Mask own_bit{};
+  POSTOPS_UNROLL
+  for (int i = 0; i < kLanes<T>; ++i) own_bit[i] = 1 << i;
+  return (own_bit & int(bits)) != 0;
+}
+
+#if defined(CPU_CAPABILITY_AVX512)
+
+POSTOPS_INLINE Floats fma(Floats x, Floats y, Floats z) {
+  return Floats::of(_mm512_fmadd_ps(x.native, y.native, z.native));
+}
+POSTOPS_INLINE Doubles fma(Doubles x, Doubles y, Doubles z) {
+  return Doubles::of(_mm512_fmadd_pd(x.native, y.native, z.native));
+}
+POSTOPS_INLINE uint64_t bits_of(Floats::Mask mask) { return _mm512_movepi32_mask(__m512i(mask)); }
+POSTOPS_INLINE uint64_t bits_of(Doubles::Mask mask) { return _mm512_movepi64_mask(__m512i(mask)); }
+
+// The zero-masking forms, because GCC 12 warns of the undefined vector inside the plain ones.
+constexpr __mmask16 kAllLanes = 0xffff;
+POSTOPS_INLINE Words read_halfwords(const void* address) {
+  return Words(_mm512_maskz_cvtepu16_epi32(kAllLanes, read<__m256i>(address)));
+}
+POSTOPS_INLINE void write_halfwords(void* address, Words words) {
+  write(address, _mm512_maskz_cvtepi32_epi16(kAllLanes, __m512i(words)));
+}
+POSTOPS_INLINE Floats read_float16(const void* address) {
+  return Floats::of(_mm512_maskz_cvtph_ps(kAllLanes, read<__m256i>(address)));
+}
+POSTOPS_INLINE void write_float16(void* address, Floats x) {
+  write(address, _mm512_maskz_cvtps_ph(kAllLanes, x.native, _MM_FROUND_TO_NEAREST_INT));
+}
+
+#elif defined(CPU_CAPABILITY_AVX2)
+
+POSTOPS_INLINE Floats fma(Floats x, Floats y, Floats z) {
+  return Floats::of(_mm256_fmadd_ps(x.native, y.native, z.native));
+}
+POSTOPS_INLINE Doubles fma(Doubles x, Doubles y, Doubles z) {
+  return Doubles::of(_mm256_fmadd_pd(x.native, y.native, z.native));
+}
+POSTOPS_INLINE uint64_t bits_of(Floats::Mask mask) { return _mm256_movemask_ps(__m256(mask)); }
+POSTOPS_INLINE uint64_t bits_of(Doubles::Mask mask) { return _mm256_movemask_pd(__m256d(mask)); }
+
+POSTOPS_INLINE Words read_halfwords(const void* address) {
+  return Words(_mm256_cvtepu16_epi32(read<__m128i>(address)));
+}
+POSTOPS_INLINE void write_halfwords(void* address, Words words) {
+  write(address, _mm_packus_epi32(_mm256_castsi256_si128(__m256i(words)),
+                                  _mm256_extracti128_si256(__m256i(words), 1)));
+}
+POSTOPS_INLINE Floats read_float16(const void* address) {
+  return Floats::of(_mm256_cvtph_ps(read<__m128i>(address)));
+}
+POSTOPS_INLINE void write_float16(void* address, Floats x) {
+  write(address, _mm256_cvtps_ph(x.native, _MM_FROUND_TO_NEAREST_INT));
+}
+
+#else
+
+using Halfwords = NativeVector<uint16_t, kVectorBytes / 2>;
+POSTOPS_INLINE Words read_halfwords(const void* address) {
+  return __builtin_convertvector(read<Halfwords>(address), Words);
+}
+POSTOPS_INLINE void write_halfwords(void* address, Words words) {
+  write(address, __builtin_convertvector(words, Halfwords));
+}
+[[gnu::noinline]] Floats read_float16(const void* address) {
+  Floats x = 0;
+  for (int i = 0; i < kLanes<float>; ++i) x.native[i] = static_cast<const c10::Half*>(address)[i];
+  return x;
+}
+[[gnu::noinline]] void write_float16(void* address, Floats x) {
+  for (int i = 0; i < kLanes<float>; ++i) static_cast<c10::Half*>(address)[i] = x.native[i];
+}
+
+#endif
+
+POSTOPS_INLINE Floats read_bfloat16(const void* address) {
+  return Floats::of(Floats::Native(read_halfwords(address) << 16));
+}
+
+// Rounds to nearest, ties to even. Rounding could carry a NaN's payload into its exponent.
+POSTOPS_INLINE void write_bfloat16(void* address, Floats x) {
+  const Words bits = Words(x.native);
+  const Words rounded = (bits + 0x7fff + (bits >> 16 & 1)) >> 16;
+  write_halfwords(address, x != x ? Words{} + 0x7fc0 : rounded);
+}
+
+}  // namespace
+}  // namespace postops::cpu

@@ -1,0 +1,231 @@
+// One thread's share of a pass: U packs, equally spaced. See engine/interpreter.h.
+#pragma once
+
+#include "cuda/memory.cuh"
+
+namespace postops::cuda {
+
+template <class T, int U, class Index>
+class Tile {
+  static constexpr int N = kPackSize<T>;
+
+ public:
+  using Scalar = Computed<T>;
+  using V = Lane<Scalar>;
+  static constexpr int kCount = N * U;
+
+  // `start` is where the block's first thread starts. `sums` is the thread's first accumulator in
+  // shared memory. The next is kThreads further.
+  POSTOPS_INLINE Tile(const Arguments<Index>& arguments, Index start, Index spacing, Scalar* sums)
+      : arguments_(arguments),
+        start_(start + threadIdx.x * N),
+        spacing_(spacing),
+        ragged_(arguments.numel % N != 0 &&
+                start + (U - 1) * spacing + kThreads * N > arguments.numel),
+        sums_(sums) {}
+
+  POSTOPS_INLINE void load(int view, V (&values)[kCount]) const {
+    load_as<T>(arguments_.views[view], values);
+  }
+
+  POSTOPS_INLINE void store(int view, const V (&values)[kCount]) const {
+    store_as<T>(arguments_.views[view], values);
+  }
+
+  POSTOPS_INLINE void load_operand(int index, V (&values)[kCount]) const {
+    const DeviceView<Index>& view = arguments_.views[index];
+    with_storage(view.dtype, [&](auto stored) { load_as<decltype(stored)>(view, values); });
+  }
+
+  POSTOPS_INLINE void store_operand_grad(int index, const V (&values)[kCount]) const {
+    const DeviceView<Index>& view = arguments_.views[index];
+    if (view.access >= Access::kSum) return accumulate(view, values);
+    with_storage(view.dtype, [&](auto stored) { store_as<decltype(stored)>(view, values); });
+  }
+
+  // Pack u has bits 8u to 8u + N, so that neighbouring threads' bits merge into whole bytes.
+  using Bits = uint32_t;
+
+  static POSTOPS_INLINE void set_bit(Bits& bits, int i, bool bit) {
+    if (bit) bits |= 1u << (i / N * 8 + i % N);
+  }
+  static POSTOPS_INLINE bool get_bit(Bits bits, int i) {
+    return bits & (1u << (i / N * 8 + i % N));
+  }
+
+  // The whole warp must arrive here.
+  POSTOPS_INLINE void store_mask(int plane, Bits bits) const {
+    bits <<= start_ % 8;
+    POSTOPS_UNROLL
+    for (int distance = 1; distance < 8 / N; distance *= 2) {
+      bits |= __shfl_xor_sync(0xffffffffu, bits, distance);
+    }
+    if (start_ % 8 != 0) return;
+    uint8_t* bytes = plane_of(plane);
+    POSTOPS_UNROLL
+    for (int u = 0; u < U; ++u) {
+      if (exists(u)) write(bytes + first(u) / 8, uint8_t(bits >> 8 * u));
+    }
+  }
+
+  POSTOPS_INLINE Bits load_mask(int plane) const {
+    const uint8_t* bytes = plane_of(plane);
+    Bits bits = 0;
+    POSTOPS_UNROLL
+    for (int u = 0; u < U; ++u) {
+      const Index number = readable(u);
+      bits |= Bits(read(bytes + number / 8)) >> (N < 8 ? number % 8 : 0) << 8 * u;
+    }
+    return bits;
+  }
+
+  // Steps load their operands one after another. Asking for all at once overlaps the waits.
+  POSTOPS_INLINE void prefetch_dense_views() const {
+#pragma unroll 1
+    for (uint32_t rest = arguments_.prefetched; rest != 0; rest &= rest - 1) {
+      const T* data = static_cast<const T*>(arguments_.views[__ffs(rest) - 1].data);
+      POSTOPS_UNROLL
+      for (int u = 0; u < U; ++u) prefetch(data + readable(u));
+    }
+  }
+
+ private:
+  POSTOPS_INLINE Index first(int u) const { return start_ + u * spacing_; }
+  POSTOPS_INLINE bool exists(int u) const { return first(u) < arguments_.numel; }
+  // Reads past the end go to element 0 instead, which is cheaper than a branch.
+  POSTOPS_INLINE Index readable(int u) const { return exists(u) ? first(u) : 0; }
+
+  POSTOPS_INLINE uint8_t* plane_of(int plane) const {
+    return arguments_.masks + uint64_t(plane) * arguments_.plane_bytes;
+  }
+
+  // The planner converts operands of any other dtype beforehand.
+  template <class Function>
+  static POSTOPS_INLINE void with_storage([[maybe_unused]] DType dtype, Function function) {
+    if constexpr (kIsHalf<T>) {
+      if (dtype == DType::f32) return function(float{});
+    } else if constexpr (std::is_same_v<T, float>) {
+      if (dtype == DType::bf16) return function(BFloat16{});
+      if (dtype == DType::f16) return function(Float16{});
+    }
+    function(T{});
+  }
+
+  POSTOPS_INLINE void locate_packs(const DeviceView<Index>& view, Index (&offsets)[U]) const {
+    Index numbers[U];
+    POSTOPS_UNROLL
+    for (int u = 0; u < U; ++u) offsets[u] = numbers[u] = readable(u);
+    if (view.access != Access::kDense) locate(view, numbers, offsets);
+  }
+
+  // Calls function(i, offset, exists) for each value. Few at a time, because the slowest path sets
+  // the number of registers for all.
+  template <class Function>
+  POSTOPS_INLINE void for_each_element(const DeviceView<Index>& view, Function function) const {
+    constexpr int kBatch = N < 4 ? N : 4;
+    POSTOPS_UNROLL
+    for (int i = 0; i < kCount; i += kBatch) {
+      const Index number = opaque(start_) + i / N * spacing_ + i % N;
+      Index numbers[kBatch], offsets[kBatch];
+      POSTOPS_UNROLL
+      for (int j = 0; j < kBatch; ++j) numbers[j] = number + j < arguments_.numel ? number + j : 0;
+      locate(view, numbers, offsets);
+      POSTOPS_UNROLL
+      for (int j = 0; j < kBatch; ++j) function(i + j, offsets[j], number + j < arguments_.numel);
+    }
+  }
+
+  template <class S>
+  POSTOPS_INLINE void load_as(const DeviceView<Index>& view, V (&values)[kCount]) const {
+    const S* data = static_cast<const S*>(view.data);
+    if (view.access == Access::kScattered || ragged_) {
+      return for_each_element(
+          view, [&](int i, Index offset, bool) { values[i] = widen(read(data + offset)); });
+    }
+    Index offsets[U];
+    locate_packs(view, offsets);
+    if (view.access <= Access::kWide) {
+      POSTOPS_UNROLL
+      for (int u = 0; u < U; ++u) read_pack<N>(data + offsets[u], values + u * N);
+    } else if (view.access == Access::kUniform) {
+      POSTOPS_UNROLL
+      for (int u = 0; u < U; ++u) {
+        const V value = widen(read(data + offsets[u]));
+        POSTOPS_UNROLL
+        for (int j = 0; j < N; ++j) values[u * N + j] = value;
+      }
+    } else {
+      load_two_values(view, data, offsets, values);
+    }
+  }
+
+  template <class S>
+  POSTOPS_INLINE void load_two_values(const DeviceView<Index>& view, const S* data,
+                                      const Index (&offsets)[U], V (&values)[kCount]) const {
+    Index ends[U], end_offsets[U];
+    POSTOPS_UNROLL
+    for (int u = 0; u < U; ++u) ends[u] = readable(u) + (N - 1);
+    locate(view, ends, end_offsets);
+    const Dim<Index> run = view.dims[0];
+    POSTOPS_UNROLL
+    for (int u = 0; u < U; ++u) {
+      const V before = widen(read(data + offsets[u]));
+      const V after = widen(read(data + end_offsets[u]));
+      const Index end_in_run = ends[u] - divide(ends[u], run) * run.size;
+      POSTOPS_UNROLL
+      for (int j = 0; j < N; ++j) {
+        values[u * N + j] = select(end_in_run >= Index(N - 1 - j), after, before);
+      }
+    }
+  }
+
+  template <class S>
+  POSTOPS_INLINE void store_as(const DeviceView<Index>& view, const V (&values)[kCount]) const {
+    S* data = static_cast<S*>(view.data);
+    if (view.access > Access::kWide || ragged_) {
+      return for_each_element(view, [&](int i, Index offset, bool exists) {
+        if (exists) write(data + offset, narrow<S>(values[i].native));
+      });
+    }
+    Index offsets[U];
+    locate_packs(view, offsets);
+    POSTOPS_UNROLL
+    for (int u = 0; u < U; ++u) {
+      if (exists(u)) write_pack<N>(data + offsets[u], values + u * N);
+    }
+  }
+
+  POSTOPS_INLINE void accumulate(const DeviceView<Index>& view, const V (&values)[kCount]) const {
+    Scalar column[N] = {};
+    POSTOPS_UNROLL
+    for (int u = 0; u < U; ++u) {
+      if (ragged_) {
+        const Index number = opaque(start_) + u * spacing_;
+        POSTOPS_UNROLL
+        for (int j = 0; j < N; ++j) {
+          if (number + j < arguments_.numel) column[j] += values[u * N + j].native;
+        }
+      } else if (exists(u)) {
+        POSTOPS_UNROLL
+        for (int j = 0; j < N; ++j) column[j] += values[u * N + j].native;
+      }
+    }
+    Scalar* sums = sums_ + view.first_sum * kThreads;
+    if (view.access == Access::kPackSum) {
+      POSTOPS_UNROLL
+      for (int j = 1; j < N; ++j) column[0] += column[j];
+      sums[0] += column[0];
+    } else {
+      POSTOPS_UNROLL
+      for (int j = 0; j < N; ++j) sums[j * kThreads] += column[j];
+    }
+  }
+
+  const Arguments<Index>& arguments_;
+  Index start_;
+  Index spacing_;
+  bool ragged_;  // one of the block's packs may be cut short by the end
+  Scalar* sums_;
+};
+
+}  // namespace postops::cuda

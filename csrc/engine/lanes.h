@@ -1,0 +1,75 @@
+// The number type that formulas are written in: a SIMD vector on the CPU, one value on CUDA.
+// Arithmetic is here. Each engine adds exp, log, fma and the like beside its own Spec.
+#pragma once
+
+#include <cstdint>
+#include <type_traits>
+
+#ifdef __CUDACC__
+#define POSTOPS_INLINE __device__ __forceinline__
+#define POSTOPS_UNROLL _Pragma("unroll")
+#else
+#define POSTOPS_INLINE inline __attribute__((always_inline))
+#define POSTOPS_UNROLL _Pragma("GCC unroll 32")
+#endif
+
+namespace postops {
+
+// Spec names three types: Scalar, Native (Scalar itself, or a vector of it) and Wrapping (Native
+// for floats, an unsigned twin for integers, where overflow is defined).
+template <class Spec>
+struct Lanes {
+  using Scalar = typename Spec::Scalar;
+  using Native = typename Spec::Native;
+  using Wrapping = typename Spec::Wrapping;
+  using Mask = decltype(Native{} < Native{});
+
+  Native native;
+
+  Lanes() = default;
+  // Subtracting zero, unlike adding it, broadcasts -0.0 unchanged.
+  template <class Number, class = std::enable_if_t<std::is_arithmetic_v<Number>>>
+  POSTOPS_INLINE Lanes(Number constant) : native(Native(Scalar(constant) - Native{})) {}
+
+  static POSTOPS_INLINE Lanes of(Native native) {
+    Lanes result;
+    result.native = native;
+    return result;
+  }
+
+  friend POSTOPS_INLINE Lanes operator+(Lanes x, Lanes y) {
+    return of(Native(Wrapping(x.native) + Wrapping(y.native)));
+  }
+  friend POSTOPS_INLINE Lanes operator-(Lanes x, Lanes y) {
+    return of(Native(Wrapping(x.native) - Wrapping(y.native)));
+  }
+  friend POSTOPS_INLINE Lanes operator*(Lanes x, Lanes y) {
+    return of(Native(Wrapping(x.native) * Wrapping(y.native)));
+  }
+  friend POSTOPS_INLINE Lanes operator/(Lanes x, Lanes y) { return of(x.native / y.native); }
+  friend POSTOPS_INLINE Lanes operator-(Lanes x) { return of(Native(-Wrapping(x.native))); }
+
+  friend POSTOPS_INLINE Mask operator<(Lanes x, Lanes y) { return x.native < y.native; }
+  friend POSTOPS_INLINE Mask operator>(Lanes x, Lanes y) { return x.native > y.native; }
+  friend POSTOPS_INLINE Mask operator<=(Lanes x, Lanes y) { return x.native <= y.native; }
+  friend POSTOPS_INLINE Mask operator>=(Lanes x, Lanes y) { return x.native >= y.native; }
+  friend POSTOPS_INLINE Mask operator!=(Lanes x, Lanes y) { return x.native != y.native; }
+
+  friend POSTOPS_INLINE Lanes select(Mask mask, Lanes x, Lanes y) {
+    return of(mask ? x.native : y.native);
+  }
+};
+
+// Holds any product of two T plus a third.
+template <class T>
+using Exact = std::conditional_t<sizeof(T) <= 2, int32_t,
+                                 std::conditional_t<sizeof(T) == 4, int64_t, __int128>>;
+
+template <class T>
+POSTOPS_INLINE T saturate(Exact<T> exact) {
+  constexpr Exact<T> kHigh = (Exact<T>(1) << (8 * sizeof(T) - std::is_signed_v<T>)) - 1;
+  constexpr Exact<T> kLow = std::is_signed_v<T> ? -kHigh - 1 : 0;
+  return T(exact < kLow ? kLow : exact > kHigh ? kHigh : exact);
+}
+
+}  // namespace postops

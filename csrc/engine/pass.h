@@ -1,0 +1,123 @@
+// One trip over memory, as the planner hands it to an engine. Plain data, free of ATen.
+//
+// Elements are numbered in the memory order of the chain's result. Each tensor has its own map
+// from that number to an address, and masks hold element i at bit i % 8 of byte i / 8.
+#pragma once
+
+#include "engine/step_table.h"
+
+namespace postops {
+
+// Longer chains are split. These limits keep a CUDA launch's arguments under 4 KB.
+constexpr int kMaxPassSteps = 12;
+constexpr int kMaxPassOperands = 4;
+constexpr int kMaxDims = 6;
+// Source, result, and for each operand itself, its gradient and a checkpoint, plus one more.
+constexpr int kMaxViews = 3 + 3 * kMaxPassOperands;
+
+enum class DType : uint8_t { f32, f64, f16, bf16, i8, i16, i32, i64, u8 };
+
+// Dimensions innermost first, with strides in elements. The pattern repeats after its last
+// dimension, so outer broadcast dimensions are left out and a single value has rank 0.
+struct Layout {
+  int rank = 0;
+  int64_t size[kMaxDims];
+  int64_t stride[kMaxDims];
+};
+
+struct View {
+  void* data;
+  DType dtype;
+  bool written;
+  bool summed;  // a broadcast operand's gradient, which the engine adds up
+  Layout layout;
+};
+
+// A parameter, already in the type that the chain computes in.
+union Parameter {
+  float f32;
+  double f64;
+  int64_t whole;
+
+  template <class T>
+  POSTOPS_INLINE T as() const {
+    if constexpr (std::is_same_v<T, float>) {
+      return f32;
+    } else if constexpr (std::is_same_v<T, double>) {
+      return f64;
+    } else {
+      return T(whole);
+    }
+  }
+};
+
+constexpr int8_t kNone = -1;
+
+struct Instruction {
+  Code code;
+  bool saturate = false;
+  int8_t operand = kNone;  // a view; without one, a binary step takes `a`
+  int8_t mask = kNone;     // the first of the step's mask planes
+  // Forward stores the entering value in this view. Backward loads it from there, as it entered
+  // step `replay_from`, and recomputes up to this step.
+  int8_t checkpoint = kNone;
+  int8_t replay_from = 0;
+  bool from_output = false;  // the checkpoint is this step's result
+  bool grad_reads_operand = false;
+  int8_t operand_grad = kNone;  // a view
+  Parameter a, b;
+};
+
+// View 0 is the input, or the incoming gradient.
+constexpr int kSource = 0;
+
+struct Program {
+  int8_t first = 0;  // backward stops after this step
+  int8_t count = 0;
+  int8_t result = kNone;  // the view of the output, or of the input's gradient
+  Instruction steps[kMaxPassSteps];
+};
+
+struct Pass {
+  Program program;
+  int64_t numel = 0;
+  uint8_t* masks = nullptr;
+  int64_t plane_bytes = 0;
+  int view_count = 0;
+  View views[kMaxViews];
+};
+
+// The rest is host code. It is static so that no copy built for one instruction set serves another.
+
+static inline int element_bytes(DType dtype) {
+  constexpr int kBytes[] = {4, 8, 2, 2, 1, 2, 4, 8, 1};
+  return kBytes[int(dtype)];
+}
+
+// The number of elements after which the layout repeats.
+static inline int64_t period_of(const Layout& layout) {
+  int64_t period = 1;
+  for (int d = 0; d < layout.rank; ++d) period *= layout.size[d];
+  return period;
+}
+
+// The number of elements from the first address to just past the last.
+static inline int64_t extent_of(const Layout& layout) {
+  int64_t extent = 1;
+  for (int d = 0; d < layout.rank; ++d) extent += (layout.size[d] - 1) * layout.stride[d];
+  return extent;
+}
+
+static inline bool is_dense(const Layout& layout, int64_t numel) {
+  return layout.rank == 1 && layout.stride[0] == 1 && layout.size[0] == numel;
+}
+
+// Whether a backward program reads values, or gets by on masks and operands.
+static inline bool reads_values(const Program& program) {
+  for (int k = program.first; k < program.count; ++k) {
+    if (program.steps[k].checkpoint != kNone) return true;
+  }
+  return false;
+}
+
+}  // namespace postops

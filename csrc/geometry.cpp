@@ -1,0 +1,74 @@
+#include "geometry.h"
+
+#include <algorithm>
+#include <numeric>
+
+#include "planner.h"
+
+namespace postops {
+namespace {
+
+constexpr size_t kIntegersPerOperand = 4;
+
+bool is_valid(const Placement& placement, int64_t input_rank) {
+  if (placement.rank < 0 || placement.rank > std::max<int64_t>(input_rank, 1)) return false;
+  if (placement.first_dim < -1 || placement.first_dim > input_rank - placement.rank) return false;
+  for (int64_t d = 0; d < kMaxRank; ++d) {
+    const bool covered = placement.first_dim <= d && d < placement.first_dim + placement.rank;
+    if (placement.varies_along(d) && !covered) return false;
+  }
+  return placement.first_dim >= 0 || input_rank == 0;
+}
+
+}  // namespace
+
+Geometry Geometry::of(const Chain& chain, const at::Tensor& result, at::TensorList operands) {
+  Geometry geometry{memory_order(result), {}};
+  for (const Step& step : chain) {
+    if (step.operand == kNone) continue;
+    const at::Tensor& operand = operands[step.operand];
+    geometry.operands.push_back({place(operand, result.dim(), step.dim), operand.scalar_type()});
+  }
+  return geometry;
+}
+
+std::vector<int64_t> Geometry::pack() const {
+  std::vector<int64_t> packed;
+  packed.reserve(order.size() + kIntegersPerOperand * operands.size());
+  packed.assign(order.begin(), order.end());
+  for (const auto& [placement, dtype] : operands) {
+    packed.insert(packed.end(),
+                  {placement.rank, placement.first_dim, int64_t(placement.varies), int64_t(dtype)});
+  }
+  return packed;
+}
+
+Geometry Geometry::unpack(at::IntArrayRef packed, int64_t rank) {
+  std::vector<int64_t> dims(rank);
+  std::iota(dims.begin(), dims.end(), 0);
+  TORCH_CHECK_VALUE(packed.size() >= dims.size() &&
+                        (packed.size() - rank) % kIntegersPerOperand == 0 &&
+                        std::is_permutation(dims.begin(), dims.end(), packed.begin()),
+                    "_backward: the geometry must order ", rank, " dimensions, got ", packed);
+  Geometry geometry{at::DimVector(packed.slice(0, rank)), {}};
+  for (size_t i = rank; i < packed.size(); i += kIntegersPerOperand) {
+    const Placement placement{packed[i], packed[i + 1], uint64_t(packed[i + 2])};
+    const auto dtype = at::ScalarType(packed[i + 3]);
+    TORCH_CHECK_VALUE(
+        is_valid(placement, rank) && int64_t(dtype) == packed[i + 3] && is_floating(dtype),
+        "_backward: the geometry must describe floating operands, got ", packed);
+    geometry.operands.push_back({placement, dtype});
+  }
+  return geometry;
+}
+
+c10::SymDimVector Geometry::shape_of(int operand, c10::SymIntArrayRef input_sizes) const {
+  const Placement& placement = operands[operand].placement;
+  c10::SymDimVector shape(placement.rank, 1);
+  for (size_t d = 0; d < input_sizes.size(); ++d) {
+    if (placement.varies_along(d)) shape[d - placement.first_dim] = input_sizes[d];
+  }
+  return shape;
+}
+
+}  // namespace postops

@@ -1,0 +1,23 @@
+#pragma once
+
+#include "chain.h"
+
+namespace postops {
+
+// What backward must know of forward's tensors, which it may not have.
+struct Geometry {
+  struct Operand {
+    Placement placement;
+    at::ScalarType dtype;
+  };
+  at::DimVector order;  // of the result, by which the masks are numbered
+  c10::SmallVector<Operand, kMaxPassOperands> operands;
+
+  static Geometry of(const Chain& chain, const at::Tensor& result, at::TensorList operands);
+  // Refuses integers that describe no tensors of this rank.
+  static Geometry unpack(at::IntArrayRef packed, int64_t rank);
+  std::vector<int64_t> pack() const;
+  c10::SymDimVector shape_of(int operand, c10::SymIntArrayRef input_sizes) const;
+};
+
+}  // namespace postops

@@ -1,0 +1,201 @@
+// The public operators: check, then choose between the engines and the plain form.
+#include <ATen/core/LegacyTypeDispatch.h>
+#include <torch/library.h>
+
+#include "autograd.h"
+#include "checks.h"
+#include "plain.h"
+#include "private_ops.h"
+
+namespace postops {
+namespace {
+
+class Invocation {
+ public:
+  Invocation(const char* op, const at::Tensor& input, Encoded encoded, at::TensorList operands)
+      : op_(op),
+        input_(input),
+        encoded_(encoded),
+        operands_(operands),
+        chain_(decode(op, encoded, operands.size())) {
+    check_chain(op, chain_, input, operands);
+    ordinary_ = is_ordinary(input) && std::all_of(operands.begin(), operands.end(), is_ordinary);
+    one_pass_ = ordinary_ && fits_one_pass(chain_.size(), operands.size());
+#ifndef POSTOPS_WITH_CUDA
+    if (input.is_cuda()) {
+      TORCH_WARN_ONCE(
+          "torch_postops was built without CUDA kernels, so CUDA tensors run unfused. "
+          "`python -m torch_postops` says why.");
+    }
+#endif
+  }
+
+  at::Tensor functional() const { return compute(input_, operands_); }
+
+  void into(const at::Tensor& out) const {
+    check_destination(op_, "out", out, input_);
+    TORCH_CHECK(!needs_grad(input_, operands_) && !needs_grad(out, {}), op_,
+                ": out= does not support autograd, got a tensor that needs a gradient");
+    write(out);
+  }
+
+  void inplace() const {
+    check_destination(op_, "input", input_, input_);
+    if (!needs_grad(input_, operands_)) return write(input_);
+    check_recorded_write(input_);
+    if (one_pass_ && try_record_inplace(chain_, input_, encoded_, operands_)) return;
+    // What backward saves must outlive the copy.
+    std::vector<at::Tensor> operands = operands_.vec();
+    for (at::Tensor& operand : operands) {
+      if (!ordinary_ || operand.is_alias_of(input_)) operand = operand.clone();
+    }
+    input_.copy_(compute(input_.clone(), operands));
+  }
+
+ private:
+  at::Tensor compute(const at::Tensor& input, at::TensorList operands) const {
+    if (one_pass_) return private_ops::chain(input, encoded_, operands);
+    return ordinary_ ? in_several_passes(input, operands) : plain_chain(chain_, input, operands);
+  }
+
+  void write(const at::Tensor& out) const {
+    if (one_pass_ && is_ordinary(out)) {
+      const at::AutoDispatchBelowAutograd below;
+      private_ops::chain_out(input_, encoded_, operands_, out);
+    } else {
+      // copy_ would refuse an inference tensor only after writing it.
+      TORCH_CHECK(!out.is_inference() || c10::InferenceMode::is_enabled(), op_,
+                  ": an inference tensor can be written only in inference mode");
+      out.copy_(functional());
+    }
+  }
+
+  // The value stays in the computed type from pass to pass, so that it is rounded only once.
+  at::Tensor in_several_passes(const at::Tensor& input, at::TensorList operands) const {
+    at::Tensor value = input.to(computed_type(input.scalar_type()));
+    for (size_t begin = 0, used = 0; begin < chain_.size();) {
+      size_t steps = 0, tensors = 0;
+      for (; begin + steps < chain_.size(); ++steps) {
+        const size_t more = chain_[begin + steps].operand != kNone;
+        if (!fits_one_pass(steps + 1, tensors + more)) break;
+        tensors += more;
+      }
+      const Encoded piece{encoded_.codes.slice(begin * kCodesPerStep, steps * kCodesPerStep),
+                          encoded_.numbers.slice(begin * kNumbersPerStep, steps * kNumbersPerStep)};
+      value = private_ops::chain(value, piece, operands.slice(used, tensors));
+      begin += steps, used += tensors;
+    }
+    return value.to(input.scalar_type());
+  }
+
+  const char* op_;
+  const at::Tensor& input_;
+  Encoded encoded_;
+  at::TensorList operands_;
+  Chain chain_;
+  bool ordinary_, one_pass_;
+};
+
+// relu and leaky_relu are chains of one step.
+class Activation {
+ public:
+  Activation(Code code, double parameter) : codes_{int64_t(code)}, numbers_{parameter} {}
+  Invocation on(const at::Tensor& input) const {
+    return Invocation(Code(codes_[0]) == Code::relu ? "relu" : "leaky_relu", input,
+                      {codes_, numbers_}, {});
+  }
+
+ private:
+  int64_t codes_[kCodesPerStep];
+  double numbers_[kNumbersPerStep];
+};
+
+at::Tensor relu(const at::Tensor& input) {
+  return Activation(Code::relu, 0).on(input).functional();
+}
+
+at::Tensor& relu_(at::Tensor& input) {
+  Activation(Code::relu, 0).on(input).inplace();
+  return input;
+}
+
+at::Tensor& relu_out(const at::Tensor& input, at::Tensor& out) {
+  Activation(Code::relu, 0).on(input).into(out);
+  return out;
+}
+
+at::Tensor leaky_relu(const at::Tensor& input, double slope) {
+  return Activation(Code::leaky_relu, slope).on(input).functional();
+}
+
+at::Tensor& leaky_relu_(at::Tensor& input, double slope) {
+  Activation(Code::leaky_relu, slope).on(input).inplace();
+  return input;
+}
+
+at::Tensor& leaky_relu_out(const at::Tensor& input, double slope, at::Tensor& out) {
+  Activation(Code::leaky_relu, slope).on(input).into(out);
+  return out;
+}
+
+at::Tensor fused_postops(const at::Tensor& input, at::IntArrayRef codes,
+                         at::ArrayRef<double> numbers, at::TensorList operands) {
+  return Invocation("fused_postops", input, {codes, numbers}, operands).functional();
+}
+
+at::Tensor& fused_postops_(at::Tensor& input, at::IntArrayRef codes, at::ArrayRef<double> numbers,
+                           at::TensorList operands) {
+  Invocation("fused_postops", input, {codes, numbers}, operands).inplace();
+  return input;
+}
+
+at::Tensor& fused_postops_out(const at::Tensor& input, at::IntArrayRef codes,
+                              at::ArrayRef<double> numbers, at::TensorList operands,
+                              at::Tensor& out) {
+  Invocation("fused_postops", input, {codes, numbers}, operands).into(out);
+  return out;
+}
+
+void register_writers(torch::Library& library) {
+  library.impl("relu_", TORCH_FN(relu_));
+  library.impl("relu.out", TORCH_FN(relu_out));
+  library.impl("leaky_relu_", TORCH_FN(leaky_relu_));
+  library.impl("leaky_relu.out", TORCH_FN(leaky_relu_out));
+  library.impl("fused_postops_", TORCH_FN(fused_postops_));
+  library.impl("fused_postops.out", TORCH_FN(fused_postops_out));
+}
+
+void register_composites(torch::Library& library) {
+  library.impl("relu", TORCH_FN(relu));
+  library.impl("leaky_relu", TORCH_FN(leaky_relu));
+  library.impl("fused_postops", TORCH_FN(fused_postops));
+  register_writers(library);
+}
+
+}  // namespace
+
+TORCH_LIBRARY(torch_postops, m) {
+  for (const char* schema : {
+           "relu(Tensor input) -> Tensor",
+           "relu_(Tensor(a!) input) -> Tensor(a!)",
+           "relu.out(Tensor input, *, Tensor(a!) out) -> Tensor(a!)",
+           "leaky_relu(Tensor input, float negative_slope=0.01) -> Tensor",
+           "leaky_relu_(Tensor(a!) input, float negative_slope=0.01) -> Tensor(a!)",
+           "leaky_relu.out(Tensor input, float negative_slope=0.01, *, Tensor(a!) out) -> "
+           "Tensor(a!)",
+           "fused_postops(Tensor input, int[] codes, float[] numbers, Tensor[] operands) -> Tensor",
+           "fused_postops_(Tensor(a!) input, int[] codes, float[] numbers, Tensor[] operands) -> "
+           "Tensor(a!)",
+           "fused_postops.out(Tensor input, int[] codes, float[] numbers, Tensor[] operands, *, "
+           "Tensor(a!) out) -> Tensor(a!)",
+       }) {
+    m.def(schema, {at::Tag::pt2_compliant_tag});
+  }
+}
+
+TORCH_LIBRARY_IMPL(torch_postops, CompositeImplicitAutograd, m) { register_composites(m); }
+// Functionalization refuses custom operators that return an alias, unless they decompose first.
+TORCH_LIBRARY_IMPL(torch_postops, Functionalize, m) { register_writers(m); }
+TORCH_LIBRARY_IMPL(torch_postops, FuncTorchBatchedDecomposition, m) { register_composites(m); }
+
+}  // namespace postops

@@ -1,0 +1,218 @@
+#include "passes.h"
+
+#include <ATen/ops/empty.h>
+#include <ATen/ops/empty_like.h>
+#include <ATen/ops/empty_strided.h>
+
+#include "checks.h"
+#include "cpu/huge_pages.h"
+#include "geometry.h"
+#include "planner.h"
+#include "recording.h"
+
+namespace postops::passes {
+namespace {
+
+constexpr const char* kOp = "fused_postops";
+
+Chain checked_chain(const at::Tensor& input, Encoded encoded, at::TensorList operands) {
+  Chain chain = decode_one_pass(encoded, operands.size());
+  check_chain(kOp, chain, input, operands);
+  return chain;
+}
+
+bool has_work(const at::Tensor& tensor) { return !tensor.is_meta() && tensor.numel() > 0; }
+
+at::Tensor fresh(at::Tensor tensor) {
+  if (tensor.is_cpu()) cpu::advise_huge_pages(tensor.mutable_data_ptr(), tensor.nbytes());
+  return tensor;
+}
+
+// Dense, with its dimensions in the same order as the result's.
+at::Tensor empty_gradient(c10::SymIntArrayRef shape, int64_t first_dim, at::IntArrayRef order,
+                          const at::TensorOptions& options) {
+  c10::SymDimVector strides(shape.size(), 1);
+  c10::SymInt stride = 1;
+  for (auto d = order.rbegin(); d != order.rend(); ++d) {
+    const size_t own = *d - first_dim;
+    if (own >= shape.size()) continue;
+    strides[own] = stride;
+    stride *= shape[own].max(1);
+  }
+  return fresh(at::empty_strided_symint(shape, strides, options));
+}
+
+c10::SymInt mask_bytes(const at::Tensor& input) { return (input.sym_numel() + 7) / 8; }
+
+void bind_forward(Planner& planner, const Chain& chain, at::TensorList operands,
+                  const at::Tensor& out) {
+  for (size_t k = 0; k < chain.size(); ++k) {
+    if (chain[k].operand == kNone) continue;
+    const at::Tensor& operand = operands[chain[k].operand];
+    planner.bind_operand(k, operand, place(operand, out.dim(), chain[k].dim));
+  }
+  planner.program().result = planner.write(out);
+}
+
+void run(const Chain& chain, const at::Tensor& input, at::TensorList operands,
+         const at::Tensor& out, bool may_overlap) {
+  if (!has_work(input)) return;
+  const at::DimVector order = memory_order(out);
+  Planner planner(chain, input, order, may_overlap ? &out : nullptr);
+  bind_forward(planner, chain, operands, out);
+  planner.run_forward();
+}
+
+void check_saved(const at::Tensor& saved, c10::SymIntArrayRef shape, at::ScalarType dtype,
+                 const at::Tensor& grad) {
+  TORCH_CHECK_VALUE(saved.layout() == at::kStrided && saved.sym_sizes() == shape &&
+                        saved.scalar_type() == dtype && saved.device() == grad.device(),
+                    "_backward: a saved tensor must be ", dtype, " of shape ", shape, " on ",
+                    grad.device(), ", got ", saved.scalar_type(), " of shape ", saved.sym_sizes(),
+                    " on ", saved.device());
+}
+
+// Saved-tensor hooks may hand back anything.
+void check_all_saved(at::TensorList saved, const Recording& recording, const Geometry& geometry,
+                     const at::Tensor& grad) {
+  TORCH_CHECK_VALUE(saved.size() == recording.saved_count(), "_backward: the chain saves ",
+                    recording.saved_count(), " tensors, got ", saved.size());
+  if (recording.mask_planes > 0) {
+    check_saved(saved[0], {recording.mask_planes, mask_bytes(grad)}, at::kByte, grad);
+  }
+  for (size_t i = 0; i < recording.checkpoints.size(); ++i) {
+    check_saved(saved[recording.saved_checkpoint(i)], grad.sym_sizes(), grad.scalar_type(), grad);
+  }
+  for (const int i : recording.operands) {
+    const at::Tensor& operand = saved[*recording.saved_operand(i)];
+    check_saved(operand, geometry.shape_of(i, grad.sym_sizes()), geometry.operands[i].dtype,
+                operand.is_cpu() && operand.dim() == 0 ? operand : grad);
+  }
+}
+
+void bind_backward(Planner& planner, const Chain& chain, const Recording& recording,
+                   const Geometry& geometry, at::TensorList saved, Wanted wanted) {
+  Program& program = planner.program();
+  program.first = wanted.first_step(chain);
+  if (recording.mask_planes > 0) planner.bind_masks(saved[0]);
+  c10::SmallVector<int8_t, kMaxPassSteps> views(recording.checkpoints.size(), kNone);
+  for (int k = 0; k < program.count; ++k) {
+    Instruction& instruction = program.steps[k];
+    const unsigned reads = wanted.reads(chain, k);
+    if (const auto operand = recording.saved_operand(chain[k].operand)) {
+      planner.bind_operand(k, saved[*operand], geometry.operands[chain[k].operand].placement);
+    }
+    instruction.grad_reads_operand = instruction.operand != kNone && reads & kOperand;
+    instruction.mask = recording.steps[k].mask;
+    if (!(reads & kValue)) continue;
+    const int index = recording.steps[k].checkpoint;
+    if (views[index] == kNone)
+      views[index] = planner.read(saved[recording.saved_checkpoint(index)]);
+    instruction.checkpoint = views[index];
+    instruction.replay_from = recording.checkpoints[index];
+    instruction.from_output = instruction.replay_from > k;
+  }
+}
+
+}  // namespace
+
+at::Tensor chain(const at::Tensor& input, at::IntArrayRef codes, at::ArrayRef<double> numbers,
+                 at::TensorList operands) {
+  const Chain steps = checked_chain(input, {codes, numbers}, operands);
+  at::Tensor out = fresh(at::empty_like(input));
+  run(steps, input, operands, out, /*may_overlap=*/false);
+  return out;
+}
+
+void chain_out(const at::Tensor& input, at::IntArrayRef codes, at::ArrayRef<double> numbers,
+               at::TensorList operands, const at::Tensor& out) {
+  const Chain steps = checked_chain(input, {codes, numbers}, operands);
+  check_destination(kOp, "out", out, input);
+  run(steps, input, operands, out, /*may_overlap=*/true);
+}
+
+template <bool kInplace>
+std::vector<at::Tensor> record(const at::Tensor& input, at::IntArrayRef codes,
+                               at::ArrayRef<double> numbers, at::TensorList operands,
+                               int64_t request) {
+  const Chain steps = checked_chain(input, {codes, numbers}, operands);
+  TORCH_CHECK_TYPE(input.is_floating_point(), kOp, ": only a floating input has gradients, got ",
+                   input.scalar_type());
+  if (kInplace) check_destination(kOp, "input", input, input);
+  const Recording recording(steps, Request::unpack(request));
+
+  std::vector<at::Tensor> outputs;
+  const at::Tensor out = kInplace ? input : outputs.emplace_back(fresh(at::empty_like(input)));
+  const at::DimVector order = memory_order(out);
+  std::optional<Planner> planner;
+  if (has_work(input)) planner.emplace(steps, input, order, kInplace ? &out : nullptr);
+
+  if (recording.mask_planes > 0) {
+    outputs.push_back(fresh(at::empty_symint({recording.mask_planes, mask_bytes(input)},
+                                             input.options().dtype(at::kByte))));
+    if (planner) planner->bind_masks(outputs.back());
+  }
+  for (const int position : recording.checkpoints) {
+    if (!recording.is_hidden(position)) continue;
+    outputs.push_back(fresh(at::empty_like(out)));
+    if (planner) planner->program().steps[position].checkpoint = planner->write(outputs.back());
+  }
+  if (planner) {
+    for (size_t k = 0; k < steps.size(); ++k) {
+      planner->program().steps[k].mask = recording.steps[k].mask;
+    }
+    bind_forward(*planner, steps, operands, out);
+    planner->run_forward();
+  }
+  return outputs;
+}
+
+template std::vector<at::Tensor> record<false>(const at::Tensor&, at::IntArrayRef,
+                                               at::ArrayRef<double>, at::TensorList, int64_t);
+template std::vector<at::Tensor> record<true>(const at::Tensor&, at::IntArrayRef,
+                                              at::ArrayRef<double>, at::TensorList, int64_t);
+
+std::vector<at::Tensor> backward(const at::Tensor& grad, at::IntArrayRef codes,
+                                 at::ArrayRef<double> numbers, at::TensorList saved,
+                                 int64_t packed_request, at::IntArrayRef packed_geometry,
+                                 int64_t wanted_bits) {
+  check_input("_backward", grad);
+  TORCH_CHECK_TYPE(grad.is_floating_point(), "_backward: the gradient must be floating, got ",
+                   grad.scalar_type());
+  const Geometry geometry = Geometry::unpack(packed_geometry, grad.dim());
+  const Chain steps = decode_one_pass({codes, numbers}, geometry.operands.size());
+  const Request request = Request::unpack(packed_request);
+  TORCH_CHECK_VALUE(!(wanted_bits & ~request.wanted.bits), "_backward: forward recorded gradients ",
+                    request.wanted.bits, ", got ", wanted_bits);
+  const Wanted wanted{wanted_bits};
+  const Recording recording(steps, request);
+  check_all_saved(saved, recording, geometry, grad);
+
+  std::optional<Planner> planner;
+  if (has_work(grad)) {
+    planner.emplace(steps, grad, geometry.order);
+    bind_backward(*planner, steps, recording, geometry, saved, wanted);
+  }
+  std::vector<at::Tensor> grads;
+  if (wanted.input()) {
+    grads.push_back(empty_gradient(grad.sym_sizes(), 0, geometry.order, grad.options()));
+    if (planner) planner->program().result = planner->write(grads.back());
+  }
+  for (size_t k = 0; k < steps.size(); ++k) {
+    const int i = steps[k].operand;
+    if (!wanted.operand(i)) continue;
+    const auto& [placement, dtype] = geometry.operands[i];
+    grads.push_back(empty_gradient(geometry.shape_of(i, grad.sym_sizes()), placement.first_dim,
+                                   geometry.order, grad.options().dtype(dtype)));
+    if (planner) {
+      planner->program().steps[k].operand_grad =
+          planner->write_operand_grad(grads.back(), placement);
+    } else {
+      grads.back().zero_();
+    }
+  }
+  if (planner) planner->run_backward();
+  return grads;
+}
+
+}  // namespace postops::passes

@@ -1,0 +1,24 @@
+// The kernels of the private operators: check, allocate, plan, run. Meta tensors stop before
+// planning.
+#pragma once
+
+#include <ATen/core/Tensor.h>
+
+namespace postops::passes {
+
+at::Tensor chain(const at::Tensor& input, at::IntArrayRef codes, at::ArrayRef<double> numbers,
+                 at::TensorList operands);
+
+void chain_out(const at::Tensor& input, at::IntArrayRef codes, at::ArrayRef<double> numbers,
+               at::TensorList operands, const at::Tensor& out);
+
+template <bool kInplace>
+std::vector<at::Tensor> record(const at::Tensor& input, at::IntArrayRef codes,
+                               at::ArrayRef<double> numbers, at::TensorList operands,
+                               int64_t request);
+
+std::vector<at::Tensor> backward(const at::Tensor& grad, at::IntArrayRef codes,
+                                 at::ArrayRef<double> numbers, at::TensorList saved,
+                                 int64_t request, at::IntArrayRef geometry, int64_t wanted);
+
+}  // namespace postops::passes

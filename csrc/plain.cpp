@@ -1,0 +1,172 @@
+#include "plain.h"
+
+#include <ATen/TensorOperators.h>
+#include <ATen/TensorSubclassLikeUtils.h>
+#include <ATen/ops/elu.h>
+#include <ATen/ops/empty_like.h>
+#include <ATen/ops/gelu.h>
+
+#include <ATen/ops/leaky_relu.h>
+#include <ATen/ops/mish.h>
+#include <ATen/ops/silu.h>
+#include <ATen/ops/softplus.h>
+#include <ATen/ops/where.h>
+
+#include "engine/engine.h"
+
+namespace postops {
+namespace {
+
+at::Scalar scalar_of(const Number& number, const at::Tensor& value) {
+  return value.is_floating_point() ? at::Scalar(number.real) : at::Scalar(*number.whole);
+}
+
+// torch.clamp's gradient on a bound depends on the PyTorch release. Ours is 0.
+at::Tensor clamped(const at::Tensor& v, const std::optional<at::Scalar>& low,
+                   const std::optional<at::Scalar>& high) {
+  if (!v.is_floating_point()) return v.clamp(low, high);
+  const at::Tensor inside = low && high ? v.gt(*low).logical_and(v.lt(*high))
+                            : low       ? v.gt(*low)
+                                        : v.lt(*high);
+  return at::where(inside, v, v.detach().clamp(low, high));
+}
+
+// `gate if gate > 0 else gate * slope`. The inner selection keeps 0 * inf out of the gradients.
+at::Tensor sloped(const at::Tensor& gate, const at::Tensor& slope) {
+  const at::Tensor positive = gate.gt(0);
+  return at::where(positive, gate, at::where(positive, 0, gate) * slope);
+}
+
+at::Tensor formula(Code code, const at::Tensor& v, const at::Tensor& tensor, const at::Scalar& a,
+                   const at::Scalar& b) {
+  const auto operand = [&] { return tensor.defined() ? tensor : v.new_full({}, a); };
+  switch (code) {
+    case Code::relu:
+      return v.relu();
+    case Code::leaky_relu:
+      return at::leaky_relu(v, a);
+    case Code::elu:
+      return at::elu(v, a);
+    case Code::relu6:
+    case Code::hardtanh:
+    case Code::clamp:
+      return clamped(v, a, b);
+    case Code::clamp_min:
+      return clamped(v, a, std::nullopt);
+    case Code::clamp_max:
+      return clamped(v, std::nullopt, a);
+    case Code::hardswish:
+      return v * (clamped(v, -3, 3) + 3).div(6);
+    case Code::hardsigmoid:
+      return (clamped(v, -3, 3) + 3).div(6);
+    case Code::gelu:
+      return at::gelu(v);
+    case Code::gelu_tanh:
+      return at::gelu(v, "tanh");
+    case Code::silu:
+      return at::silu(v);
+    case Code::swish:
+      return v * v.mul(a).sigmoid();
+    case Code::mish:
+      return at::mish(v);
+    case Code::softplus:
+      return at::softplus(v, a, b);
+    case Code::sigmoid:
+      return v.sigmoid();
+    case Code::tanh:
+      return v.tanh();
+    case Code::abs:
+      return v.abs();
+    case Code::square:
+      return v * v;
+    case Code::sqrt:
+      return v.sqrt();
+    case Code::exp:
+      return v.exp();
+    case Code::log:
+      return v.log();
+    case Code::add:
+      return tensor.defined() ? v.add(tensor, b) : v.add(a, b);
+    case Code::sub:
+      return tensor.defined() ? v.sub(tensor) : v.sub(a);
+    case Code::sub_reverse:
+      return operand() - v;
+    case Code::mul:
+      return tensor.defined() ? v.mul(tensor) : v.mul(a);
+    case Code::div:
+      return v / operand();
+    case Code::div_reverse:
+      return operand() / v;
+    case Code::minimum:
+      return v.minimum(operand());
+    case Code::maximum:
+      return v.maximum(operand());
+    case Code::prelu:
+      return sloped(v, operand());
+    case Code::prelu_reverse:
+      return sloped(operand(), v);
+  }
+  TORCH_INTERNAL_ASSERT(false);
+}
+
+// No dtype is wider than int64. But a wrapped result is off by a multiple of 2^64, which even a
+// float32 estimate shows.
+at::Tensor saturating(Code code, const at::Tensor& v, const at::Tensor& operand,
+                      const at::Scalar& a, const at::Scalar& b) {
+  const auto in = [&](at::ScalarType dtype) {
+    return formula(code, v.to(dtype), operand.defined() ? operand.to(dtype) : operand, a, b);
+  };
+  const auto [low, high] = integer_range(v.scalar_type());
+  const at::Tensor wrapped = in(at::kLong);
+  if (v.scalar_type() != at::kLong) return wrapped.clamp(low, high).to(v.scalar_type());
+  const at::Tensor error = in(at::kFloat) - wrapped.to(at::kFloat);
+  return wrapped.masked_fill(error.gt(0x1p62), high).masked_fill(error.lt(-0x1p62), low);
+}
+
+// Pointwise operators choose strides from all their arguments, and ours from the input alone.
+at::Tensor laid_out_like(const at::Tensor& input, const at::Tensor& result) {
+  constexpr c10::DispatchKeySet kTransformed({c10::DispatchKey::FuncTorchBatched,
+                                              c10::DispatchKey::FuncTorchGradWrapper,
+                                              c10::DispatchKey::Batched});
+  if (result.key_set().has_any(kTransformed)) return result;
+  const at::Tensor model = input.is_non_overlapping_and_dense() ? input : at::empty_like(input);
+  if (result.sym_strides() == model.sym_strides()) return result;
+  return result.new_empty_strided_symint(model.sym_sizes(), model.sym_strides()).copy_(result);
+}
+
+at::Tensor cast(const at::Tensor& tensor, at::ScalarType dtype) {
+  return tensor.scalar_type() == dtype ? tensor : tensor.to(dtype);
+}
+
+}  // namespace
+
+bool is_ordinary(const at::Tensor& tensor) {
+  return !tensor.key_set().has_any(
+             at::kFunctorchWrappedTensors |
+             c10::DispatchKeySet({c10::DispatchKey::Batched, c10::DispatchKey::Python})) &&
+         engine_for(tensor.device().type()) && !tensor._fw_grad(0).defined();
+}
+
+at::Tensor plain_step(const Step& step, const at::Tensor& value, const at::Tensor& operand) {
+  const c10::impl::ExcludeDispatchKeyGuard no_autocast(c10::autocast_dispatch_keyset);
+  const at::Tensor other = operand.defined() ? cast(operand, value.scalar_type()) : operand;
+  const bool saturates = step.saturate && step.traits().saturates && !value.is_floating_point();
+  return (saturates ? saturating : formula)(step.code, value, other, scalar_of(step.first, value),
+                                            scalar_of(step.second, value));
+}
+
+at::Tensor plain_chain(const Chain& chain, const at::Tensor& input, at::TensorList operands) {
+  if (chain.empty()) return input.clone();
+  at::Tensor value = cast(input, computed_type(input.scalar_type()));
+  for (const Step& step : chain) {
+    at::Tensor operand;
+    if (step.operand != kNone) {
+      operand = operands[step.operand];
+      operand = aligned(operand, place(operand, input.dim(), step.dim), input.dim());
+    }
+    value = plain_step(step, value, operand);
+  }
+  return laid_out_like(input, cast(value, input.scalar_type()));
+}
+
+}  // namespace postops

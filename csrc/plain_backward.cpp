@@ -1,0 +1,162 @@
+#include "plain_backward.h"
+
+#include <ATen/ops/arange.h>
+
+#include "plain.h"
+#include "tensor_lanes.h"
+
+namespace postops {
+namespace {
+
+// Gathers what each step's derivative reads.
+class Reader {
+ public:
+  Reader(const Recorded& forward, c10::SymIntArrayRef sizes, const at::TensorOptions& options)
+      : forward_(forward),
+        sizes_(sizes),
+        options_(options.dtype(computed_type(options.dtype().toScalarType()))) {}
+
+  at::Tensor computed(const at::Tensor& tensor) const { return tensor.to(options_); }
+
+  at::Tensor broadcastable(int operand, const at::Tensor& tensor) const {
+    return computed(aligned(tensor, forward_.geometry.operands[operand].placement, sizes_.size()));
+  }
+
+  At<TensorLanes> at(int k, unsigned reads, const at::Tensor& grad) const {
+    const Step& step = forward_.chain[k];
+    At<TensorLanes> x;
+    x.g = grad;
+    x.o = x.a = step.first.real;
+    x.b = step.second.real;
+    if (reads & kOperand) {
+      x.o = step.operand != kNone ? operand_of(step) : computed(x.a.tensor);
+    }
+    if (reads & kValue) x.v = value_for(k);
+    const int bits = step.traits().mask_bits;
+    if (bits > 0) x.bit0 = mask(forward_.recording.steps[k].mask);
+    if (bits > 1) x.bit1 = mask(forward_.recording.steps[k].mask + 1);
+    return x;
+  }
+
+  bool saved_output_of(int k) const {
+    const int index = forward_.recording.steps[k].checkpoint;
+    return index != kNone && forward_.recording.checkpoints[index] > k;
+  }
+
+ private:
+  at::Tensor operand_of(const Step& step) const {
+    if (step.operand == kNone) return {};
+    return broadcastable(step.operand,
+                         forward_.saved[forward_.recording.saved_operand(step.operand).value()]);
+  }
+
+  at::Tensor value_for(int k) const {
+    const int index = forward_.recording.steps[k].checkpoint;
+    at::Tensor value = computed(forward_.saved[forward_.recording.saved_checkpoint(index)]);
+    for (int j = forward_.recording.checkpoints[index]; j < k; ++j) {
+      value = plain_step(forward_.chain[j], value, operand_of(forward_.chain[j]));
+    }
+    return value;
+  }
+
+  at::Tensor mask(int plane) const {
+    const at::Tensor bytes = forward_.saved[0].select(0, plane).unsqueeze(1);
+    const at::Tensor bits =
+        bytes.bitwise_right_shift(at::arange(8, bytes.options())).bitwise_and(1).ne(0);
+    c10::SymDimVector strides(sizes_.size());
+    c10::SymInt stride = 1;
+    const at::DimVector& order = forward_.geometry.order;
+    for (auto d = order.rbegin(); d != order.rend(); ++d) {
+      strides[*d] = stride;
+      stride *= sizes_[*d];
+    }
+    return bits.contiguous().as_strided_symint(sizes_, strides);
+  }
+
+  const Recorded& forward_;
+  c10::SymIntArrayRef sizes_;
+  at::TensorOptions options_;
+};
+
+at::Tensor value_grad(Code code, const At<TensorLanes>& x, bool from_output) {
+  TensorLanes grad;
+  visit(code, [&](auto formula) {
+    if constexpr (formula.kFromOutput) {
+      grad = from_output ? formula.output_grad(x) : formula.grad(x);
+    } else {
+      grad = formula.grad(x);
+    }
+  });
+  return grad.tensor;
+}
+
+at::Tensor operand_grad(Code code, const At<TensorLanes>& x) {
+  TensorLanes grad;
+  visit(code, [&](auto formula) {
+    if constexpr (formula.kBinary) grad = formula.operand_grad(x);
+  });
+  return grad.tensor;
+}
+
+at::Tensor sum_to_operand(const at::Tensor& grad, const Geometry& geometry, int operand) {
+  const auto& [placement, dtype] = geometry.operands[operand];
+  at::DimVector dims;
+  for (int64_t d = 0; d < grad.dim(); ++d) {
+    if (!placement.varies_along(d)) dims.push_back(d);
+  }
+  const at::Tensor sum = dims.empty() ? grad : grad.sum(dims);
+  return sum.reshape_symint(geometry.shape_of(operand, grad.sym_sizes())).to(dtype);
+}
+
+}  // namespace
+
+std::vector<at::Tensor> plain_backward(const Recorded& forward, at::TensorList arriving,
+                                       Wanted wanted) {
+  const c10::impl::ExcludeDispatchKeyGuard no_autocast(c10::autocast_dispatch_keyset);
+  const Chain& chain = forward.chain;
+  const at::Tensor& model = *std::find_if(arriving.begin(), arriving.end(),
+                                          [](const at::Tensor& grad) { return grad.defined(); });
+  const Reader reader(forward, model.sym_sizes(), model.options());
+  std::vector<at::Tensor> grads(1 + forward.geometry.operands.size());
+
+  at::Tensor grad;
+  const auto collect = [&](int position) {
+    if (!arriving[position].defined()) return;
+    const at::Tensor more = reader.computed(arriving[position]);
+    grad = grad.defined() ? grad + more : more;
+  };
+  const int first = wanted.first_step(chain);
+  for (int k = int(chain.size()) - 1; k >= first; --k) {
+    collect(k + 1);
+    if (!grad.defined()) continue;
+    const Step& step = chain[k];
+    const At<TensorLanes> x = reader.at(k, wanted.reads(chain, k), grad);
+    if (wanted.operand(step.operand)) {
+      grads[1 + step.operand] =
+          sum_to_operand(operand_grad(step.code, x), forward.geometry, step.operand);
+    }
+    if (k > first || wanted.input()) grad = value_grad(step.code, x, reader.saved_output_of(k));
+  }
+  if (wanted.input()) {
+    collect(0);
+    grads[0] = grad.to(model.scalar_type());
+  }
+  return grads;
+}
+
+at::Tensor plain_operand_tangent(const Recorded& forward, int operand, const at::Tensor& direction,
+                                 c10::SymIntArrayRef sizes, const at::TensorOptions& options) {
+  const Chain& chain = forward.chain;
+  const Reader reader(forward, sizes, options);
+  const Wanted wanted{int64_t(2) << operand};
+  const int first = wanted.first_step(chain);
+  at::Tensor tangent = reader.broadcastable(operand, direction);
+  // Each step multiplies by a factor of its own, so the order of the steps does not matter.
+  for (int k = first; k < int(chain.size()); ++k) {
+    const At<TensorLanes> x = reader.at(k, wanted.reads(chain, k), tangent);
+    tangent = k == first ? operand_grad(chain[k].code, x) : value_grad(chain[k].code, x, false);
+  }
+  return tangent.expand_symint(sizes);
+}
+
+}  // namespace postops

@@ -1,0 +1,28 @@
+// Backward in plain PyTorch operators, from the same saved tensors and the same formulas as the
+// engines. It is differentiable, and takes batched and dual gradients.
+#pragma once
+
+#include "geometry.h"
+#include "recording.h"
+
+namespace postops {
+
+// One forward pass, as backward finds it.
+struct Recorded {
+  Chain chain;
+  Recording recording;
+  Geometry geometry;
+  std::vector<at::Tensor> saved;
+};
+
+// `arriving[k]` is the gradient of the value that enters step k, and the last is the result's. Any
+// but one may be undefined. Returns the input's gradient and each operand's, where wanted.
+std::vector<at::Tensor> plain_backward(const Recorded& forward, at::TensorList arriving,
+                                       Wanted wanted);
+
+// How the result moves when one operand moves by `direction`, for a chain that saved no values.
+// This is the transpose of that operand's gradient. The result has the computed type.
+at::Tensor plain_operand_tangent(const Recorded& forward, int operand, const at::Tensor& direction,
+                                 c10::SymIntArrayRef sizes, const at::TensorOptions& options);
+
+}  // namespace postops

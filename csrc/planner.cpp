@@ -1,0 +1,247 @@
+#include "planner.h"
+
+#include <ATen/ops/empty_permuted.h>
+#include <ATen/ops/sum.h>
+#include <c10/core/DeviceGuard.h>
+#include <c10/util/strides.h>
+
+#include <algorithm>
+
+#include "overlap.h"
+
+namespace postops {
+namespace {
+
+DType dtype_of(at::ScalarType type) {
+  switch (type) {
+    case at::kFloat:
+      return DType::f32;
+    case at::kDouble:
+      return DType::f64;
+    case at::kHalf:
+      return DType::f16;
+    case at::kBFloat16:
+      return DType::bf16;
+    case at::kChar:
+      return DType::i8;
+    case at::kShort:
+      return DType::i16;
+    case at::kInt:
+      return DType::i32;
+    case at::kLong:
+      return DType::i64;
+    case at::kByte:
+      return DType::u8;
+    default:
+      TORCH_INTERNAL_ASSERT(false, "unchecked dtype ", type);
+  }
+}
+
+Parameter parameter_of(const Number& number, at::ScalarType input_type) {
+  Parameter parameter{};
+  if (input_type == at::kDouble) {
+    parameter.f64 = number.real;
+  } else if (at::isFloatingType(input_type)) {
+    parameter.f32 = number.real;
+  } else {
+    parameter.whole = *number.whole;
+  }
+  return parameter;
+}
+
+bool same_addresses(const Layout& x, const Layout& y) {
+  return x.rank == y.rank && std::equal(x.size, x.size + x.rank, y.size) &&
+         std::equal(x.stride, x.stride + x.rank, y.stride);
+}
+
+const Engine& engine_of(const at::Tensor& tensor) {
+  const Engine* engine = engine_for(tensor.device().type());
+  TORCH_CHECK_NOT_IMPLEMENTED(engine, "torch_postops was built without kernels for ",
+                              tensor.device());
+  return *engine;
+}
+
+}  // namespace
+
+const Engine*& engine_for(c10::DeviceType device) {
+  static const Engine* engines[c10::COMPILE_TIME_MAX_DEVICE_TYPES];
+  return engines[int(device)];
+}
+
+void sum_partials(const at::TensorBase& partials, const Layout& layout, const at::TensorBase& sum) {
+  at::DimVector shape{-1}, summed_dims{0}, kept_shape;
+  for (int d = layout.rank - 1; d >= 0; --d) {
+    if (layout.stride[d] == 0) {
+      summed_dims.push_back(shape.size());
+    } else {
+      kept_shape.push_back(layout.size[d]);
+    }
+    shape.push_back(layout.size[d]);
+  }
+  const at::Tensor terms = at::Tensor(partials).view(shape);
+  at::Tensor target = at::Tensor(sum).as_strided(kept_shape, c10::contiguous_strides(kept_shape));
+  if (target.scalar_type() == terms.scalar_type()) {
+    at::sum_out(target, terms, summed_dims);
+  } else {
+    target.copy_(terms.sum(summed_dims));
+  }
+}
+
+at::DimVector memory_order(const at::Tensor& tensor) {
+  const c10::SymIntArrayRef strides = tensor.sym_strides();
+  at::DimVector order;
+  for (size_t d = 0; d < strides.size(); ++d) {
+    auto place = order.end();
+    while (place != order.begin() && strides[place[-1]] < strides[d]) --place;
+    order.insert(place, d);
+  }
+  return order;
+}
+
+Planner::Planner(const Chain& chain, const at::Tensor& source, at::IntArrayRef order,
+                 const at::Tensor* destination)
+    : source_(source),
+      order_(order),
+      destination_(destination),
+      whole_(place(source, source.dim())) {
+  pass_.numel = source.numel();
+  pass_.program.count = chain.size();
+  for (size_t k = 0; k < chain.size(); ++k) {
+    Instruction& instruction = pass_.program.steps[k];
+    instruction.code = chain[k].code;
+    instruction.saturate = chain[k].saturate;
+    instruction.a = parameter_of(chain[k].first, source.scalar_type());
+    instruction.b = parameter_of(chain[k].second, source.scalar_type());
+  }
+  read(source);
+}
+
+std::optional<Layout> Planner::layout_of(const at::Tensor& tensor,
+                                         const Placement& placement) const {
+  const at::IntArrayRef sizes = source_.sizes(), strides = tensor.strides();
+  Layout layout;
+  int64_t size = 1, stride = 0;  // the dimension being merged
+  const auto close = [&] {
+    if (size == 1) return true;
+    if (layout.rank == kMaxDims) return false;
+    layout.size[layout.rank] = size;
+    layout.stride[layout.rank++] = stride;
+    return true;
+  };
+  for (auto d = order_.rbegin(); d != order_.rend(); ++d) {
+    if (sizes[*d] == 1) continue;
+    const int64_t next = placement.varies_along(*d) ? strides[*d - placement.first_dim] : 0;
+    if (next != size * stride) {
+      if (!close()) return std::nullopt;
+      size = 1, stride = next;
+    }
+    size *= sizes[*d];
+  }
+  if (stride != 0 && !close()) return std::nullopt;
+  return layout;
+}
+
+// An element that is written only by the lane that read it is safe.
+bool Planner::would_be_overwritten(const at::Tensor& tensor, const Layout& layout) const {
+  if (!destination_ || !byte_ranges_meet(tensor, *destination_)) return false;
+  const std::optional<Layout> written = layout_of(*destination_, whole_);
+  return written &&
+         !(tensor.const_data_ptr() == destination_->const_data_ptr() &&
+           tensor.itemsize() == destination_->itemsize() && same_addresses(layout, *written));
+}
+
+// Engines convert on the fly between float32 and the 16-bit floats, and no others.
+bool Planner::engines_take(at::ScalarType dtype) const {
+  const at::ScalarType input = source_.scalar_type();
+  return dtype == input || dtype == computed_type(input) || computed_type(dtype) == input;
+}
+
+at::Tensor Planner::empty_dense(at::ScalarType dtype) const {
+  return at::empty_permuted(source_.sizes(), order_, source_.options().dtype(dtype));
+}
+
+int8_t Planner::add_view(const at::Tensor& tensor, const Layout& layout, bool written,
+                         bool summed) {
+  TORCH_INTERNAL_ASSERT(pass_.view_count < kMaxViews);
+  void* data = written ? tensor.mutable_data_ptr() : const_cast<void*>(tensor.const_data_ptr());
+  pass_.views[pass_.view_count] = {data, dtype_of(tensor.scalar_type()), written, summed, layout};
+  return pass_.view_count++;
+}
+
+int8_t Planner::read(const at::Tensor& tensor) { return read(tensor, whole_); }
+
+int8_t Planner::read(const at::Tensor& tensor, const Placement& placement) {
+  const at::ScalarType computed = computed_type(source_.scalar_type());
+  const std::optional<Layout> layout = layout_of(tensor, placement);
+  if (!engines_take(tensor.scalar_type())) {
+    return read(copies_.emplace_back(tensor.to(computed)), placement);
+  }
+  if (!layout) {
+    const at::Tensor values = aligned(tensor, placement, source_.dim());
+    return read(copies_.emplace_back(empty_dense(tensor.scalar_type()).copy_(values)));
+  }
+  if (would_be_overwritten(tensor, *layout)) {
+    return read(copies_.emplace_back(tensor.clone()), placement);
+  }
+  return add_view(tensor, *layout, /*written=*/false, /*summed=*/false);
+}
+
+at::Tensor Planner::stand_in_for(const at::Tensor& target, const Placement& placement) {
+  const at::ScalarType dtype =
+      placement.varies == whole_.varies && engines_take(target.scalar_type())
+          ? target.scalar_type()
+          : computed_type(source_.scalar_type());
+  stand_ins_.push_back({empty_dense(dtype), target, placement});
+  return stand_ins_.back().dense;
+}
+
+int8_t Planner::write(const at::Tensor& tensor) { return write_operand_grad(tensor, whole_); }
+
+int8_t Planner::write_operand_grad(const at::Tensor& grad, const Placement& placement) {
+  const std::optional<Layout> layout = layout_of(grad, placement);
+  const bool summed = placement.varies != whole_.varies;
+  if (!layout || !(summed || engines_take(grad.scalar_type()))) {
+    return write(stand_in_for(grad, placement));
+  }
+  if (summed) sums_.push_back(grad);
+  return add_view(grad, *layout, /*written=*/true, summed);
+}
+
+void Planner::bind_operand(int k, const at::Tensor& operand, const Placement& placement) {
+  Instruction& instruction = pass_.program.steps[k];
+  if (operand.device() == source_.device()) {
+    instruction.operand = read(operand, placement);
+    return;
+  }
+  // A CPU scalar beside a CUDA input travels as a number, with no copy to the device.
+  const Number number = operand.is_floating_point() ? Number{operand.item<double>(), std::nullopt}
+                                                    : Number{0, operand.item<int64_t>()};
+  instruction.a = parameter_of(number, source_.scalar_type());
+}
+
+void Planner::bind_masks(const at::Tensor& masks) {
+  pass_.masks =
+      const_cast<uint8_t*>(copies_.emplace_back(masks.contiguous()).const_data_ptr<uint8_t>());
+  pass_.plane_bytes = masks.size(1);
+}
+
+void Planner::deliver_stand_ins() const {
+  for (const auto& [dense, target, placement] : stand_ins_) {
+    const at::Tensor view = aligned(target, placement, source_.dim());
+    view.copy_(dense.sum_to_size(view.sizes()));
+  }
+}
+
+void Planner::run_forward() {
+  const c10::DeviceGuard guard(source_.device());
+  engine_of(source_).forward(pass_);
+  deliver_stand_ins();
+}
+
+void Planner::run_backward() {
+  const c10::DeviceGuard guard(source_.device());
+  engine_of(source_).backward(pass_, sums_);
+  deliver_stand_ins();
+}
+
+}  // namespace postops

@@ -1,0 +1,59 @@
+// Builds a pass from tensors, for either device, and runs it.
+#pragma once
+
+#include "chain.h"
+#include "engine/engine.h"
+
+namespace postops {
+
+// A tensor's dimensions from the outermost in memory to the innermost.
+at::DimVector memory_order(const at::Tensor& tensor);
+
+class Planner {
+ public:
+  // Elements are numbered by `order`. `source` gives the shape, dtype and device, and is not empty.
+  // Nothing that is read may change before it is read, so what overlaps `destination` is copied.
+  Planner(const Chain& chain, const at::Tensor& source, at::IntArrayRef order,
+          const at::Tensor* destination = nullptr);
+
+  Program& program() { return pass_.program; }
+
+  // These return the new view. An operand's gradient is summed where the operand broadcasts.
+  int8_t read(const at::Tensor& tensor);
+  int8_t write(const at::Tensor& tensor);
+  int8_t write_operand_grad(const at::Tensor& grad, const Placement& placement);
+
+  void bind_operand(int k, const at::Tensor& operand, const Placement& placement);
+  void bind_masks(const at::Tensor& masks);
+
+  void run_forward();
+  void run_backward();
+
+ private:
+  int8_t read(const at::Tensor& tensor, const Placement& placement);
+  int8_t add_view(const at::Tensor& tensor, const Layout& layout, bool written, bool summed);
+  // Nothing, where the tensor needs more dimensions than a Layout has.
+  std::optional<Layout> layout_of(const at::Tensor& tensor, const Placement& placement) const;
+  bool would_be_overwritten(const at::Tensor& tensor, const Layout& layout) const;
+  bool engines_take(at::ScalarType dtype) const;
+  at::Tensor empty_dense(at::ScalarType dtype) const;
+  at::Tensor stand_in_for(const at::Tensor& target, const Placement& placement);
+  void deliver_stand_ins() const;
+
+  const at::Tensor& source_;
+  at::IntArrayRef order_;
+  const at::Tensor* destination_;
+  Placement whole_;
+  Pass pass_;
+  c10::SmallVector<at::TensorBase, kMaxPassOperands> sums_;
+  std::vector<at::Tensor> copies_;
+
+  // The engine writes a dense tensor in the place of one that it cannot reach.
+  struct StandIn {
+    at::Tensor dense, target;
+    Placement placement;
+  };
+  std::vector<StandIn> stand_ins_;
+};
+
+}  // namespace postops

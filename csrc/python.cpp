@@ -1,0 +1,171 @@
+// torch_postops._C. Its entries reach the public operators without torch.ops' argument boxing,
+// which would cost more than a small tensor's whole pass. They leave anything unusual, bad
+// arguments included, to Python, by returning NotImplemented.
+#include <ATen/PythonTorchFunctionTLS.h>
+#include <ATen/core/dispatch/Dispatcher.h>
+#include <torch/csrc/Exceptions.h>
+#include <torch/csrc/autograd/python_variable.h>
+
+#include "chain.h"
+#include "cpu/kernel.h"
+#include "engine/engine.h"
+
+namespace postops {
+namespace {
+
+PyObject* step_type = nullptr;
+PyObject* spec_name = nullptr;
+
+// The three forms of an operator. `Middle` is what its schema has between the input and `out`.
+template <class... Middle>
+class Forms {
+ public:
+  explicit Forms(const std::string& name)
+      : functional_(find(name, "").template typed<at::Tensor(const at::Tensor&, Middle...)>()),
+        inplace_(find(name + "_", "").template typed<at::Tensor&(at::Tensor&, Middle...)>()),
+        out_(find(name, "out")
+                 .template typed<at::Tensor&(const at::Tensor&, Middle..., at::Tensor&)>()) {}
+
+  PyObject* call(PyObject* input, PyObject* inplace, PyObject* out, Middle... middle) const {
+    const bool has_out = out != Py_None;
+    if (!THPVariable_CheckExact(input) || !PyBool_Check(inplace) ||
+        (has_out && (inplace == Py_True || !THPVariable_CheckExact(out))) ||
+        at::impl::torch_function_mode_enabled()) {
+      Py_RETURN_NOTIMPLEMENTED;
+    }
+    const at::Tensor& source = THPVariable_Unpack(input);
+    at::Tensor result = has_out ? THPVariable_Unpack(out) : at::Tensor();
+    {
+      const pybind11::gil_scoped_release no_gil;
+      if (has_out) {
+        out_.call(source, middle..., result);
+      } else if (inplace == Py_True) {
+        inplace_.call(result = source, middle...);
+      } else {
+        result = functional_.call(source, middle...);
+      }
+    }
+    return THPVariable_Wrap(std::move(result));
+  }
+
+ private:
+  static c10::OperatorHandle find(const std::string& name, const char* overload) {
+    return c10::Dispatcher::singleton().findSchemaOrThrow(("torch_postops::" + name).c_str(),
+                                                          overload);
+  }
+
+  c10::TypedOperatorHandle<at::Tensor(const at::Tensor&, Middle...)> functional_;
+  c10::TypedOperatorHandle<at::Tensor&(at::Tensor&, Middle...)> inplace_;
+  c10::TypedOperatorHandle<at::Tensor&(const at::Tensor&, Middle..., at::Tensor&)> out_;
+};
+
+std::optional<int64_t> exact_integer(PyObject* object) {
+  if (!PyLong_CheckExact(object)) return std::nullopt;
+  int overflow = 0;
+  const int64_t value = PyLong_AsLongLongAndOverflow(object, &overflow);
+  return overflow ? std::nullopt : std::optional(value);
+}
+
+std::optional<Number> exact_number(PyObject* object) {
+  if (PyFloat_CheckExact(object)) return Number{PyFloat_AS_DOUBLE(object), std::nullopt};
+  if (const auto whole = exact_integer(object)) return Number{double(*whole), whole};
+  return std::nullopt;
+}
+
+// Writes the encoding of chain.h from Step._spec: (code, first, second, dim, saturate).
+struct Encoder {
+  c10::SmallVector<int64_t, kCodesPerStep * kMaxPassSteps> codes;
+  c10::SmallVector<double, kNumbersPerStep * kMaxPassSteps> numbers;
+  c10::SmallVector<at::Tensor, kMaxPassOperands> operands;
+
+  bool append(PyObject* step) {
+    if (reinterpret_cast<PyObject*>(Py_TYPE(step)) != step_type) return false;
+    const auto spec =
+        pybind11::reinterpret_steal<pybind11::object>(PyObject_GetAttr(step, spec_name));
+    if (!spec) throw python_error();
+    if (!PyTuple_CheckExact(spec.ptr()) || PyTuple_GET_SIZE(spec.ptr()) != 5) return false;
+    PyObject* const* fields = PySequence_Fast_ITEMS(spec.ptr());
+
+    const bool is_tensor = THPVariable_CheckExact(fields[1]);
+    const auto code = exact_integer(fields[0]);
+    const auto first = is_tensor ? Number{0, std::nullopt} : exact_number(fields[1]);
+    const auto second = exact_number(fields[2]);
+    const auto dim = exact_integer(fields[3]);
+    if (!code || !first || !second || !(dim || fields[3] == Py_None) || !PyBool_Check(fields[4])) {
+      return false;
+    }
+    const int64_t flags = is_tensor * kTensorOperand | dim.has_value() * kHasDim |
+                          (fields[4] == Py_True) * kSaturate |
+                          first->whole.has_value() * kFirstIsInteger |
+                          second->whole.has_value() * kSecondIsInteger;
+    codes.append(
+        {*code, flags, dim.value_or(0), first->whole.value_or(0), second->whole.value_or(0)});
+    numbers.append({first->real, second->real});
+    if (is_tensor) operands.push_back(THPVariable_Unpack(fields[1]));
+    return true;
+  }
+};
+
+PyObject* relu(PyObject*, PyObject* const* args, Py_ssize_t count) {
+  HANDLE_TH_ERRORS
+  static const Forms<> forms("relu");
+  if (count != 3) Py_RETURN_NOTIMPLEMENTED;
+  return forms.call(args[0], args[1], args[2]);
+  END_HANDLE_TH_ERRORS
+}
+
+PyObject* leaky_relu(PyObject*, PyObject* const* args, Py_ssize_t count) {
+  HANDLE_TH_ERRORS
+  static const Forms<double> forms("leaky_relu");
+  const auto slope = count == 4 ? exact_number(args[1]) : std::nullopt;
+  if (!slope) Py_RETURN_NOTIMPLEMENTED;
+  return forms.call(args[0], args[2], args[3], slope->real);
+  END_HANDLE_TH_ERRORS
+}
+
+PyObject* fused_postops(PyObject*, PyObject* const* args, Py_ssize_t count) {
+  HANDLE_TH_ERRORS
+  static const Forms<at::IntArrayRef, at::ArrayRef<double>, at::TensorList> forms("fused_postops");
+  if (count != 4 || !(PyList_CheckExact(args[1]) || PyTuple_CheckExact(args[1])) ||
+      size_t(PySequence_Fast_GET_SIZE(args[1])) > kMaxEntries) {
+    Py_RETURN_NOTIMPLEMENTED;
+  }
+  Encoder encoder;
+  for (Py_ssize_t k = 0; k < PySequence_Fast_GET_SIZE(args[1]); ++k) {
+    if (!encoder.append(PySequence_Fast_GET_ITEM(args[1], k))) Py_RETURN_NOTIMPLEMENTED;
+  }
+  return forms.call(args[0], args[2], args[3], encoder.codes, encoder.numbers, encoder.operands);
+  END_HANDLE_TH_ERRORS
+}
+
+PyMethodDef fast_call(const char* name,
+                      PyObject* (*function)(PyObject*, PyObject* const*, Py_ssize_t)) {
+  return {name, reinterpret_cast<PyCFunction>(reinterpret_cast<void (*)()>(function)),
+          METH_FASTCALL, nullptr};
+}
+
+PyMethodDef entries[] = {fast_call("relu", relu),
+                         fast_call("leaky_relu", leaky_relu),
+                         fast_call("fused_postops", fused_postops),
+                         {}};
+
+pybind11::dict step_codes() {
+  pybind11::dict codes;
+#define POSTOPS_ENTRY(code, name, Type) codes[#name] = code;
+  POSTOPS_STEPS(POSTOPS_ENTRY)
+#undef POSTOPS_ENTRY
+  return codes;
+}
+
+}  // namespace
+
+PYBIND11_MODULE(_C, module) {
+  spec_name = PyUnicode_InternFromString("_spec");
+  if (PyModule_AddFunctions(module.ptr(), entries) != 0) throw pybind11::error_already_set();
+  module.def("set_step_type", [](pybind11::type type) { step_type = type.release().ptr(); });
+  module.def("step_codes", step_codes);
+  module.def("instruction_set", [] { return cpu::best_kernel().instruction_set; });
+  module.def("has_cuda_kernels", [] { return engine_for(c10::DeviceType::CUDA) != nullptr; });
+}
+
+}  // namespace postops

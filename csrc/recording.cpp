@@ -1,0 +1,90 @@
+#include "recording.h"
+
+#include <algorithm>
+
+namespace postops {
+namespace {
+
+constexpr int kLargeShift = 8;
+constexpr int kInplaceShift = 16;
+
+}  // namespace
+
+int Wanted::first_step(const Chain& chain) const {
+  const auto wanted = [&](const Step& step) { return input() || operand(step.operand); };
+  return std::find_if(chain.begin(), chain.end(), wanted) - chain.begin();
+}
+
+unsigned Wanted::reads(const Chain& chain, int k) const {
+  const int first = first_step(chain);
+  if (k < first) return kNothing;
+  const Traits traits = chain[k].traits();
+  return (k > first || input() ? traits.grad_reads : 0u) |
+         (operand(chain[k].operand) ? traits.operand_grad_reads : 0u);
+}
+
+Request Request::of(Wanted wanted, const at::Tensor& input, at::TensorList operands, bool inplace) {
+  Request request{wanted, 0, inplace};
+  for (size_t i = 0; i < operands.size(); ++i) {
+    if (operands[i].sym_numel() * 8 > input.sym_numel()) request.large_operands |= 1 << i;
+  }
+  return request;
+}
+
+Request Request::unpack(int64_t packed) {
+  return {{packed & 0xff}, packed >> kLargeShift & 0xff, bool(packed >> kInplaceShift & 1)};
+}
+
+int64_t Request::pack() const {
+  return wanted.bits | large_operands << kLargeShift | int64_t(inplace) << kInplaceShift;
+}
+
+Recording::Recording(const Chain& chain, const Request& request)
+    : length_(chain.size()), inplace_(request.inplace) {
+  const int first = request.wanted.first_step(chain);
+  int64_t kept = 0;  // a bit for each operand
+  for (int k = first; k < length_; ++k) {
+    if (const int bits = chain[k].traits().mask_bits) {
+      steps[k].mask = mask_planes;
+      mask_planes += bits;
+    }
+    if (chain[k].operand != kNone && request.wanted.reads(chain, k) & kOperand) {
+      kept |= 1 << chain[k].operand;
+    }
+  }
+
+  for (int k = first; k < length_; ++k) {
+    if (!(request.wanted.reads(chain, k) & kValue)) continue;
+    // The next layer keeps the output anyway.
+    if (checkpoints.empty() && k == length_ - 1 && chain[k].traits().from_output) {
+      checkpoints.push_back(length_);
+    } else {
+      // Recompute from the last checkpoint, or from the input, which costs forward nothing. But
+      // start anew where that would keep a large operand alive.
+      const int from = checkpoints.empty() ? 0 : checkpoints.back();
+      int64_t replayed = 0;
+      for (int j = from; j < k; ++j) {
+        if (chain[j].operand != kNone) replayed |= 1 << chain[j].operand;
+      }
+      if (replayed & request.large_operands & ~kept) {
+        checkpoints.push_back(k);
+      } else {
+        if (checkpoints.empty()) checkpoints.push_back(0);
+        kept |= replayed;
+      }
+    }
+    steps[k].checkpoint = checkpoints.size() - 1;
+  }
+
+  for (int i = 0; i < kMaxPassOperands; ++i) {
+    if (kept >> i & 1) operands.push_back(i);
+  }
+}
+
+std::optional<size_t> Recording::saved_operand(int operand) const {
+  const auto found = std::find(operands.begin(), operands.end(), operand);
+  if (found == operands.end()) return std::nullopt;
+  return saved_checkpoint(checkpoints.size()) + (found - operands.begin());
+}
+
+}  // namespace postops

@@ -1,0 +1,60 @@
+// Decides what forward saves for backward.
+#pragma once
+
+#include "chain.h"
+
+namespace postops {
+
+// A set of gradients: bit 0 is the input's, and bit 1 + i is operand i's.
+struct Wanted {
+  int64_t bits;
+
+  bool input() const { return bits & 1; }
+  bool operand(int index) const { return index != kNone && bits >> (1 + index) & 1; }
+  // The step where backward can stop, or the chain's length where it has no step to visit.
+  int first_step(const Chain& chain) const;
+  // What backward reads at step k: a combination of Reads.
+  unsigned reads(const Chain& chain, int k) const;
+};
+
+// All that the decision depends on, besides the chain. It crosses the dispatcher as one integer,
+// and every integer is valid.
+struct Request {
+  Wanted wanted;
+  int64_t large_operands;  // a bit for each operand that is a good part of the input's size
+  bool inplace;
+
+  static Request of(Wanted wanted, const at::Tensor& input, at::TensorList operands, bool inplace);
+  static Request unpack(int64_t packed);
+  int64_t pack() const;
+};
+
+// Saved tensors come in this order: the masks if there are any, the checkpoints, the operands.
+struct Recording {
+  Recording(const Chain& chain, const Request& request);
+
+  // A checkpoint is the value that enters a step. Position 0 is the input, and the chain's length
+  // stands for the output.
+  c10::SmallVector<int, kMaxPassSteps> checkpoints;
+  c10::SmallVector<int, kMaxPassOperands> operands;
+  int mask_planes = 0;
+
+  struct ForStep {
+    int8_t mask = kNone;        // its first plane
+    int8_t checkpoint = kNone;  // where its value comes from, as an index into `checkpoints`
+  };
+  ForStep steps[kMaxPassSteps];
+
+  // Whether forward has to write this checkpoint: the caller has no such tensor.
+  bool is_hidden(int position) const { return position == 0 ? inplace_ : position < length_; }
+
+  size_t saved_count() const { return saved_checkpoint(checkpoints.size()) + operands.size(); }
+  size_t saved_checkpoint(size_t index) const { return (mask_planes > 0) + index; }
+  std::optional<size_t> saved_operand(int operand) const;
+
+ private:
+  int length_;
+  bool inplace_;
+};
+
+}  // namespace postops

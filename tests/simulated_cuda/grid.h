@@ -1,0 +1,35 @@
+// A CUDA grid on one host thread. Each CUDA thread is a fiber, so warps can exchange values.
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+#include <functional>
+#include <string>
+#include <vector>
+
+namespace simulation {
+
+struct Index {
+  unsigned x;
+};
+extern Index block_index, thread_index;
+
+// Memory that kernels may touch.
+struct Region {
+  const char* begin;
+  size_t bytes;
+  bool writable;
+  size_t bytes_written = 0;
+};
+extern std::vector<Region> regions;
+
+// Throws, after stopping the grid, at a thread's first fault.
+void run_grid(unsigned blocks, unsigned threads, size_t shared_bytes,
+              const std::function<void()>& thread);
+
+void check_access(const void* address, size_t bytes, size_t alignment, bool written);
+
+// A barrier for the whole warp, which returns the value of another lane.
+uint32_t exchange(uint32_t value, unsigned lane_mask);
+
+}  // namespace simulation

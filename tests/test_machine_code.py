@@ -1,0 +1,63 @@
+"""What nvcc made of the kernels that ordinary float32 and bfloat16 chains run on."""
+
+import importlib.util
+import re
+import shutil
+import subprocess
+from pathlib import Path
+
+import pytest
+
+from torch_postops import _C
+
+MANGLED_TYPES = {"float32": "f", "bfloat16": "NS0_8BFloat16E"}
+# With 32-bit indices.
+MANGLED_KERNELS = {
+    "forward": "forward_kernelI{}jE",
+    "backward_from_masks": "backward_kernelI{}jLb0E",
+    "backward_from_values": "backward_kernelI{}jLb1E",
+}
+
+
+def cuobjdump(*options):
+    triton = importlib.util.find_spec("triton")
+    folder = Path(triton.origin).parent / "backends/nvidia/bin" if triton else None
+    tool = shutil.which("cuobjdump") or (folder and shutil.which("cuobjdump", path=folder))
+    if not tool:
+        pytest.skip("neither the toolkit nor Triton has cuobjdump")
+    command = [tool, "--gpu-architecture", "sm_90", *options, _C.__file__]
+    return subprocess.run(command, capture_output=True, text=True, check=False).stdout
+
+
+@pytest.fixture(scope="module")
+def resources():
+    if not _C.has_cuda_kernels():
+        pytest.skip("the extension was built without CUDA")
+    usage = dict(re.findall(r"Function (\S+):\n(.*)", cuobjdump("--dump-resource-usage")))
+    if not usage:
+        pytest.skip("the extension was not built for sm_90")
+    return usage
+
+
+@pytest.fixture(
+    params=[(kernel, dtype) for kernel in MANGLED_KERNELS for dtype in MANGLED_TYPES], ids="-".join
+)
+def symbol(request, resources):
+    kernel, dtype = request.param
+    (name,) = [
+        name for name in resources if MANGLED_KERNELS[kernel].format(MANGLED_TYPES[dtype]) in name
+    ]
+    return name
+
+
+def test_nothing_lives_in_local_memory(symbol, resources):
+    assert "STACK:0 " in resources[symbol]
+    assert "LOCAL:0 " in resources[symbol]
+
+
+def test_accesses_are_128_bits_wide(symbol):
+    opcodes = set(
+        re.findall(r"\b(?:LD|ST)[GL]\b[.\w]*", cuobjdump("--dump-sass", "--function", symbol))
+    )
+    assert {"LDG.E.128", "STG.E.128"} <= opcodes
+    assert not [opcode for opcode in opcodes if opcode.startswith(("LDL", "STL"))]
