@@ -37,16 +37,23 @@ struct Notes {
   int64_t rank;
   int64_t cpu_scalars;  // a bit for each operand that lives on the CPU, apart from the input
 
+  // Compiled autograd takes lists as constants, but bare integers as inputs.
   void save(AutogradContext* ctx) const {
-    ctx->saved_data["notes"] =
-        std::make_tuple(codes, numbers, geometry, request, rank, cpu_scalars);
+    ctx->saved_data["codes"] = codes;
+    ctx->saved_data["numbers"] = numbers;
+    ctx->saved_data["geometry"] = geometry;
+    ctx->saved_data["call"] = std::vector<int64_t>{request, rank, cpu_scalars};
   }
 
   static Notes load(AutogradContext* ctx) {
-    const at::ArrayRef<at::IValue> notes =
-        ctx->saved_data["notes"].toTupleRef().elements().asArrayRef();
-    return {notes[0].toIntVector(), notes[1].toDoubleVector(), notes[2].toIntVector(),
-            notes[3].toInt(),       notes[4].toInt(),          notes[5].toInt()};
+    auto& data = ctx->saved_data;
+    const at::DimVector call = data["call"].toDimVector();
+    return {data["codes"].toIntVector(),
+            data["numbers"].toDoubleVector(),
+            data["geometry"].toIntVector(),
+            call[0],
+            call[1],
+            call[2]};
   }
 
   Recorded with(variable_list saved) const {
@@ -241,7 +248,9 @@ struct FusedPostops : torch::autograd::Function<FusedPostops> {
 
     variable_list arriving(recorded.chain.size() + 1);
     auto next = output_grads.begin();
-    arriving.back() = *next++;
+    // A sparse gradient comes from using the result as an embedding's table.
+    arriving.back() = next->defined() && next->is_sparse() ? next->to_dense() : *next;
+    ++next;
     for (const int position : recorded.recording.checkpoints) {
       if (recorded.recording.is_hidden(position)) arriving[position] = *next++;
     }

@@ -1,5 +1,7 @@
 #include "checks.h"
 
+#include <charconv>
+
 #include "overlap.h"
 
 namespace postops {
@@ -19,7 +21,9 @@ std::string name_of(at::ScalarType dtype) {
 }
 
 std::string text_of(const Number& number) {
-  return number.whole ? c10::str(*number.whole) : c10::str(number.real);
+  if (number.whole) return c10::str(*number.whole);
+  char text[32];
+  return std::string(text, std::to_chars(text, std::end(text), number.real).ptr);
 }
 
 struct Position {

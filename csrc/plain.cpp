@@ -141,10 +141,13 @@ at::Tensor cast(const at::Tensor& tensor, at::ScalarType dtype) {
 }  // namespace
 
 bool is_ordinary(const at::Tensor& tensor) {
-  return !tensor.key_set().has_any(
-             at::kFunctorchWrappedTensors |
-             c10::DispatchKeySet({c10::DispatchKey::Batched, c10::DispatchKey::Python})) &&
-         engine_for(tensor.device().type()) && !tensor._fw_grad(0).defined();
+  using Key = c10::DispatchKey;
+  // Subclasses, and tensors whose memory does not hold their values as they are.
+  constexpr c10::DispatchKeySet kUnreadable =
+      at::kFunctorchWrappedTensors |
+      c10::DispatchKeySet({Key::Batched, Key::Python, Key::Negative, Key::ZeroTensor});
+  return !tensor.key_set().has_any(kUnreadable) && engine_for(tensor.device().type()) &&
+         !tensor._fw_grad(0).defined();
 }
 
 at::Tensor plain_step(const Step& step, const at::Tensor& value, const at::Tensor& operand) {

@@ -6,6 +6,7 @@
 #include <c10/util/strides.h>
 
 #include <algorithm>
+#include <cmath>
 
 #include "overlap.h"
 
@@ -112,6 +113,11 @@ Planner::Planner(const Chain& chain, const at::Tensor& source, at::IntArrayRef o
     instruction.saturate = chain[k].saturate;
     instruction.a = parameter_of(chain[k].first, source.scalar_type());
     instruction.b = parameter_of(chain[k].second, source.scalar_type());
+    if ((instruction.code == Code::clamp || instruction.code == Code::hardtanh) &&
+        std::isunordered(chain[k].first.real, chain[k].second.real)) {
+      instruction.code = Code::clamp_min;
+      instruction.a = parameter_of({NAN, std::nullopt}, source.scalar_type());
+    }
   }
   read(source);
 }
@@ -222,6 +228,7 @@ void Planner::bind_operand(int k, const at::Tensor& operand, const Placement& pl
 void Planner::bind_masks(const at::Tensor& masks) {
   pass_.masks =
       const_cast<uint8_t*>(copies_.emplace_back(masks.contiguous()).const_data_ptr<uint8_t>());
+  pass_.mask_planes = masks.size(0);
   pass_.plane_bytes = masks.size(1);
 }
 

@@ -17,11 +17,16 @@ auto find(const char* name) {
       .typed<std::remove_pointer_t<decltype(kKernel)>>();
 }
 
-// The version goes up first, because that is what refuses an inference tensor.
+// The version goes up before the write, because that is what refuses an inference tensor.
+void prepare_write(const at::Tensor& tensor) {
+  TORCH_CHECK_VALUE(!tensor.is_neg(), "fused_postops: a pass cannot write a lazily negated view");
+  tensor.unsafeGetTensorImpl()->bump_version();
+}
+
 void chain_out_versioned(const at::Tensor& input, at::IntArrayRef codes,
                          at::ArrayRef<double> numbers, at::TensorList operands,
                          const at::Tensor& out) {
-  out.unsafeGetTensorImpl()->bump_version();
+  prepare_write(out);
   const at::AutoDispatchBelowADInplaceOrView below;
   chain_out(input, {codes, numbers}, operands, out);
 }
@@ -29,7 +34,7 @@ void chain_out_versioned(const at::Tensor& input, at::IntArrayRef codes,
 std::vector<at::Tensor> record_versioned(const at::Tensor& input, at::IntArrayRef codes,
                                          at::ArrayRef<double> numbers, at::TensorList operands,
                                          int64_t request) {
-  input.unsafeGetTensorImpl()->bump_version();
+  prepare_write(input);
   const at::AutoDispatchBelowADInplaceOrView below;
   Request inplace = Request::unpack(request);
   inplace.inplace = true;

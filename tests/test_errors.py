@@ -142,7 +142,7 @@ def test_operand_and_out_must_be_on_the_inputs_device(device):
         lambda codes, numbers, operands: (codes, numbers[:-1], operands),
         lambda codes, numbers, operands: (codes, numbers, []),
         lambda codes, numbers, operands: (codes, numbers, operands * 2),
-        lambda codes, numbers, operands: (codes * 40, numbers * 40, operands * 40),
+        lambda codes, numbers, operands: (codes * 49, numbers * 49, operands * 49),
     ],
     ids=["zero", "negative", "wraps", "codes", "numbers", "no_operand", "spare_operand", "length"],
 )

@@ -182,3 +182,10 @@ def test_accumulated_gradients_do_not_share_memory(device):
     for _ in range(2):
         tp.fused_postops(x, [steps.add(skip)]).backward(grad)
     assert_equal([x.grad, skip.grad, grad], [torch.full_like(x, n) for n in (2, 2, 1)])
+
+
+def test_sparse_incoming_gradient(device):
+    table = torch.tensor([[-1.0, 2.0], [3.0, -4.0]], device=device, requires_grad=True)
+    rows = torch.tensor([1, 1], device=device)
+    torch.nn.functional.embedding(rows, tp.leaky_relu(table, 0.5), sparse=True).sum().backward()
+    assert table.grad.tolist() == [[0, 0], [2, 1]]

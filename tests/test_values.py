@@ -183,3 +183,27 @@ def test_values_do_not_depend_on_the_number_of_threads(dtype):
         torch.set_num_threads(original)
     for result in results[1:]:
         assert_same_bits(result, results[0])
+
+
+@pytest.mark.kernel
+@pytest.mark.parametrize("bounds", [(torch.nan, 1.0), (0.0, torch.nan), (torch.nan, None)])
+def test_a_nan_bound_gives_nan(bounds, device):
+    x = torch.linspace(-2, 2, 300, device=device, requires_grad=True)
+    y = tp.fused_postops(x, [steps.clamp(*bounds)])
+    assert y.isnan().all()
+    assert not torch.autograd.grad(y, x, torch.ones_like(y))[0].any()
+
+
+@pytest.mark.kernel
+@pytest.mark.parametrize(
+    "shape", [(16, 64, 7, 7), (9, 601, 2, 2), (300, 256), (40, 4, 8, 8), (3, 5, 1100)]
+)
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
+def test_repeating_operands(shape, dtype, device):
+    """The engines lay patterns of these lengths out in tables, of several kinds."""
+    x, incoming = (torch.randint(-3, 4, shape).to(device, dtype) for _ in range(2))
+    scale = torch.randint(-3, 4, shape[1:2]).to(device, dtype)
+    y = tp.fused_postops(x.requires_grad_(), [steps.mul(scale, dim=1)])
+    factor = scale.view(-1, *[1] * (len(shape) - 2))
+    assert torch.equal(y, x * factor)
+    assert torch.equal(torch.autograd.grad(y, x, incoming)[0], incoming * factor)

@@ -112,3 +112,10 @@ def test_inference_tensors_may_be_written_in_inference_mode(device, function):
         x = randn(8, device=device)
         expected = function(x)
         assert_equal(function(x, inplace=True), expected)
+
+
+@pytest.mark.parametrize("grad", [False, True])
+def test_in_place_on_a_lazily_negated_view(grad, device):
+    base = torch.tensor([-2.0, 4.0], device=device, requires_grad=grad).clone()
+    tp.leaky_relu(base._neg_view(), 0.5, inplace=True)
+    assert base.tolist() == [-2, 2]

@@ -6,6 +6,7 @@
 #include <ATen/Version.h>
 #include <ATen/ceil_div.h>
 #include <ATen/ops/empty.h>
+#include <c10/core/CPUAllocator.h>
 
 #include <algorithm>
 
@@ -20,12 +21,16 @@ constexpr int64_t kElementsPerThread = 16 * 1024;
 
 // Sums are taken chunk by chunk, and the chunks added in order. Their size depends on the shapes
 // alone, so the bits do not depend on the number of threads.
-constexpr int64_t kMinChunk = 16 * 1024;
+constexpr int64_t kMinChunk = 32 * 1024;
 constexpr int64_t kMaxChunksOfMinSize = 256;
 constexpr int64_t kMinTermsPerAccumulator = 32;
 
 // A kernel keeps some sums in the computed type while it runs. Short ranges keep those accurate.
 constexpr int64_t kMaxSummedRange = 64 * 1024;
+
+constexpr int64_t kShortRun = 256;
+constexpr int64_t kMaxTableBytes = 256 * 1024;
+constexpr int64_t kMinRepeats = 8;
 
 template <class Function>
 void for_ranges(int64_t numel, const Function& function) {
@@ -35,7 +40,31 @@ void for_ranges(int64_t numel, const Function& function) {
                    });
 }
 
-void forward(const Pass& pass) {
+using Tables = c10::SmallVector<c10::DataPtr, kMaxPassOperands>;
+
+// Walking runs as short as a 7x7 plane costs more than the chain. Where such a pattern repeats and
+// fits the L2 cache, it is written out once. Threads do that themselves for the shortest patterns.
+Tables tabulate_short_runs(Pass& pass) {
+  Tables tables;
+  for (int i = kSource + 1; i < pass.view_count; ++i) {
+    View& view = pass.views[i];
+    const int64_t period = period_of(view.layout);
+    const bool is_half = view.dtype == DType::f16 || view.dtype == DType::bf16;
+    const DType dtype = is_half ? DType::f32 : view.dtype;
+    const int64_t bytes = period * element_bytes(dtype);
+    if (view.written || bytes <= kBlockBytes || bytes > kMaxTableBytes ||
+        view.layout.size[0] > kShortRun || period * kMinRepeats > pass.numel) {
+      continue;
+    }
+    tables.push_back(c10::GetCPUAllocator()->allocate(bytes));
+    best_kernel().forward(tabulate(view, period, tables.back().get(), dtype), 0, period);
+  }
+  return tables;
+}
+
+void forward(const Pass& planned) {
+  Pass pass = planned;
+  const Tables tables = tabulate_short_runs(pass);
   for_ranges(pass.numel,
              [&](int64_t begin, int64_t end) { best_kernel().forward(pass, begin, end); });
 }
@@ -81,11 +110,12 @@ void backward_in_chunks(const Pass& pass, c10::ArrayRef<Sum> sums, int64_t accum
 // A large sum with few terms for each element would leave one chunk, and so one thread. Its terms
 // are written out instead, and summed afterwards.
 bool is_better_written_out(const at::TensorBase& sum, int64_t numel) {
-  return numel > 4 * kMinChunk && sum.numel() * kMinTermsPerAccumulator * 2 > numel;
+  return numel > 2 * kMinChunk && sum.numel() * kMinTermsPerAccumulator * 2 > numel;
 }
 
 void backward(const Pass& planned, c10::ArrayRef<at::TensorBase> results) {
   Pass pass = planned;
+  const Tables tables = tabulate_short_runs(pass);
   c10::SmallVector<Sum, kMaxPassOperands> sums;
   c10::SmallVector<std::pair<Sum, at::Tensor>, kMaxPassOperands> written_out;
   int64_t accumulators = 0;

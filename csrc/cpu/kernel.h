@@ -8,6 +8,9 @@ namespace postops::cpu {
 // Ranges begin at a multiple of this, so that no two threads share a byte of a mask.
 constexpr int64_t kRangeAlignment = 1024;
 
+// Of each of the buffers that a thread keeps in the L1 cache.
+constexpr int64_t kBlockBytes = 8192;
+
 // Each function runs the elements from `begin` to `end` on the calling thread.
 struct Kernel {
   const char* instruction_set;

@@ -13,43 +13,66 @@ using BlockFunction = void (*)(const Program&, const Block&);
 // Flattening is what keeps a tile in registers.
 template <class T>
 [[gnu::flatten]] void forward_block(const Program& program, const Block& block) {
-  for (int i = 0; i < block.tiles; ++i) {
-    Tile<T> tile(block, i);
+  alignas(64) T spare[kTileSize<T>];
+  for (int64_t start = 0; start < block.size; start += kTileSize<T>) {
+    Tile<T, kForwardVectors<T>> tile(block, start, spare);
     run_forward(program, tile);
   }
 }
 
 template <class T, bool kValues>
 [[gnu::flatten]] void backward_block(const Program& program, const Block& block) {
-  for (int i = 0; i < block.tiles; ++i) {
-    Tile<T> tile(block, i);
+  alignas(64) T spare[kTileSize<T>];
+  for (int64_t start = 0; start < block.size; start += kBackwardVectors * kLanes<T>) {
+    Tile<T, kBackwardVectors> tile(block, start, spare);
     run_backward<kValues>(program, tile);
+  }
+}
+
+// Runs the last, incomplete tile of a range, whose masks would reach past the end of their planes.
+template <class T>
+void run_tail(BlockFunction function, const Pass& pass, Block block, int64_t count,
+              bool writes_masks) {
+  uint8_t padded[2 * kMaxPassSteps][kTileSize<T> / 8];
+  uint8_t* const planes = block.masks;
+  const int64_t bytes = (count + 7) / 8;
+  for (int p = 0; p < pass.mask_planes && !writes_masks; ++p) {
+    std::memset(padded[p], 0, sizeof(padded[p]));
+    std::memcpy(padded[p], planes + p * pass.plane_bytes, bytes);
+  }
+  block.masks = padded[0];
+  block.plane_bytes = sizeof(padded[0]);
+  block.size = kTileSize<T>;
+  function(pass.program, block);
+  for (int p = 0; p < pass.mask_planes && writes_masks; ++p) {
+    std::memcpy(planes + p * pass.plane_bytes, padded[p], bytes);
   }
 }
 
 template <class T>
 void run_blocks(BlockFunction function, const Pass& pass, int64_t begin, int64_t end,
                 double* const* sums = nullptr) {
-  const auto longest_from = [&](int64_t at) {
-    return end - at < kBlockSize<T> ? end - at : kBlockSize<T>;
-  };
   Stage<T> stages[kMaxViews];
   for (int i = 0; i < pass.view_count; ++i) {
     const View& view = pass.views[i];
-    stages[i].start(view, pass.numel, longest_from(begin), view.summed ? sums[i] : nullptr);
+    stages[i].start(view, pass.numel, smaller(end - begin, kBlockSize<T>),
+                    view.summed ? sums[i] : nullptr);
   }
   Block block;
   block.plane_bytes = pass.plane_bytes;
   while (begin < end) {
-    int64_t count = longest_from(begin);
-    const bool whole = count >= kTileSize<T>;
-    if (whole) count -= count % kTileSize<T>;
-    block.tiles = whole ? count / kTileSize<T> : 1;
-    block.mask_bytes_per_tile = whole ? kTileSize<T> / 8 : (count + 7) / 8;
+    int64_t count = end - begin;
+    for (int i = 0; i < pass.view_count; ++i) count = smaller(count, stages[i].seek(begin));
+    if (count >= kTileSize<T>) count -= count % kTileSize<T>;
+    block.size = count;
     block.masks = pass.masks ? pass.masks + begin / 8 : nullptr;
-    for (int i = 0; i < pass.view_count; ++i) block.streams[i] = stages[i].open(begin, count);
-    function(pass.program, block);
-    for (int i = 0; i < pass.view_count; ++i) stages[i].close(begin, count);
+    for (int i = 0; i < pass.view_count; ++i) block.streams[i] = stages[i].open(count);
+    if (count >= kTileSize<T>) {
+      function(pass.program, block);
+    } else {
+      run_tail<T>(function, pass, block, count, /*writes_masks=*/function == forward_block<T>);
+    }
+    for (int i = 0; i < pass.view_count; ++i) stages[i].close(count);
     begin += count;
   }
   for (int i = 0; i < pass.view_count; ++i) stages[i].finish();

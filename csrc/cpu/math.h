@@ -7,15 +7,7 @@
 namespace postops::cpu {
 namespace {
 
-// These four pass a NaN on. Like PyTorch on the CPU, at_least(-0.0, 0.0) is -0.0.
-template <class T>
-POSTOPS_INLINE Vec<T> at_least(Vec<T> v, Vec<T> bound) {
-  return Vec<T>::of(v.native < bound.native ? bound.native : v.native);
-}
-template <class T>
-POSTOPS_INLINE Vec<T> at_most(Vec<T> v, Vec<T> bound) {
-  return Vec<T>::of(bound.native < v.native ? bound.native : v.native);
-}
+// NaN on either side gives NaN.
 template <class T>
 POSTOPS_INLINE Vec<T> maximum(Vec<T> x, Vec<T> y) {
   return select(y != y, y, at_least(x, y));

@@ -7,13 +7,18 @@
 namespace postops::cpu {
 namespace {
 
+// std::min would be shared with the other instruction sets' files.
+POSTOPS_INLINE int64_t smaller(int64_t x, int64_t y) { return x < y ? x : y; }
+
 // A place in a layout of rank 1 or more.
 struct Cursor {
-  int64_t offset = 0;
+  int64_t offset;
   int64_t index[kMaxDims];
 
+  Cursor() = default;
+
   POSTOPS_INLINE Cursor(const Layout& layout, int64_t number) {
-    index[0] = 0;
+    offset = index[0] = 0;
     for (int d = 0; d < layout.rank; ++d) {
       const int64_t outer = number < layout.size[d] ? 0 : number / layout.size[d];
       index[d] = number - outer * layout.size[d];
@@ -34,7 +39,7 @@ POSTOPS_INLINE void for_each_run(const Layout& layout, Cursor at, int64_t count,
   int64_t row_offset = at.offset - at.index[0] * layout.stride[0];
   int64_t offset = at.offset, length = run - at.index[0];
   for (int64_t position = 0; position < count; offset = row_offset, length = run) {
-    function(offset, position, length < count - position ? length : count - position);
+    function(offset, position, smaller(length, count - position));
     position += length;
     row_offset += row_stride;
     if (++row < rows) continue;
@@ -67,7 +72,7 @@ POSTOPS_INLINE void with_element(DType dtype, Function function) {
 // May write up to four vectors past the end.
 template <class E>
 POSTOPS_INLINE void fill(E* buffer, int64_t count, E value) {
-  const NativeVector<E> values = NativeVector<E>{} + value;
+  const NativeVector<E> values = Vec<E>(value).native;
   write(buffer, values);
   for (int64_t i = kLanes<E>; i < count; i += 3 * kLanes<E>) {
     POSTOPS_UNROLL
@@ -76,40 +81,45 @@ POSTOPS_INLINE void fill(E* buffer, int64_t count, E value) {
 }
 constexpr int kFillOverrunBytes = 4 * kVectorBytes;
 
-void fill(const View& view, int64_t offset, int64_t count, void* buffer) {
-  with_element(view.dtype, [&](auto element) {
-    using E = decltype(element);
-    fill(static_cast<E*>(buffer), count, read<E>(static_cast<const E*>(view.data) + offset));
-  });
+// For a layout whose runs each repeat one value. The buffer gets the computed type.
+template <class T>
+void spread(const View& view, const Cursor& at, int64_t count, T* buffer) {
+  const auto spread_from = [&](auto stored) {
+    const auto* data = static_cast<const decltype(stored)*>(view.data);
+    for_each_run(view.layout, at, count, [=](int64_t offset, int64_t position, int64_t length) {
+      fill<T>(buffer + position, length, data[offset]);
+    });
+  };
+  if constexpr (std::is_same_v<T, float>) {
+    if (view.dtype == DType::bf16) return spread_from(c10::BFloat16{});
+    if (view.dtype == DType::f16) return spread_from(c10::Half{});
+  }
+  spread_from(T{});
 }
 
-void gather(const View& view, const Cursor& at, int64_t count, void* buffer) {
+void gather(const View& view, const Layout& layout, const Cursor& at, int64_t count, void* buffer) {
   with_element(view.dtype, [&](auto element) {
     using E = decltype(element);
     const E* data = static_cast<const E*>(view.data);
     E* dense = static_cast<E*>(buffer);
-    const int64_t stride = view.layout.stride[0];
-    if (stride == 0) {
-      for_each_run(view.layout, at, count, [=](int64_t offset, int64_t position, int64_t length) {
-        fill(dense + position, length, read<E>(data + offset));
-      });
-    } else {
-      for_each_run(view.layout, at, count, [=](int64_t offset, int64_t position, int64_t length) {
-        for (int64_t i = 0; i < length; ++i) {
-          write(dense + position + i, read<E>(data + offset + i * stride));
-        }
-      });
-    }
+    const int64_t stride = layout.stride[0];
+    for_each_run(layout, at, count, [=](int64_t offset, int64_t position, int64_t length) {
+      if (stride == 0) return fill(dense + position, length, read<E>(data + offset));
+      for (int64_t i = 0; i < length; ++i) {
+        write(dense + position + i, read<E>(data + offset + i * stride));
+      }
+    });
   });
 }
 
-void scatter(const View& view, const Cursor& at, int64_t count, const void* buffer) {
+void scatter(const View& view, const Layout& layout, const Cursor& at, int64_t count,
+             const void* buffer) {
   with_element(view.dtype, [&](auto element) {
     using E = decltype(element);
     E* data = static_cast<E*>(view.data);
     const E* dense = static_cast<const E*>(buffer);
-    const int64_t stride = view.layout.stride[0];
-    for_each_run(view.layout, at, count, [=](int64_t offset, int64_t position, int64_t length) {
+    const int64_t stride = layout.stride[0];
+    for_each_run(layout, at, count, [=](int64_t offset, int64_t position, int64_t length) {
       for (int64_t i = 0; i < length; ++i) {
         write(data + offset + i * stride, read<E>(dense + position + i));
       }
@@ -117,12 +127,29 @@ void scatter(const View& view, const Cursor& at, int64_t count, const void* buff
   });
 }
 
+template <class T, int kBytes>
+POSTOPS_INLINE T horizontal_sum(NativeVector<T, kBytes> x) {
+  if constexpr (kBytes == 2 * sizeof(T)) {
+    return x[0] + x[1];
+  } else {
+    NativeVector<T, kBytes / 2> halves[2];
+    write(halves, x);
+    return horizontal_sum<T, kBytes / 2>(halves[0] + halves[1]);
+  }
+}
+
+// May read one vector past the end.
 template <class T>
 POSTOPS_INLINE T total_of(const T* terms, int64_t count) {
-  T total = 0;
-#pragma omp simd reduction(+ : total)
-  for (int64_t i = 0; i < count; ++i) total += terms[i];
-  return total;
+  const int64_t whole = count - uint64_t(count) % kLanes<T>;
+  Vec<T> total =
+      select(mask_of<T>((1u << (count - whole)) - 1), read_vector<T>(terms + whole), Vec<T>(0));
+  int64_t i = 0;
+  const auto next = [&](int j) { return read_vector<T>(terms + i + j * kLanes<T>); };
+  for (; i + 4 * kLanes<T> <= whole; i += 4 * kLanes<T>)
+    total = total + ((next(0) + next(1)) + (next(2) + next(3)));
+  for (; i < whole; i += kLanes<T>) total = total + next(0);
+  return horizontal_sum<T, kVectorBytes>(total.native);
 }
 
 template <class Sum, class T>

@@ -2,6 +2,7 @@
 // Contiguous stretches are used where they lie. The rest goes through a buffer that stays in L1.
 #pragma once
 
+#include "cpu/kernel.h"
 #include "cpu/runs.h"
 #include "cpu/tile.h"
 
@@ -9,25 +10,26 @@ namespace postops::cpu {
 namespace {
 
 template <class T>
-constexpr int64_t kBlockSize = 4096 / sizeof(T);
+constexpr int64_t kBlockSize = kBlockBytes / sizeof(T);
 
 // T is the computed type.
 template <class T>
 class Stage {
  public:
-  // No block will be longer than `longest_block`. `sums` is for a summed view.
+  // No buffered block will be longer than `longest_block`. `sums` is for a summed view.
   void start(const View& view, int64_t numel, int64_t longest_block, double* sums) {
     view_ = &view;
     layout_ = view.layout.rank > 0 ? &view.layout : &kSingleValue;
-    bytes_ = element_bytes(view.dtype);
     sums_ = sums;
-    dense_ = !view.summed && is_dense(view.layout, numel);
     const int64_t period = period_of(view.layout);
     // Short runs are slow to walk. A short pattern is laid out once instead, over and over, and
     // each block finds its phase there.
-    period_ = !dense_ && period <= kBlockSize<T> && (view.summed || !view.written) ? period : 0;
+    const bool repeats = view.summed || (!view.written && (period < numel || period == 1));
+    period_ = repeats && period <= kBlockSize<T> ? period : 0;
     if (period_ == 0) return;
-    table_size_ = longest_block + kTileSize<T> + period_;
+    // Where the period divides a tile, every tile is alike.
+    tiles_alike_ = !view.summed && kBackwardVectors * kLanes<T> % period_ == 0;
+    table_size_ = tiles_alike_ ? kTileSize<T> : longest_block + kTileSize<T> + period_;
     if (view.summed) {
       std::memset(table_, 0, table_size_ * sizeof(T));
     } else {
@@ -35,25 +37,37 @@ class Stage {
     }
   }
 
-  // A `count` that is not a whole number of tiles is less than one.
-  POSTOPS_INLINE Stream open(int64_t begin, int64_t count) {
-    const bool whole = count >= kTileSize<T>;
-    buffered_ = false;
-    if (dense_ && whole) return stream_at(view_->data, begin);
-    if (period_ != 0 && !view_->summed) return stream_at(table_, begin % period_);
+  // Moves to the block at `begin`, a multiple of the tile's size. Returns how long that block
+  // should be at most: at least a tile.
+  POSTOPS_INLINE int64_t seek(int64_t begin) {
+    if (period_ != 0) {
+      phase_ = tiles_alike_ ? 0 : begin % period_;
+      return tiles_alike_ ? INT64_MAX : kBlockSize<T>;
+    }
+    at_ = Cursor(*layout_, begin);
+    left_in_run_ = layout_->size[0] - at_.index[0];
+    if (view_->summed || layout_->stride[0] > 1 || layout_->size[0] < kBlockSize<T> / 2)
+      return kBlockSize<T>;
+    // A long run needs the buffer only for the tile that holds its end.
+    return left_in_run_ < kTileSize<T> ? kTileSize<T> : left_in_run_;
+  }
 
+  // A `count` that is not a whole number of tiles is less than one.
+  POSTOPS_INLINE Stream open(int64_t count) {
+    buffered_ = false;
     if (!view_->summed) {
-      const Cursor at(*layout_, begin);
-      const bool in_one_run = layout_->size[0] - at.index[0] >= count;
-      if (in_one_run && whole && layout_->stride[0] == 1) return stream_at(view_->data, at.offset);
-      if (!view_->written) return read_into_buffer(at, count, in_one_run);
+      if (period_ != 0) return computed_stream(table_ + phase_, /*advances=*/!tiles_alike_);
+      if (left_in_run_ >= count && count >= kTileSize<T> && layout_->stride[0] == 1) {
+        return stream_at(view_->data, at_.offset);
+      }
+      if (!view_->written) return read_into_buffer(count);
     }
     buffered_ = true;
     return stream_at(buffer_, 0);
   }
 
-  POSTOPS_INLINE void close(int64_t begin, int64_t count) {
-    if (buffered_) write_from_buffer(begin, count);
+  POSTOPS_INLINE void close(int64_t count) {
+    if (buffered_) write_from_buffer(count);
   }
 
   void finish() {
@@ -73,52 +87,58 @@ class Stage {
   static constexpr Layout kSingleValue{1, {1}, {1}};
 
   Stream stream_at(void* data, int64_t offset) const {
-    return {static_cast<char*>(data) + offset * bytes_, kTileSize<T> * bytes_, view_->dtype};
+    const int bytes = element_bytes(view_->dtype);
+    return {static_cast<char*>(data) + offset * bytes, bytes, view_->dtype};
+  }
+
+  // Of values that already have the computed type.
+  Stream computed_stream(T* data, bool advances) const {
+    return {reinterpret_cast<char*>(data), advances ? int(sizeof(T)) : 0,
+            std::is_same_v<T, float> ? DType::f32 : view_->dtype};
   }
 
   void fill_table() {
-    if (period_ == 1) return fill(*view_, 0, table_size_, table_);
-    gather(*view_, Cursor(*layout_, 0), period_, table_);
-    char* table = reinterpret_cast<char*>(table_);
+    gather(*view_, *layout_, Cursor(*layout_, 0), period_, buffer_);
+    const Stream stored = stream_at(buffer_, 0);
+    for (int64_t i = 0; i < period_; i += kLanes<T>) {
+      read_vectors<T, 1>(stored.data + i * stored.step, stored.dtype,
+                         [&](int, Vec<T> values) { write(table_ + i, values.native); });
+    }
     for (int64_t done = period_; done < table_size_; done *= 2) {
-      const int64_t more = done < table_size_ - done ? done : table_size_ - done;
-      std::memcpy(table + done * bytes_, table, more * bytes_);
+      std::memcpy(table_ + done, table_, smaller(done, table_size_ - done) * sizeof(T));
     }
   }
 
-  Stream read_into_buffer(const Cursor& at, int64_t count, bool in_one_run) {
-    Stream stream = stream_at(buffer_, 0);
-    if (in_one_run && layout_->stride[0] == 0) {
-      fill(*view_, at.offset, kTileSize<T>, buffer_);
-      stream.tile_bytes = 0;
-      return stream;
-    }
+  Stream read_into_buffer(int64_t count) {
     // The tail runs the same code as the body, on padding that is thrown away.
     if (count < kTileSize<T>) std::memset(buffer_, 0, kTileSize<T> * sizeof(T));
-    gather(*view_, at, count, buffer_);
-    return stream;
+    if (layout_->stride[0] != 0) {
+      gather(*view_, *layout_, at_, count, buffer_);
+      return stream_at(buffer_, 0);
+    }
+    const bool one_value = left_in_run_ >= count;
+    spread(*view_, at_, one_value ? smaller(count, kTileSize<T>) : count, buffer_);
+    return computed_stream(buffer_, /*advances=*/!one_value);
   }
 
-  void write_from_buffer(int64_t begin, int64_t count) {
+  void write_from_buffer(int64_t count) {
     if constexpr (std::is_floating_point_v<T>) {
-      if (period_ != 0) return add_to(table_ + begin % period_, buffer_, count);
-      if (view_->summed)
-        return accumulate(*layout_, Cursor(*layout_, begin), count, buffer_, sums_);
+      if (period_ != 0) return add_to(table_ + phase_, buffer_, count);
+      if (view_->summed) return accumulate(*layout_, at_, count, buffer_, sums_);
     }
-    if (view_->layout.rank == 0) {
-      std::memcpy(view_->data, buffer_, bytes_);
-    } else {
-      scatter(*view_, Cursor(*layout_, begin), count, buffer_);
-    }
+    scatter(*view_, *layout_, at_, count, buffer_);
   }
 
   const View* view_;
   const Layout* layout_;
   double* sums_;
-  int bytes_;
-  bool dense_, buffered_;
-  int64_t period_;  // of the table, or 0 without one
-  int64_t table_size_;
+  bool buffered_;
+  // Without a table.
+  Cursor at_;
+  int64_t left_in_run_;
+  // With one. Its period is 0 otherwise.
+  int64_t period_, phase_, table_size_;
+  bool tiles_alike_;
   alignas(64) T buffer_[kBlockSize<T> + kFillOverrunBytes / sizeof(T)];
   alignas(64) T table_[2 * kBlockSize<T> + kTileSize<T> + kFillOverrunBytes / sizeof(T)];
 };

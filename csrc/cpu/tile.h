@@ -1,4 +1,4 @@
-// Eight vectors of a block, held in registers. See engine/interpreter.h.
+// A few vectors of a block, held in registers. See engine/interpreter.h.
 #pragma once
 
 #include "cpu/math.h"
@@ -7,14 +7,19 @@
 namespace postops::cpu {
 namespace {
 
-constexpr int kTileVectors = 8;
+// The more vectors, the less the switch over steps costs each. AVX-512 has twice the registers.
 template <class T>
-constexpr int kTileSize = kTileVectors * kLanes<T>;
+constexpr int kForwardVectors = kVectorBytes == 64 && std::is_same_v<T, float> ? 16 : 8;
+constexpr int kBackwardVectors = 8;
+
+// Blocks are made of whole tiles of the larger kind.
+template <class T>
+constexpr int kTileSize = kForwardVectors<T> * kLanes<T>;
 
 // Where a block finds a view's elements, side by side.
 struct Stream {
   char* data;
-  int32_t tile_bytes;  // from one tile to the next; 0 where they all have the same values
+  int32_t step;  // bytes for each element; 0 where all tiles have the same values
   DType dtype;
 };
 
@@ -22,110 +27,109 @@ struct Block {
   Stream streams[kMaxViews];
   uint8_t* masks;
   int64_t plane_bytes;
-  int tiles;
-  int mask_bytes_per_tile;  // fewer than a whole tile's only in the last block, which has one tile
+  int64_t size;
 };
 
+// Reads kCount vectors of any stored dtype, and calls function(i, vector).
+template <class T, int kCount, class Function>
+POSTOPS_INLINE void read_vectors(const char* data, [[maybe_unused]] DType dtype,
+                                 Function function) {
+  if constexpr (std::is_same_v<T, float>) {
+    if (dtype == DType::bf16) {
+      return unrolled<kCount>(
+          [&](int i) { function(i, read_bfloat16(data + i * kVectorBytes / 2)); });
+    }
+    if (dtype == DType::f16) {
+      return unrolled<kCount>(
+          [&](int i) { function(i, read_float16(data + i * kVectorBytes / 2)); });
+    }
+  }
+  unrolled<kCount>([&](int i) { function(i, read_vector<T>(data + i * kVectorBytes)); });
+}
+
 // T is the computed type.
-template <class T>
+template <class T, int kVectors>
 class Tile {
  public:
   using V = Vec<T>;
-  static constexpr int kCount = kTileVectors;
+  static constexpr int kCount = kVectors;
 
-  POSTOPS_INLINE Tile(const Block& block, int64_t index) : block_(block), index_(index) {}
+  // `spare` has room for one tile.
+  POSTOPS_INLINE Tile(const Block& block, int64_t start, T* spare)
+      : block_(block), start_(start), spare_(spare) {}
 
   POSTOPS_INLINE void load(int view, V (&values)[kCount]) const {
-    const Stream& stream = block_.streams[view];
-    const char* data = stream.data + index_ * stream.tile_bytes;
-    if constexpr (std::is_same_v<T, float>) {
-      if (stream.dtype == DType::bf16) {
-        return each([&](int i) { values[i] = read_bfloat16(data + i * kVectorBytes / 2); });
-      }
-      if (stream.dtype == DType::f16) {
-        return each([&](int i) { values[i] = read_float16(data + i * kVectorBytes / 2); });
-      }
-    }
-    each([&](int i) { values[i].native = read<typename V::Native>(data + i * kVectorBytes); });
+    read_vectors<T, kCount>(data_of(view), block_.streams[view].dtype,
+                            [&](int i, V value) { values[i] = value; });
   }
 
   POSTOPS_INLINE void store(int view, const V (&values)[kCount]) const {
-    const Stream& stream = block_.streams[view];
-    char* data = stream.data + index_ * stream.tile_bytes;
+    char* data = data_of(view);
     if constexpr (std::is_same_v<T, float>) {
-      if (stream.dtype == DType::bf16) {
-        return each([&](int i) { write_bfloat16(data + i * kVectorBytes / 2, values[i]); });
+      const DType dtype = block_.streams[view].dtype;
+      if (dtype == DType::bf16) {
+        return unrolled<kCount>(
+            [&](int i) { write_bfloat16(data + i * kVectorBytes / 2, values[i]); });
       }
-      if (stream.dtype == DType::f16) {
-        return each([&](int i) { write_float16(data + i * kVectorBytes / 2, values[i]); });
+      if (dtype == DType::f16) {
+        return unrolled<kCount>(
+            [&](int i) { write_float16(data + i * kVectorBytes / 2, values[i]); });
       }
     }
-    each([&](int i) { write(data + i * kVectorBytes, values[i].native); });
+    unrolled<kCount>([&](int i) { write(data + i * kVectorBytes, values[i].native); });
   }
 
-  POSTOPS_INLINE void load_operand(int view, V (&values)[kCount]) const { load(view, values); }
+  // Stays in memory, which leaves the registers to the running value.
+  struct Operand {
+    const T* data;
+    POSTOPS_INLINE V operator[](int i) const { return read_vector<T>(data + i * kLanes<T>); }
+  };
+
+  POSTOPS_INLINE void load_operand(int view, Operand& operand) const {
+    operand.data = reinterpret_cast<const T*>(data_of(view));
+    const DType dtype = block_.streams[view].dtype;
+    if (!std::is_same_v<T, float> || dtype == DType::f32) return;
+    read_vectors<T, kCount>(data_of(view), dtype,
+                            [&](int i, V value) { write(spare_ + i * kLanes<T>, value.native); });
+    operand.data = spare_;
+  }
+
   POSTOPS_INLINE void store_operand_grad(int view, const V (&values)[kCount]) const {
     store(view, values);
   }
 
-  // Little-endian words, so their bytes are those of the plane.
-  struct Bits {
-    uint64_t words[(kTileSize<T> + 63) / 64];
-  };
+  // Bits are read and written in the plane itself, which is little-endian.
+  using Bits = uint8_t*;
 
-  static POSTOPS_INLINE void set_bit(Bits& bits, int i, typename V::Mask mask) {
-    bits.words[i * kLanes<T> / 64] |= bits_of(mask) << i * kLanes<T> % 64;
-  }
-  static POSTOPS_INLINE typename V::Mask get_bit(const Bits& bits, int i) {
-    return mask_of<T>(bits.words[i * kLanes<T> / 64] >> i * kLanes<T> % 64);
-  }
-
-  POSTOPS_INLINE void store_mask(int plane, const Bits& bits) const {
-    uint8_t* bytes = mask_bytes(plane);
-    if (block_.mask_bytes_per_tile == kMaskBytes) {
-      constexpr int kWordBytes = kMaskBytes < 8 ? kMaskBytes : 8;
-      POSTOPS_UNROLL
-      for (int w = 0; w < kMaskBytes / kWordBytes; ++w) {
-        const uint64_t word = bits.words[w];
-        std::memcpy(bytes + 8 * w, &word, kWordBytes);
-      }
-      return;
+  static POSTOPS_INLINE void set_bit(Bits bytes, int i, typename V::Mask mask) {
+    const int bit = i * kLanes<T>;
+    if (bit % 8 == 0) {
+      write(bytes + bit / 8, MaskWord(bits_of(mask)));
+    } else {
+      bytes[bit / 8] |= bits_of(mask) << bit % 8;
     }
-    POSTOPS_UNROLL
-    for (int i = 0; i < kMaskBytes; ++i) {
-      if (i < block_.mask_bytes_per_tile) bytes[i] = bits.words[i / 8] >> i % 8 * 8;
-    }
+  }
+  static POSTOPS_INLINE typename V::Mask get_bit(Bits bytes, int i) {
+    const int bit = i * kLanes<T>;
+    return mask_of<T>(read<MaskWord>(bytes + bit / 8) >> bit % 8);
   }
 
   POSTOPS_INLINE Bits load_mask(int plane) const {
-    const uint8_t* bytes = mask_bytes(plane);
-    Bits bits{};
-    if (block_.mask_bytes_per_tile == kMaskBytes) {
-      std::memcpy(&bits, bytes, kMaskBytes);
-      return bits;
-    }
-    POSTOPS_UNROLL
-    for (int i = 0; i < kMaskBytes; ++i) {
-      if (i < block_.mask_bytes_per_tile) bits.words[i / 8] |= uint64_t(bytes[i]) << i % 8 * 8;
-    }
-    return bits;
+    return block_.masks + plane * block_.plane_bytes + start_ / 8;
   }
+  POSTOPS_INLINE Bits start_mask(int plane) const { return load_mask(plane); }
+  POSTOPS_INLINE void store_mask(int, Bits) const {}
 
  private:
-  static constexpr int kMaskBytes = kTileSize<T> / 8;
+  using MaskWord = std::conditional_t<(kLanes<T> > 8), uint16_t, uint8_t>;
 
-  template <class Function>
-  static POSTOPS_INLINE void each(Function function) {
-    POSTOPS_UNROLL
-    for (int i = 0; i < kCount; ++i) function(i);
-  }
-
-  POSTOPS_INLINE uint8_t* mask_bytes(int plane) const {
-    return block_.masks + plane * block_.plane_bytes + index_ * kMaskBytes;
+  POSTOPS_INLINE char* data_of(int view) const {
+    return block_.streams[view].data + start_ * block_.streams[view].step;
   }
 
   const Block& block_;
-  int64_t index_;
+  uint64_t start_;
+  T* spare_;
 };
 
 }  // namespace

@@ -6,6 +6,7 @@
 
 #include <ATen/cpu/vec/vec.h>
 
+#include <cmath>
 #include <cstring>
 
 #include "engine/lanes.h"
@@ -25,7 +26,30 @@ template <class T, int kBytes = kVectorBytes>
 using NativeVector [[gnu::vector_size(kBytes)]] = T;
 
 template <class T>
-struct Vector {
+struct VectorComparisons : Comparisons<NativeVector<T>> {};
+
+#ifdef CPU_CAPABILITY_AVX512
+// Here a mask is its own bits, which GCC's vectors would expand and pack again.
+template <>
+struct VectorComparisons<float> {
+  using Mask = __mmask16;
+  static POSTOPS_INLINE Mask less(__m512 x, __m512 y) {
+    return _mm512_cmp_ps_mask(x, y, _CMP_LT_OQ);
+  }
+  static POSTOPS_INLINE Mask less_equal(__m512 x, __m512 y) {
+    return _mm512_cmp_ps_mask(x, y, _CMP_LE_OQ);
+  }
+  static POSTOPS_INLINE Mask unequal(__m512 x, __m512 y) {
+    return _mm512_cmp_ps_mask(x, y, _CMP_NEQ_UQ);
+  }
+  static POSTOPS_INLINE __m512 select(Mask mask, __m512 x, __m512 y) {
+    return _mm512_mask_blend_ps(mask, y, x);
+  }
+};
+#endif
+
+template <class T>
+struct Vector : VectorComparisons<T> {
   using Scalar = T;
   using Native = NativeVector<T>;
   using Wrapping =
@@ -54,6 +78,17 @@ POSTOPS_INLINE void write(void* address, T value) {
   std::memcpy(address, &value, sizeof(value));
 }
 
+template <class T>
+POSTOPS_INLINE Vec<T> read_vector(const void* address) {
+  return Vec<T>::of(read<NativeVector<T>>(address));
+}
+
+template <int kCount, class Function>
+POSTOPS_INLINE void unrolled(Function function) {
+  POSTOPS_UNROLL
+  for (int i = 0; i < kCount; ++i) function(i);
+}
+
 // Applies one of at::vec's functions.
 template <class T, class Function>
 POSTOPS_INLINE Vec<T> with_aten(Vec<T> x, Function function) {
@@ -64,6 +99,16 @@ POSTOPS_INLINE Vec<T> with_aten(Vec<T> x, Function function) {
 template <class T>
 POSTOPS_INLINE Vec<T> fma(Vec<T> x, Vec<T> y, Vec<T> z) {
   return x * y + z;
+}
+
+// These pass on a NaN in `v`. Like PyTorch on the CPU, at_least(-0.0, 0.0) is -0.0.
+template <class T>
+POSTOPS_INLINE Vec<T> at_least(Vec<T> v, Vec<T> bound) {
+  return select(v < bound, bound, v);
+}
+template <class T>
+POSTOPS_INLINE Vec<T> at_most(Vec<T> v, Vec<T> bound) {
+  return select(v > bound, bound, v);
 }
 
 // Lane i is bit i.
@@ -91,11 +136,21 @@ POSTOPS_INLINE Floats fma(Floats x, Floats y, Floats z) {
 POSTOPS_INLINE Doubles fma(Doubles x, Doubles y, Doubles z) {
   return Doubles::of(_mm512_fmadd_pd(x.native, y.native, z.native));
 }
-POSTOPS_INLINE uint64_t bits_of(Floats::Mask mask) { return _mm512_movepi32_mask(__m512i(mask)); }
+POSTOPS_INLINE uint64_t bits_of(Floats::Mask mask) { return mask; }
+template <>
+POSTOPS_INLINE Floats::Mask mask_of<float>(uint64_t bits) {
+  return bits;
+}
 POSTOPS_INLINE uint64_t bits_of(Doubles::Mask mask) { return _mm512_movepi64_mask(__m512i(mask)); }
 
 // The zero-masking forms, because GCC 12 warns of the undefined vector inside the plain ones.
 constexpr __mmask16 kAllLanes = 0xffff;
+POSTOPS_INLINE Floats at_least(Floats v, Floats bound) {
+  return Floats::of(_mm512_maskz_max_ps(kAllLanes, bound.native, v.native));
+}
+POSTOPS_INLINE Floats at_most(Floats v, Floats bound) {
+  return Floats::of(_mm512_maskz_min_ps(kAllLanes, bound.native, v.native));
+}
 POSTOPS_INLINE Words read_halfwords(const void* address) {
   return Words(_mm512_maskz_cvtepu16_epi32(kAllLanes, read<__m256i>(address)));
 }
@@ -116,6 +171,12 @@ POSTOPS_INLINE Floats fma(Floats x, Floats y, Floats z) {
 }
 POSTOPS_INLINE Doubles fma(Doubles x, Doubles y, Doubles z) {
   return Doubles::of(_mm256_fmadd_pd(x.native, y.native, z.native));
+}
+POSTOPS_INLINE Floats at_least(Floats v, Floats bound) {
+  return Floats::of(_mm256_max_ps(bound.native, v.native));
+}
+POSTOPS_INLINE Floats at_most(Floats v, Floats bound) {
+  return Floats::of(_mm256_min_ps(bound.native, v.native));
 }
 POSTOPS_INLINE uint64_t bits_of(Floats::Mask mask) { return _mm256_movemask_ps(__m256(mask)); }
 POSTOPS_INLINE uint64_t bits_of(Doubles::Mask mask) { return _mm256_movemask_pd(__m256d(mask)); }
@@ -161,8 +222,8 @@ POSTOPS_INLINE Floats read_bfloat16(const void* address) {
 // Rounds to nearest, ties to even. Rounding could carry a NaN's payload into its exponent.
 POSTOPS_INLINE void write_bfloat16(void* address, Floats x) {
   const Words bits = Words(x.native);
-  const Words rounded = (bits + 0x7fff + (bits >> 16 & 1)) >> 16;
-  write_halfwords(address, x != x ? Words{} + 0x7fc0 : rounded);
+  const Floats rounded = Floats::of(Floats::Native(bits + 0x7fff + (bits >> 16 & 1)));
+  write_halfwords(address, Words(select(x != x, Floats(NAN), rounded).native) >> 16);
 }
 
 }  // namespace

@@ -8,7 +8,7 @@
 namespace postops::cuda {
 
 template <class T>
-struct OneValue {
+struct OneValue : Comparisons<T> {
   using Scalar = T;
   using Native = T;
   using Wrapping = std::conditional_t<std::is_floating_point_v<T>, T,

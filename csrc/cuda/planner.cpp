@@ -150,15 +150,7 @@ Tables tabulate_short_patterns(Pass& pass, const Target& target) {
     if (length > std::min(kMaxTableLength, pass.numel / 8)) continue;
     tables.push_back(at::empty({length * element_bytes(view.dtype)},
                                at::device(target.device).dtype(at::kByte)));
-    const View table{tables.back().mutable_data_ptr(), view.dtype, true, false, {1, {length}, {1}}};
-    Pass copy;
-    copy.numel = length;
-    copy.view_count = 2;
-    copy.views[kSource] = view;
-    copy.views[copy.program.result = 1] = table;
-    launch_forward(copy, target);
-    view = table;
-    view.written = false;
+    launch_forward(tabulate(view, length, tables.back().mutable_data_ptr(), view.dtype), target);
   }
   return tables;
 }

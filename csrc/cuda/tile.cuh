@@ -32,7 +32,9 @@ class Tile {
     store_as<T>(arguments_.views[view], values);
   }
 
-  POSTOPS_INLINE void load_operand(int index, V (&values)[kCount]) const {
+  using Operand = V[kCount];
+
+  POSTOPS_INLINE void load_operand(int index, Operand& values) const {
     const DeviceView<Index>& view = arguments_.views[index];
     with_storage(view.dtype, [&](auto stored) { load_as<decltype(stored)>(view, values); });
   }
@@ -52,6 +54,8 @@ class Tile {
   static POSTOPS_INLINE bool get_bit(Bits bits, int i) {
     return bits & (1u << (i / N * 8 + i % N));
   }
+
+  POSTOPS_INLINE Bits start_mask(int) const { return 0; }
 
   // The whole warp must arrive here.
   POSTOPS_INLINE void store_mask(int plane, Bits bits) const {

@@ -60,7 +60,8 @@ struct Bounded : Piecewise {
 };
 
 struct Clamp : Bounded {
-  POSTOPS_FORMULA(value) { return minimum(maximum(x.v, x.a), x.b); }
+  // The planner turns a NaN bound into ClampMin, which passes it on.
+  POSTOPS_FORMULA(value) { return at_most(at_least(x.v, x.a), x.b); }
   POSTOPS_FORMULA(bit0) { return (x.v > x.a) & (x.v < x.b); }
 };
 

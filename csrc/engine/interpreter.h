@@ -3,9 +3,10 @@
 // A Tile says where the values come from:
 //   V, kCount                        the tile is V[kCount]
 //   load, store                      a view that has the input's dtype
-//   load_operand, store_operand_grad a view of any dtype that the engine takes, or a sum
+//   Operand, load_operand            a view of any dtype that the engine takes, read by index
+//   store_operand_grad               such a view, or a sum
 //   Bits, set_bit, get_bit           one mask bit for each value of the tile
-//   load_mask, store_mask            those bits in a plane
+//   start_mask, store_mask, load_mask  those bits in a plane
 #pragma once
 
 #include "engine/pass.h"
@@ -24,7 +25,7 @@ POSTOPS_INLINE At<V> parameters_of(const Instruction& step) {
 template <bool kTensorOperand, bool kRecords, class Tile, class V, int kCount>
 POSTOPS_INLINE void evaluate(const Instruction& step, Tile& tile, V (&v)[kCount]) {
   constexpr bool kInteger = std::is_integral_v<typename V::Scalar>;
-  [[maybe_unused]] V operand[kCount];
+  [[maybe_unused]] typename Tile::Operand operand;
   if constexpr (kTensorOperand) tile.load_operand(step.operand, operand);
   At<V> x = parameters_of<V>(step);
   const auto at = [&](int i) -> const At<V>& {
@@ -38,7 +39,8 @@ POSTOPS_INLINE void evaluate(const Instruction& step, Tile& tile, V (&v)[kCount]
     if constexpr ((F::kBinary || !kTensorOperand) && (F::kIntegers || !kInteger)) {
       if constexpr (kRecords && F::kMaskBits > 0) {
         if (step.mask != kNone) {
-          typename Tile::Bits bit0{}, bit1{};
+          auto bit0 = tile.start_mask(step.mask);
+          [[maybe_unused]] auto bit1 = tile.start_mask(step.mask + F::kMaskBits - 1);
           POSTOPS_UNROLL
           for (int i = 0; i < kCount; ++i) {
             Tile::set_bit(bit0, i, F::bit0(at(i)));
@@ -95,7 +97,10 @@ POSTOPS_INLINE void differentiate(const Instruction& step, Tile& tile,
   At<V> x = parameters_of<V>(step);
   if constexpr (kTensorOperand) {
     if (step.grad_reads_operand) {
-      tile.load_operand(step.operand, operand);
+      typename Tile::Operand loaded;
+      tile.load_operand(step.operand, loaded);
+      POSTOPS_UNROLL
+      for (int i = 0; i < kCount; ++i) operand[i] = loaded[i];
     } else {
       POSTOPS_UNROLL
       for (int i = 0; i < kCount; ++i) operand[i] = x.a;
@@ -106,17 +111,15 @@ POSTOPS_INLINE void differentiate(const Instruction& step, Tile& tile,
     using F = decltype(formula);
     if constexpr ((F::kBinary || !kTensorOperand) &&
                   (kValues || F::kBinary || !(F::kGradReads & kValue))) {
-      typename Tile::Bits bit0{}, bit1{};
-      if (F::kMaskBits > 0 && step.mask != kNone) {
-        bit0 = tile.load_mask(step.mask);
-        if constexpr (F::kMaskBits == 2) bit1 = tile.load_mask(step.mask + 1);
-      }
+      [[maybe_unused]] typename Tile::Bits bit0, bit1;
+      if constexpr (F::kMaskBits > 0) bit0 = tile.load_mask(step.mask);
+      if constexpr (F::kMaskBits > 1) bit1 = tile.load_mask(step.mask + 1);
       const auto at = [&](int i) -> const At<V>& {
         x.g = g[i];
         if constexpr (kValues) x.v = v[i];
         if constexpr (kTensorOperand) x.o = operand[i];
-        x.bit0 = Tile::get_bit(bit0, i);
-        x.bit1 = Tile::get_bit(bit1, i);
+        if constexpr (F::kMaskBits > 0) x.bit0 = Tile::get_bit(bit0, i);
+        if constexpr (F::kMaskBits > 1) x.bit1 = Tile::get_bit(bit1, i);
         return x;
       };
       if constexpr (F::kFromOutput) {

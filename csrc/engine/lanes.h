@@ -15,14 +15,25 @@
 
 namespace postops {
 
-// Spec names three types: Scalar, Native (Scalar itself, or a vector of it) and Wrapping (Native
-// for floats, an unsigned twin for integers, where overflow is defined).
+// Comparisons by the language's own operators, which work on scalars and on GCC's vectors alike.
+template <class Native>
+struct Comparisons {
+  using Mask = decltype(Native{} < Native{});
+  static POSTOPS_INLINE Mask less(Native x, Native y) { return x < y; }
+  static POSTOPS_INLINE Mask less_equal(Native x, Native y) { return x <= y; }
+  static POSTOPS_INLINE Mask unequal(Native x, Native y) { return x != y; }
+  static POSTOPS_INLINE Native select(Mask mask, Native x, Native y) { return mask ? x : y; }
+};
+
+// Spec has the members of Comparisons, and names three types: Scalar, Native (Scalar itself, or a
+// vector of it) and Wrapping (Native for floats, an unsigned twin for integers, where overflow is
+// defined).
 template <class Spec>
 struct Lanes {
   using Scalar = typename Spec::Scalar;
   using Native = typename Spec::Native;
   using Wrapping = typename Spec::Wrapping;
-  using Mask = decltype(Native{} < Native{});
+  using Mask = typename Spec::Mask;
 
   Native native;
 
@@ -49,14 +60,18 @@ struct Lanes {
   friend POSTOPS_INLINE Lanes operator/(Lanes x, Lanes y) { return of(x.native / y.native); }
   friend POSTOPS_INLINE Lanes operator-(Lanes x) { return of(Native(-Wrapping(x.native))); }
 
-  friend POSTOPS_INLINE Mask operator<(Lanes x, Lanes y) { return x.native < y.native; }
-  friend POSTOPS_INLINE Mask operator>(Lanes x, Lanes y) { return x.native > y.native; }
-  friend POSTOPS_INLINE Mask operator<=(Lanes x, Lanes y) { return x.native <= y.native; }
-  friend POSTOPS_INLINE Mask operator>=(Lanes x, Lanes y) { return x.native >= y.native; }
-  friend POSTOPS_INLINE Mask operator!=(Lanes x, Lanes y) { return x.native != y.native; }
+  friend POSTOPS_INLINE Mask operator<(Lanes x, Lanes y) { return Spec::less(x.native, y.native); }
+  friend POSTOPS_INLINE Mask operator>(Lanes x, Lanes y) { return y < x; }
+  friend POSTOPS_INLINE Mask operator<=(Lanes x, Lanes y) {
+    return Spec::less_equal(x.native, y.native);
+  }
+  friend POSTOPS_INLINE Mask operator>=(Lanes x, Lanes y) { return y <= x; }
+  friend POSTOPS_INLINE Mask operator!=(Lanes x, Lanes y) {
+    return Spec::unequal(x.native, y.native);
+  }
 
   friend POSTOPS_INLINE Lanes select(Mask mask, Lanes x, Lanes y) {
-    return of(mask ? x.native : y.native);
+    return of(Spec::select(mask, x.native, y.native));
   }
 };
 

@@ -82,6 +82,7 @@ struct Pass {
   Program program;
   int64_t numel = 0;
   uint8_t* masks = nullptr;
+  int mask_planes = 0;
   int64_t plane_bytes = 0;
   int view_count = 0;
   View views[kMaxViews];
@@ -110,6 +111,20 @@ static inline int64_t extent_of(const Layout& layout) {
 
 static inline bool is_dense(const Layout& layout, int64_t numel) {
   return layout.rank == 1 && layout.stride[0] == 1 && layout.size[0] == numel;
+}
+
+// A pass that writes the first `length` elements of a view side by side into `table`. That stands
+// in for the view afterwards, if `length` is a whole number of its periods.
+static inline Pass tabulate(View& view, int64_t length, void* table, DType dtype) {
+  Pass pass;
+  pass.numel = length;
+  pass.view_count = 2;
+  pass.views[kSource] = view;
+  view = {table, dtype, false, false, {1, {length}, {1}}};
+  pass.program.result = 1;
+  pass.views[1] = view;
+  pass.views[1].written = true;
+  return pass;
 }
 
 // Whether a backward program reads values, or gets by on masks and operands.

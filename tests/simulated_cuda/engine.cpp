@@ -27,16 +27,6 @@ Target target_for(const Pass& pass) {
   return target;
 }
 
-size_t mask_bytes(const Pass& pass) {
-  int planes = 0;
-  for (int k = 0; k < pass.program.count; ++k) {
-    const Instruction& step = pass.program.steps[k];
-    if (step.mask == kNone) continue;
-    visit(step.code, [&](auto formula) { planes = step.mask + formula.kMaskBits; });
-  }
-  return planes * pass.plane_bytes;
-}
-
 // Also checks that as many bytes were written as there are to write.
 template <class Launch>
 void watched(const Pass& pass, bool writes_masks, Launch launch) {
@@ -50,8 +40,9 @@ void watched(const Pass& pass, bool writes_masks, Launch launch) {
         {static_cast<char*>(view.data), extent_of(view.layout) * bytes, view.written});
     due.push_back(view.written * pass.numel * bytes);
   }
-  regions.push_back({reinterpret_cast<char*>(pass.masks), mask_bytes(pass), writes_masks});
-  due.push_back(writes_masks * mask_bytes(pass));
+  const size_t mask_bytes = pass.mask_planes * pass.plane_bytes;
+  regions.push_back({reinterpret_cast<char*>(pass.masks), mask_bytes, writes_masks});
+  due.push_back(writes_masks * mask_bytes);
 
   const c10::DebugInfoGuard guard(c10::DebugInfoKind::PROFILER_STATE,
                                   std::make_shared<AllocationWatcher>());
