@@ -207,3 +207,19 @@ def test_repeating_operands(shape, dtype, device):
     factor = scale.view(-1, *[1] * (len(shape) - 2))
     assert torch.equal(y, x * factor)
     assert torch.equal(torch.autograd.grad(y, x, incoming)[0], incoming * factor)
+
+
+@pytest.mark.kernel
+@pytest.mark.slow
+@pytest.mark.parametrize("offset", [0, 1])
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.int64], ids=str)
+def test_results_too_large_for_the_cache(dtype, offset, backend, device):
+    """From 32 MiB on, the CPU writes past its caches where it is aligned, and CUDA uses tables."""
+    if backend == "simulated":
+        pytest.skip("too slow on the simulated grid")
+    rows = (32 << 20) // dtype.itemsize // 3 + 5
+    x = torch.randint(-9, 10, (rows, 3), dtype=torch.int8).to(device, dtype)
+    bias = torch.tensor([1, -2, 3], device=device, dtype=dtype)
+    out = x.new_zeros(x.numel() + offset)[offset:].view_as(x)
+    tp.fused_postops(x, [steps.add(bias), steps.relu()], out=out)
+    assert torch.equal(out, (x + bias).relu())

@@ -55,7 +55,7 @@ void run_blocks(BlockFunction function, const Pass& pass, int64_t begin, int64_t
   Stage<T> stages[kMaxViews];
   for (int i = 0; i < pass.view_count; ++i) {
     const View& view = pass.views[i];
-    stages[i].start(view, pass.numel, smaller(end - begin, kBlockSize<T>),
+    stages[i].start(pass, view, smaller(end - begin, kBlockSize<T>),
                     view.summed ? sums[i] : nullptr);
   }
   Block block;

@@ -12,19 +12,25 @@ namespace {
 template <class T>
 constexpr int64_t kBlockSize = kBlockBytes / sizeof(T);
 
+// A result this large is gone from the cache before anyone reads it.
+constexpr int64_t kUncachedBytes = 32 << 20;
+
 // T is the computed type.
 template <class T>
 class Stage {
  public:
   // No buffered block will be longer than `longest_block`. `sums` is for a summed view.
-  void start(const View& view, int64_t numel, int64_t longest_block, double* sums) {
+  void start(const Pass& pass, const View& view, int64_t longest_block, double* sums) {
     view_ = &view;
     layout_ = view.layout.rank > 0 ? &view.layout : &kSingleValue;
     sums_ = sums;
+    // In place, reading has fetched the lines already.
+    past_cache_ = view.written && view.data != pass.views[kSource].data &&
+                  pass.numel * element_bytes(view.dtype) >= kUncachedBytes;
     const int64_t period = period_of(view.layout);
     // Short runs are slow to walk. A short pattern is laid out once instead, over and over, and
     // each block finds its phase there.
-    const bool repeats = view.summed || (!view.written && (period < numel || period == 1));
+    const bool repeats = view.summed || (!view.written && (period < pass.numel || period == 1));
     period_ = repeats && period <= kBlockSize<T> ? period : 0;
     if (period_ == 0) return;
     // Where the period divides a tile, every tile is alike.
@@ -58,7 +64,9 @@ class Stage {
     if (!view_->summed) {
       if (period_ != 0) return computed_stream(table_ + phase_, /*advances=*/!tiles_alike_);
       if (left_in_run_ >= count && count >= kTileSize<T> && layout_->stride[0] == 1) {
-        return stream_at(view_->data, at_.offset);
+        Stream stream = stream_at(view_->data, at_.offset);
+        stream.past_cache = past_cache_ && reinterpret_cast<uintptr_t>(stream.data) % 64 == 0;
+        return stream;
       }
       if (!view_->written) return read_into_buffer(count);
     }
@@ -71,6 +79,7 @@ class Stage {
   }
 
   void finish() {
+    if (past_cache_) finish_writes_past_cache();
     if constexpr (std::is_floating_point_v<T>) {
       if (!view_->summed || period_ == 0) return;
       // Fold the table in halves, down to one period.
@@ -132,7 +141,7 @@ class Stage {
   const View* view_;
   const Layout* layout_;
   double* sums_;
-  bool buffered_;
+  bool buffered_, past_cache_;
   // Without a table.
   Cursor at_;
   int64_t left_in_run_;

@@ -21,6 +21,7 @@ struct Stream {
   char* data;
   int32_t step;  // bytes for each element; 0 where all tiles have the same values
   DType dtype;
+  bool past_cache = false;
 };
 
 struct Block {
@@ -47,6 +48,22 @@ POSTOPS_INLINE void read_vectors(const char* data, [[maybe_unused]] DType dtype,
   unrolled<kCount>([&](int i) { function(i, read_vector<T>(data + i * kVectorBytes)); });
 }
 
+template <class T, int kCount>
+POSTOPS_INLINE void write_vectors(char* data, [[maybe_unused]] DType dtype,
+                                  const Vec<T> (&values)[kCount]) {
+  if constexpr (std::is_same_v<T, float>) {
+    if (dtype == DType::bf16) {
+      return unrolled<kCount>(
+          [&](int i) { write_bfloat16(data + i * kVectorBytes / 2, values[i]); });
+    }
+    if (dtype == DType::f16) {
+      return unrolled<kCount>(
+          [&](int i) { write_float16(data + i * kVectorBytes / 2, values[i]); });
+    }
+  }
+  unrolled<kCount>([&](int i) { write(data + i * kVectorBytes, values[i].native); });
+}
+
 // T is the computed type.
 template <class T, int kVectors>
 class Tile {
@@ -64,19 +81,14 @@ class Tile {
   }
 
   POSTOPS_INLINE void store(int view, const V (&values)[kCount]) const {
+    const Stream& stream = block_.streams[view];
+    char* spare = reinterpret_cast<char*>(spare_);
+    write_vectors(stream.past_cache ? spare : data_of(view), stream.dtype, values);
+    if (!stream.past_cache) return;
     char* data = data_of(view);
-    if constexpr (std::is_same_v<T, float>) {
-      const DType dtype = block_.streams[view].dtype;
-      if (dtype == DType::bf16) {
-        return unrolled<kCount>(
-            [&](int i) { write_bfloat16(data + i * kVectorBytes / 2, values[i]); });
-      }
-      if (dtype == DType::f16) {
-        return unrolled<kCount>(
-            [&](int i) { write_float16(data + i * kVectorBytes / 2, values[i]); });
-      }
-    }
-    unrolled<kCount>([&](int i) { write(data + i * kVectorBytes, values[i].native); });
+    const int bytes = kCount * kLanes<T> * stream.step;
+    for (int i = 0; i < bytes; i += kVectorBytes)
+      write_past_cache(data + i, read<Words>(spare + i));
   }
 
   // Stays in memory, which leaves the registers to the running value.

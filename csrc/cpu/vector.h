@@ -4,7 +4,14 @@
 // function's AVX-512 copy for every caller.
 #pragma once
 
+// GCC 12 warns of the deliberately undefined vectors inside its own intrinsics.
+#pragma GCC diagnostic push
+#pragma GCC diagnostic ignored "-Wmaybe-uninitialized"
 #include <ATen/cpu/vec/vec.h>
+#ifdef __x86_64__
+#include <immintrin.h>
+#endif
+#pragma GCC diagnostic pop
 
 #include <cmath>
 #include <cstring>
@@ -143,25 +150,23 @@ POSTOPS_INLINE Floats::Mask mask_of<float>(uint64_t bits) {
 }
 POSTOPS_INLINE uint64_t bits_of(Doubles::Mask mask) { return _mm512_movepi64_mask(__m512i(mask)); }
 
-// The zero-masking forms, because GCC 12 warns of the undefined vector inside the plain ones.
-constexpr __mmask16 kAllLanes = 0xffff;
 POSTOPS_INLINE Floats at_least(Floats v, Floats bound) {
-  return Floats::of(_mm512_maskz_max_ps(kAllLanes, bound.native, v.native));
+  return Floats::of(_mm512_max_ps(bound.native, v.native));
 }
 POSTOPS_INLINE Floats at_most(Floats v, Floats bound) {
-  return Floats::of(_mm512_maskz_min_ps(kAllLanes, bound.native, v.native));
+  return Floats::of(_mm512_min_ps(bound.native, v.native));
 }
 POSTOPS_INLINE Words read_halfwords(const void* address) {
-  return Words(_mm512_maskz_cvtepu16_epi32(kAllLanes, read<__m256i>(address)));
+  return Words(_mm512_cvtepu16_epi32(read<__m256i>(address)));
 }
 POSTOPS_INLINE void write_halfwords(void* address, Words words) {
-  write(address, _mm512_maskz_cvtepi32_epi16(kAllLanes, __m512i(words)));
+  write(address, _mm512_cvtepi32_epi16(__m512i(words)));
 }
 POSTOPS_INLINE Floats read_float16(const void* address) {
-  return Floats::of(_mm512_maskz_cvtph_ps(kAllLanes, read<__m256i>(address)));
+  return Floats::of(_mm512_cvtph_ps(read<__m256i>(address)));
 }
 POSTOPS_INLINE void write_float16(void* address, Floats x) {
-  write(address, _mm512_maskz_cvtps_ph(kAllLanes, x.native, _MM_FROUND_TO_NEAREST_INT));
+  write(address, _mm512_cvtps_ph(x.native, _MM_FROUND_TO_NEAREST_INT));
 }
 
 #elif defined(CPU_CAPABILITY_AVX2)
@@ -213,6 +218,25 @@ POSTOPS_INLINE void write_halfwords(void* address, Words words) {
   for (int i = 0; i < kLanes<float>; ++i) static_cast<c10::Half*>(address)[i] = x.native[i];
 }
 
+#endif
+
+// Writes aligned vectors straight to memory, without first fetching the lines that they replace.
+#ifdef __x86_64__
+
+POSTOPS_INLINE void write_past_cache(void* address, Words words) {
+#if defined(CPU_CAPABILITY_AVX512)
+  _mm512_stream_si512(static_cast<__m512i*>(address), __m512i(words));
+#elif defined(CPU_CAPABILITY_AVX2)
+  _mm256_stream_si256(static_cast<__m256i*>(address), __m256i(words));
+#else
+  _mm_stream_si128(static_cast<__m128i*>(address), __m128i(words));
+#endif
+}
+POSTOPS_INLINE void finish_writes_past_cache() { _mm_sfence(); }
+#else
+
+POSTOPS_INLINE void write_past_cache(void* address, Words words) { write(address, words); }
+POSTOPS_INLINE void finish_writes_past_cache() {}
 #endif
 
 POSTOPS_INLINE Floats read_bfloat16(const void* address) {
