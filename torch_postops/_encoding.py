@@ -14,9 +14,7 @@ from typing import Any, TypeGuard
 from torch import SymFloat, SymInt, Tensor
 from torch.fx import Proxy
 
-from torch_postops.steps import _CODES, Step, _arguments, _Spec
-
-MAX_ENTRIES = 32
+from torch_postops.steps import _CODES, INPUT, Step, _arguments, _Spec
 
 # The bits of a step's `flags`.
 _HAS_TENSOR = 1
@@ -66,6 +64,8 @@ def describe(value: object) -> str:
     """A refused value, for a message."""
     if value is None:
         return "None"
+    if value is INPUT:
+        return "steps.INPUT, which only nn.FusedPostOps fills, and only as an operand"
     if isinstance(value, Tensor):
         return f"a tensor of shape {list(value.shape)}"
     return f"{type(value).__name__} {reprlib.repr(value)}"
@@ -77,15 +77,6 @@ def encode(post_ops: Sequence[Step]) -> tuple[list[int], list[float], list[Tenso
     Each step is five integers, `[code, flags, dim, whole_first, whole_second]`, and two floats,
     `[first, second]`. The whole forms carry the integers that a float would round.
     """
-    if not isinstance(post_ops, Sequence) or isinstance(post_ops, (str, bytes)):
-        raise TypeError(
-            f"fused_postops: post_ops must be a sequence of steps, got {describe(post_ops)}"
-        )
-    if len(post_ops) > MAX_ENTRIES:
-        raise ValueError(
-            f"fused_postops: a chain has at most {MAX_ENTRIES} entries, got {len(post_ops)}"
-        )
-
     codes: list[int] = []
     numbers: list[float] = []
     operands: list[Tensor] = []
@@ -114,12 +105,7 @@ def _encode_number(number: Any, whole_flag: int) -> tuple[int, int, float]:
     return 0, 0, float(whole) if whole > 0 else min(float(whole), _BELOW_INT64)
 
 
-def _checked_spec(position: int, step: object) -> _Spec:
-    if not isinstance(step, Step):
-        raise TypeError(
-            f"fused_postops: step {position} must be a Step, made by calling a function of "
-            f"torch_postops.steps, got {describe(step)}"
-        )
+def _checked_spec(position: int, step: Step) -> _Spec:
     code, first, second, dim, saturate = step._spec
     first, second, dim = unwrap(first), unwrap(second), unwrap(dim)
     for slot, value in enumerate((first, second)):

@@ -4,14 +4,12 @@ Each tries the library's direct entry first, since `torch.ops` costs more than t
 small tensor. Dynamo cannot see into that entry, so it always takes the general path.
 """
 
-from collections.abc import Sequence
-
 from torch import Tensor
 from torch.compiler import is_dynamo_compiling
 
-from torch_postops import _dispatch
+from torch_postops import _dispatch, _entries
+from torch_postops._entries import PostOps
 from torch_postops._extension import _C
-from torch_postops.steps import Step
 
 
 def relu(input: Tensor, inplace: bool = False, *, out: Tensor | None = None) -> Tensor:
@@ -41,7 +39,7 @@ def leaky_relu(
 
 
 def fused_postops(
-    input: Tensor, post_ops: Sequence[Step], inplace: bool = False, *, out: Tensor | None = None
+    input: Tensor, post_ops: PostOps, inplace: bool = False, *, out: Tensor | None = None
 ) -> Tensor:
     """Runs a chain of elementwise steps over `input`, in one pass forward and one backward.
 
@@ -49,7 +47,8 @@ def fused_postops(
 
     Args:
         input: A floating or integer tensor, with any shape and strides.
-        post_ops: Up to 32 steps from `torch_postops.steps`. An empty chain copies.
+        post_ops: Up to 32 steps from `torch_postops.steps` or post-ops from `torch_postops.arm`,
+            or an `arm.PostOpList`. An empty chain copies.
         inplace: Write the result to `input`. Gradients still flow.
         out: Write the result here. It must match the input's shape, dtype and device, and may
             overlap the input or any operand. No tensor of the call may need a gradient.
@@ -64,4 +63,5 @@ def fused_postops(
         result = _C.fused_postops(input, post_ops, inplace, out)
         if result is not NotImplemented:
             return result
-    return _dispatch.fused_postops(input, post_ops, inplace, out)
+    entries = _entries.checked("fused_postops", post_ops)
+    return _entries.run("fused_postops", input, entries, inplace, out)

@@ -18,6 +18,7 @@ from torch import Tensor
 from torch_postops._extension import _C
 
 __all__ = [
+    "INPUT",
     "Step",
     "abs",
     "add",
@@ -51,9 +52,27 @@ __all__ = [
 _CODES = _C.step_codes()
 _NAMES = {code: name for name, code in _CODES.items()}
 
+
+@final
+class _Input:
+    __slots__ = ()
+
+    def __repr__(self) -> str:
+        return "INPUT"
+
+    def __reduce__(self) -> str:
+        # Pickled and copied by name, so that it stays the only one.
+        return "INPUT"
+
+
+INPUT = _Input()
+"""An operand that `nn.FusedPostOps` takes from the further arguments of `forward`, in order."""
+
+_Operand = Tensor | float | _Input
+
 # (code, first, second, dim, saturate), as the library reads it. `first` is the operand or the first
 # parameter, and `second` is `alpha` or the second parameter. Unused ones are 0.
-_Spec = tuple[int, Tensor | float, float, int | None, bool]
+_Spec = tuple[int, _Operand, float, int | None, bool]
 
 
 @final
@@ -194,40 +213,40 @@ def swish(beta: float = 1.0) -> Step:
 
 
 def add(
-    other: Tensor | float, *, alpha: float = 1, dim: int | None = None, saturate: bool = False
+    other: _Operand, *, alpha: float = 1, dim: int | None = None, saturate: bool = False
 ) -> Step:
     """`v + alpha * other`."""
     return Step((_CODES["add"], other, alpha, dim, saturate))
 
 
 def sub(
-    other: Tensor | float, *, dim: int | None = None, reverse: bool = False, saturate: bool = False
+    other: _Operand, *, dim: int | None = None, reverse: bool = False, saturate: bool = False
 ) -> Step:
     """`v - other`."""
     return Step((_CODES["sub_reverse" if reverse else "sub"], other, 0, dim, saturate))
 
 
-def mul(other: Tensor | float, *, dim: int | None = None, saturate: bool = False) -> Step:
+def mul(other: _Operand, *, dim: int | None = None, saturate: bool = False) -> Step:
     """`v * other`."""
     return Step((_CODES["mul"], other, 0, dim, saturate))
 
 
-def div(other: Tensor | float, *, dim: int | None = None, reverse: bool = False) -> Step:
+def div(other: _Operand, *, dim: int | None = None, reverse: bool = False) -> Step:
     """`v / other`."""
     return Step((_CODES["div_reverse" if reverse else "div"], other, 0, dim, False))
 
 
-def minimum(other: Tensor | float, *, dim: int | None = None) -> Step:
+def minimum(other: _Operand, *, dim: int | None = None) -> Step:
     """The smaller of `v` and `other`, or NaN if either is."""
     return Step((_CODES["minimum"], other, 0, dim, False))
 
 
-def maximum(other: Tensor | float, *, dim: int | None = None) -> Step:
+def maximum(other: _Operand, *, dim: int | None = None) -> Step:
     """The larger of `v` and `other`, or NaN if either is."""
     return Step((_CODES["maximum"], other, 0, dim, False))
 
 
-def prelu(weight: Tensor | float, *, dim: int | None = 1, reverse: bool = False) -> Step:
+def prelu(weight: _Operand, *, dim: int | None = 1, reverse: bool = False) -> Step:
     """`v if v > 0 else weight * v`. Pass `dim=None` for a weight of rank 2 or more."""
     return Step((_CODES["prelu_reverse" if reverse else "prelu"], weight, 0, dim, False))
 
