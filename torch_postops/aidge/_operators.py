@@ -1,0 +1,236 @@
+"""The operators: attributes, one input, one output, and a backend that computes it."""
+
+import copy
+from abc import ABC, abstractmethod
+from typing import ClassVar, TypeVar
+
+import torch
+from torch import Tensor
+
+from torch_postops._encoding import describe, is_tensor
+from torch_postops._functional import leaky_relu, relu
+from torch_postops.aidge._attributes import Attributes, LeakyReLUAttr, LeakyReLUAttributes
+from torch_postops.aidge._registry import BuiltIn, OperatorImpl, Registry
+
+_Self = TypeVar("_Self", bound="Operator")
+
+
+class Operator(ABC):
+    """What `LeakyReLUOp` and `ReLUOp` share."""
+
+    Type: ClassVar[str]
+    _registry: ClassVar[Registry]
+
+    def __init__(self, attr: Attributes) -> None:
+        self.attr = attr
+        self._input: Tensor | None = None
+        self._output: Tensor | None = None
+        self._backend = ""
+        self._impl: OperatorImpl | None = None
+        # The output's. None leaves it as the implementation made it.
+        self._device: torch.device | None = None
+        self._dtype: torch.dtype | None = None
+
+    @abstractmethod
+    def _compute(self, input: Tensor) -> Tensor: ...
+
+    def type(self) -> str:
+        return self.Type
+
+    @staticmethod
+    def get_inputs_name() -> list[str]:
+        return ["data_input"]
+
+    @staticmethod
+    def get_outputs_name() -> list[str]:
+        return ["data_output"]
+
+    def nb_inputs(self) -> int:
+        return 1
+
+    def nb_data(self) -> int:
+        return 1
+
+    def nb_param(self) -> int:
+        return 0
+
+    def nb_outputs(self) -> int:
+        return 1
+
+    def get_attr(self, key: LeakyReLUAttr | str) -> float:
+        return self.attr.get_attr(key)
+
+    def set_attr(self, key: LeakyReLUAttr | str, value: float) -> None:
+        self.attr.set_attr(key, value)
+
+    def associate_input(self, i: int, t: Tensor) -> None:
+        """Keeps `t` itself, and reads it at each `forward`."""
+        self._check_index("input", i)
+        self._input = self._checked_tensor("input", t)
+
+    set_input = associate_input
+
+    def get_input(self, i: int) -> Tensor | None:
+        self._check_index("input", i)
+        return self._input
+
+    def set_output(self, i: int, t: Tensor) -> None:
+        self._check_index("output", i)
+        self._output = self._checked_tensor("output", t)
+
+    def get_output(self, i: int) -> Tensor | None:
+        self._check_index("output", i)
+        return self._output
+
+    def set_datatype(self, dtype: torch.dtype) -> None:
+        """Sets the output's dtype, which is otherwise the input's."""
+        if not isinstance(dtype, torch.dtype):
+            raise TypeError(f"{self.Type}: dtype must be a torch.dtype, got {describe(dtype)}")
+        self._dtype = dtype
+        self._place_output()
+
+    def backend(self) -> str:
+        return self._backend
+
+    def set_backend(self, name: str, device: int = 0) -> None:
+        """Picks the implementation. "cpu" and "cuda" also put the output on that device."""
+        if not isinstance(name, str):
+            raise TypeError(f"{self.Type}: the backend must be a string, got {describe(name)}")
+        cls = self._registry.find(name)
+        target = self._device_of(name, device)
+        self._impl, self._backend, self._device = cls(self), name, target
+        self._place_output()
+
+    def forward(self) -> None:
+        """Computes the output from the input. Gradients flow from `get_output(0)` by autograd."""
+        self._required_input()
+        if self._impl is None:
+            raise RuntimeError(f"{self.Type}: forward needs a backend; call set_backend first")
+        self._run(self._impl)
+
+    def clone(self: _Self) -> _Self:
+        """Copies the attributes and the output. The copy has a fresh implementation, no input."""
+        twin = object.__new__(type(self))
+        vars(twin).update(vars(self))
+        twin.attr = copy.copy(self.attr)
+        twin._input = None
+        if self._output is not None:
+            twin._output = self._output.detach().clone()
+        if self._impl is not None:
+            twin._impl = self._registry.find(self._backend)(twin)
+        return twin
+
+    def __copy__(self: _Self) -> _Self:
+        return self.clone()
+
+    def __repr__(self) -> str:
+        return f"{type(self).__name__}({self.attr})"
+
+    def _call(self, input: Tensor) -> Tensor:
+        """The output for `input`, with the operator's own tensors left as they were."""
+        self._checked_tensor("input", input)
+        impl = self._impl
+        if impl is None and input.device.type in self._registry.registered:
+            impl = self._registry.registered[input.device.type](self)
+        if impl is None or type(impl) is BuiltIn:
+            # Nothing is stored on the way, so threads can share the operator.
+            return self._placed(self._compute(input))
+        held = self._input, self._output
+        self._input, self._output = input, None
+        try:
+            return self._run(impl)
+        finally:
+            self._input, self._output = held
+
+    def _run(self, impl: OperatorImpl) -> Tensor:
+        impl.forward()
+        if self._output is None:
+            raise RuntimeError(
+                f"{self.Type}: {type(impl).__name__}.forward did not call set_output(0, y)"
+            )
+        self._output = self._placed(self._output)
+        return self._output
+
+    def _placed(self, output: Tensor) -> Tensor:
+        if self._device is None and self._dtype is None:
+            return output
+        return output.to(device=self._device, dtype=self._dtype)
+
+    def _place_output(self) -> None:
+        if self._output is not None:
+            self._output = self._placed(self._output)
+
+    def _device_of(self, backend: str, index: int) -> torch.device | None:
+        if type(index) is not int:
+            raise TypeError(f"{self.Type}: device must be an int, got {describe(index)}")
+        if index < 0 or (backend == "cuda" and index >= torch.cuda.device_count()):
+            raise ValueError(
+                f"{self.Type}: device must be the index of a {backend} device, got {index}"
+            )
+        if backend == "cuda":
+            return torch.device("cuda", index)
+        return torch.device("cpu") if backend == "cpu" else None
+
+    def _required_input(self) -> Tensor:
+        if self._input is None:
+            raise RuntimeError(f"{self.Type}: forward needs an input; call associate_input first")
+        return self._input
+
+    def _check_index(self, role: str, i: int) -> None:
+        if i != 0:
+            raise IndexError(f"{self.Type}: the only {role} has index 0, got {i!r}")
+
+    def _checked_tensor(self, role: str, t: Tensor) -> Tensor:
+        if not is_tensor(t):
+            raise TypeError(f"{self.Type}: the {role} must be a tensor, got {describe(t)}")
+        return t
+
+
+class LeakyReLUOp(Operator):
+    """`x if x > 0 else negative_slope * x`, with the slope rounded to float32."""
+
+    Type = "LeakyReLU"
+    _registry = Registry(Type)
+    attr: LeakyReLUAttributes
+
+    def __init__(self, negative_slope: float) -> None:
+        super().__init__(LeakyReLUAttributes(negative_slope))
+
+    def _compute(self, input: Tensor) -> Tensor:
+        return leaky_relu(input, self.attr.negative_slope)
+
+
+LeakyReLU_Op = LeakyReLUOp
+
+
+class ReLUOp(Operator):
+    """`max(x, 0)`."""
+
+    Type = "ReLU"
+    _registry = Registry(Type)
+
+    def __init__(self) -> None:
+        super().__init__(Attributes())
+
+    def _compute(self, input: Tensor) -> Tensor:
+        return relu(input)
+
+
+def register_LeakyReLUOp(key: str, cls: type[OperatorImpl]) -> None:
+    """Makes `cls` the implementation that `LeakyReLUOp.set_backend(key)` picks from now on."""
+    LeakyReLUOp._registry.register(key, cls)
+
+
+def register_ReLUOp(key: str, cls: type[OperatorImpl]) -> None:
+    """Makes `cls` the implementation that `ReLUOp.set_backend(key)` picks from now on."""
+    ReLUOp._registry.register(key, cls)
+
+
+def get_keys_LeakyReLUOp() -> list[str]:
+    """The names that `LeakyReLUOp.set_backend` takes."""
+    return LeakyReLUOp._registry.list_keys()
+
+
+def get_keys_ReLUOp() -> list[str]:
+    """The names that `ReLUOp.set_backend` takes."""
+    return ReLUOp._registry.list_keys()

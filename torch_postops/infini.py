@@ -1,0 +1,70 @@
+"""InfiniOps' `Relu`: it writes to `out`, with any strides and any overlap, and has no gradient."""
+
+import torch
+from torch import Tensor
+
+from torch_postops import _functional
+from torch_postops._encoding import describe
+
+__all__ = ["Relu", "relu"]
+
+
+class Relu:
+    """Checks and records the shapes, strides, dtype and device of `input` and `out`.
+
+    It computes nothing and keeps neither tensor. Call it on any two that match the record.
+    """
+
+    def __init__(self, input: Tensor, out: Tensor) -> None:
+        self._records = _record("input", input), _record("out", out)
+        if out.device != input.device:
+            raise ValueError(
+                f"Relu: out must be on the input's device, {input.device}, got {out.device}"
+            )
+        # The operator's own checks, on tensors that have no memory to write.
+        _functional.relu(_on_meta(input), out=_on_meta(out))
+
+    def __call__(self, input: Tensor, out: Tensor) -> Tensor:
+        """Writes `max(input, 0)` to `out`, and returns `out`."""
+        _check_match("input", input, self._records[0])
+        _check_match("out", out, self._records[1])
+        return _functional.relu(input, out=out)
+
+
+def relu(input: Tensor, out: Tensor) -> Tensor:
+    """`Relu(input, out)(input, out)`."""
+    # Tensors match their own record, so only the operator's checks remain. It would take None.
+    _check_dense("relu", "out", out)
+    return _functional.relu(input, out=out)
+
+
+def _check_dense(op: str, role: str, tensor: object) -> None:
+    if not isinstance(tensor, Tensor):
+        raise TypeError(f"{op}: {role} must be a tensor, got {describe(tensor)}")
+    if tensor.layout != torch.strided or tensor.is_nested or tensor.is_quantized:
+        raise TypeError(
+            f"{op}: {role} must be a dense tensor, got a sparse, nested or quantized one"
+        )
+
+
+def _record(role: str, tensor: Tensor) -> dict[str, object]:
+    _check_dense("Relu", role, tensor)
+    return {
+        "dtype": tensor.dtype,
+        "device": tensor.device,
+        "shape": tuple(tensor.shape),
+        "strides": tensor.stride(),
+    }
+
+
+def _check_match(role: str, tensor: Tensor, record: dict[str, object]) -> None:
+    for field, found in _record(role, tensor).items():
+        if found != record[field]:
+            error = TypeError if field == "dtype" else ValueError
+            raise error(
+                f"Relu: {role} must have the recorded {field}, {record[field]}, got {found}"
+            )
+
+
+def _on_meta(tensor: Tensor) -> Tensor:
+    return torch.empty_strided(tensor.shape, tensor.stride(), dtype=tensor.dtype, device="meta")

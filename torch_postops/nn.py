@@ -1,0 +1,91 @@
+"""Layers that run on the fused kernels."""
+
+import torch
+from torch import Tensor
+
+from torch_postops import _entries, steps
+from torch_postops._entries import Entry, PostOps
+from torch_postops._functional import fused_postops, leaky_relu, relu
+
+__all__ = ["FusedPostOps", "LeakyReLU", "PReLU", "ReLU"]
+
+
+class ReLU(torch.nn.ReLU):
+    """`torch.nn.ReLU` on `torch_postops.relu`."""
+
+    def forward(self, input: Tensor) -> Tensor:
+        return relu(input, self.inplace)
+
+
+class LeakyReLU(torch.nn.LeakyReLU):
+    """`torch.nn.LeakyReLU` on `torch_postops.leaky_relu`. Trains in place with any slope."""
+
+    def forward(self, input: Tensor) -> Tensor:
+        return leaky_relu(input, self.negative_slope, self.inplace)
+
+
+class PReLU(torch.nn.PReLU):
+    """`torch.nn.PReLU` on `steps.prelu`. The result has the input's dtype."""
+
+    def forward(self, input: Tensor) -> Tensor:
+        return fused_postops(input, [steps.prelu(self.weight)])
+
+
+class FusedPostOps(torch.nn.Module):
+    """A chain as a layer, which owns the chain's tensors.
+
+    An `nn.Parameter` becomes a parameter and any other tensor a buffer, named `operand_<position>`.
+    Each `steps.INPUT` is filled from the further arguments of `forward`, in order.
+
+    Args:
+        post_ops: As in `fused_postops`.
+        inplace: Write the result to the input.
+
+    Example:
+        >>> tail = FusedPostOps([steps.add(bias, dim=1), steps.add(steps.INPUT), steps.relu()])
+        >>> y = tail(x, skip)
+    """
+
+    def __init__(self, post_ops: PostOps, inplace: bool = False) -> None:
+        super().__init__()
+        self.inplace = inplace
+        # The stored chain holds no tensor, since `.to()`, loading and sharding replace them.
+        self._chain = list(_entries.checked("FusedPostOps", post_ops))
+        self._owned: list[tuple[int, str]] = []
+        self._inputs: list[int] = []
+        for position, entry in enumerate(self._chain):
+            operand = _entries.operand_of(entry)
+            if operand is steps.INPUT:
+                self._inputs.append(position)
+            elif isinstance(operand, Tensor):
+                self._adopt(position, operand)
+        _entries.check_arguments("FusedPostOps", self._filled((0,) * len(self._inputs)))
+
+    def forward(self, input: Tensor, *operands: Tensor | float) -> Tensor:
+        if len(operands) != len(self._inputs):
+            raise TypeError(
+                f"FusedPostOps: forward takes one further argument for each steps.INPUT, of which "
+                f"the chain has {len(self._inputs)} (steps {self._inputs}), got {len(operands)}"
+            )
+        return fused_postops(input, self._filled(operands), self.inplace)
+
+    def extra_repr(self) -> str:
+        chain = self._filled((steps.INPUT,) * len(self._inputs))
+        return f"{chain}, inplace=True" if self.inplace else str(chain)
+
+    def _adopt(self, position: int, tensor: Tensor) -> None:
+        name = f"operand_{position}"
+        if isinstance(tensor, torch.nn.Parameter):
+            self.register_parameter(name, tensor)
+        else:
+            self.register_buffer(name, tensor)
+        self._owned.append((position, name))
+        self._chain[position] = _entries.with_operand(self._chain[position], steps.INPUT)
+
+    def _filled(self, operands: tuple[object, ...]) -> list[Entry]:
+        chain = list(self._chain)
+        for position, name in self._owned:
+            chain[position] = _entries.with_operand(chain[position], getattr(self, name))
+        for position, operand in zip(self._inputs, operands, strict=True):
+            chain[position] = _entries.with_operand(chain[position], operand)
+        return chain
