@@ -128,3 +128,12 @@ def rng(seed, request):
 def _fixed_seed():
     # Data is drawn on the CPU and then moved, so the GPU gets the cases that passed without one.
     torch.default_generator.manual_seed(0)
+
+
+@pytest.fixture
+def own_aidge_registries(monkeypatch):
+    """Forgets the backends that a test registers."""
+    from torch_postops import aidge
+
+    for op in (aidge.LeakyReLUOp, aidge.ReLUOp):
+        monkeypatch.setattr(op._registry, "registered", {})

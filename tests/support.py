@@ -103,3 +103,14 @@ def operator_call(function, *args, **kwargs):
         function(*args, **kwargs)
     (call,) = mode.calls
     return call
+
+
+def with_gradients(y, inputs):
+    """`y` and its gradients, for an upstream gradient that is exact and differs along the rows."""
+    upstream = (torch.arange(y.numel()) % 5 - 2).view(y.shape).to(y)
+    return y, *torch.autograd.grad(y, list(inputs), upstream)
+
+
+def freshly_compiled(function, compiler="aot_eager", **options):
+    torch.compiler.reset()
+    return torch.compile(function, backend=compiler, fullgraph=True, **options)

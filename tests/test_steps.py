@@ -31,6 +31,10 @@ SIGNATURES = {
     tp.relu: "(input, inplace=False, *, out=None)",
     tp.leaky_relu: "(input, negative_slope=0.01, inplace=False, *, out=None)",
     tp.fused_postops: "(input, post_ops, inplace=False, *, out=None)",
+    tp.linear: "(input, weight, bias=None, *, post_ops=())",
+    tp.conv2d: (
+        "(input, weight, bias=None, stride=1, padding=0, dilation=1, groups=1, *, post_ops=())"
+    ),
     steps.leaky_relu: "(negative_slope=0.01)",
     steps.elu: "(alpha=1.0)",
     steps.hardtanh: "(min_val=-1.0, max_val=1.0)",
