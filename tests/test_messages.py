@@ -79,7 +79,7 @@ TypeError: fused_postops: step 1 (mul): other must be a tensor or a real number,
 TypeError: fused_postops: step 1 (clamp): parameters must be numbers, got a tensor
 TypeError: fused_postops: step 1 (leaky_relu): negative_slope must be a real number, got None
 TypeError: fused_postops: step 1 (add): dim must be an integer or None, got float 2.0
-TypeError: fused_postops: step 1 must be a Step, made by calling a function of torch_postops.steps, got str 'relu'""",
+TypeError: fused_postops: step 1 must be an Arm post-op or a Step, made by calling a function of torch_postops.steps, got str 'relu'""",
     )
 
 
@@ -130,7 +130,7 @@ TypeError: relu: the input must be float64, float32, float16, bfloat16, int8, in
 ValueError: relu: out must be on the input's device, cpu, got meta
 TypeError: leaky_relu: negative_slope must be a real number, got str '0.1'
 TypeError: leaky_relu: step 0 (leaky_relu): the input must be floating, got torch.int32
-TypeError: fused_postops: post_ops must be a sequence of steps, got None
+TypeError: fused_postops: post_ops must be a sequence of steps or a PostOpList, got None
 ValueError: fused_postops: a chain has at most 32 entries, got 33
 ValueError: fused_postops: step 0 (add): the operand must be on the input's device, cpu, got meta
 ValueError: clamp: at least one of min and max must be given, got neither
