@@ -120,9 +120,7 @@ def test_meta_tensors_validate():
     ],
     ids=["add_wrap", "add_saturate", "prelu_wrap", "prelu_saturate"],
 )
-def test_policy_on_integers(request, device, dtype, position, cls, policy):
-    if cls is PostOpEltwisePRelu and policy is SATURATE and dtype.is_signed:
-        request.applymarker(pytest.mark.xfail(strict=True, reason="the prelu kernel only wraps"))
+def test_policy_on_integers(device, dtype, position, cls, policy):
     low, high = torch.iinfo(dtype).min, torch.iinfo(dtype).max
     values = [n for n in (low, low + 1, low // 2, -3, -1, 0, 1, 3, high) if n >= low]
 

@@ -299,6 +299,7 @@ struct Prelu : Binary {
   static constexpr int kMaskBits = 1;
   static constexpr unsigned kGradReads = kOperand, kOperandGradReads = kValue;
   POSTOPS_FORMULA(value) { return select(x.v > 0, x.v, x.v * x.o); }
+  POSTOPS_EXACT { return v > 0 ? v : v * o; }
   POSTOPS_FORMULA(bit0) { return x.v > 0; }
   POSTOPS_FORMULA(grad) { return select(x.bit0, x.g, x.g * x.o); }
   POSTOPS_FORMULA(operand_grad) { return select(x.v > 0, V(0), x.g * x.v); }
@@ -307,6 +308,7 @@ struct Prelu : Binary {
 struct PreluReverse : Binary {
   static constexpr unsigned kGradReads = kOperand, kOperandGradReads = kValue | kOperand;
   POSTOPS_FORMULA(value) { return select(x.o > 0, x.o, x.o * x.v); }
+  POSTOPS_EXACT { return o > 0 ? o : o * v; }
   POSTOPS_FORMULA(grad) { return select(x.o > 0, V(0), x.g * x.o); }
   POSTOPS_FORMULA(operand_grad) { return select(x.o > 0, x.g, x.g * x.v); }
 };
