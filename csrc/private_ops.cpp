@@ -105,9 +105,11 @@ TORCH_LIBRARY_IMPL(torch_postops, ADInplaceOrView, m) {
 
 // Our own calls to these come from below autograd. _chain's kernel is in autograd.cpp.
 TORCH_LIBRARY_IMPL(torch_postops, Autograd, m) {
-  for (const char* name : {"_chain_out", "_record", "_record_", "_backward"}) {
-    m.impl(name, torch::autograd::autogradNotImplementedFallback());
-  }
+  m.impl("_record", torch::autograd::autogradNotImplementedFallback());
+  m.impl("_backward", torch::autograd::autogradNotImplementedFallback());
+  // That fallback would skip the kernels above.
+  m.impl("_chain_out", torch::CppFunction::makeFallthrough());
+  m.impl("_record_", torch::CppFunction::makeFallthrough());
 }
 
 }  // namespace postops::private_ops

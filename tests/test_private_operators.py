@@ -62,7 +62,7 @@ def test_backward_refuses_wrong_saved_tensors(position, damage, device):
     op, args = real_call("_backward", device)
     saved = args[3]
     saved[position:] = [damage(t) for t in saved[position:]] or [saved[0]]
-    with pytest.raises(ValueError, match="_backward: .* saves?d?"):
+    with pytest.raises(ValueError, match=r"_backward: .* save"):
         op(*args)
 
 
