@@ -194,6 +194,7 @@ struct Call {
   const Chain& chain;
   Encoded encoded;
   Request request;
+  Recording recording{chain, request};
   AutogradContext* ctx = nullptr;  // set by forward
 };
 
@@ -203,13 +204,14 @@ struct FusedPostops : torch::autograd::Function<FusedPostops> {
                                at::TensorList operands, Call* call) {
     call->ctx = ctx;
     ctx->set_materialize_grads(false);
-    const Recording recording(call->chain, call->request);
+    const Recording& recording = call->recording;
     const variable_list written = [&] {
-      const at::AutoDispatchBelowAutograd below;
+      const at::AutoDispatchBelowADInplaceOrView below;
       return private_ops::record(input, call->encoded, operands, call->request);
     }();
     auto next = written.begin();
-    variable_list outputs{call->request.inplace ? input : *next++};
+    variable_list outputs{call->request.inplace ? input : *next};
+    ++next;
     if (call->request.inplace) ctx->mark_dirty({input});
 
     variable_list saved;
@@ -263,6 +265,19 @@ struct FusedPostops : torch::autograd::Function<FusedPostops> {
   }
 };
 
+// Copies what is to be saved and cannot be: an inference tensor, or what the call overwrites.
+at::Tensor apply(Call& call, at::Tensor input, at::TensorList operands) {
+  const Recording& recording = call.recording;
+  if (input.is_inference() && !recording.checkpoints.empty() && recording.checkpoints[0] == 0)
+    input = input.clone();
+  c10::SmallVector<at::Tensor, kMaxPassOperands> kept(operands);
+  for (const int i : recording.operands) {
+    if (kept[i].is_inference() || (call.request.inplace && shares_memory(kept[i], input)))
+      kept[i] = kept[i].clone();
+  }
+  return FusedPostops::apply(input, at::TensorList(kept), &call)[0];
+}
+
 at::Tensor chain_with_autograd(const at::Tensor& input, at::IntArrayRef codes,
                                at::ArrayRef<double> numbers, at::TensorList operands) {
   if (!needs_grad(input, operands)) {
@@ -272,7 +287,7 @@ at::Tensor chain_with_autograd(const at::Tensor& input, at::IntArrayRef codes,
   const Chain chain = decode_one_pass({codes, numbers}, operands.size());
   Call call{
       chain, {codes, numbers}, Request::of(wanted_of(input, operands), input, operands, false)};
-  return FusedPostops::apply(input, operands, &call)[0];
+  return apply(call, input, operands);
 }
 
 }  // namespace
@@ -289,20 +304,12 @@ void check_recorded_write(const at::Tensor& input) {
 bool try_record_inplace(const Chain& chain, const at::Tensor& input, Encoded encoded,
                         at::TensorList operands) {
   Call call{chain, encoded, Request::of(wanted_of(input, operands), input, operands, true)};
-  const Recording recording(chain, call.request);
+  const Recording& recording = call.recording;
   if (input.is_view() && std::any_of(recording.checkpoints.begin(), recording.checkpoints.end(),
                                      [&](int position) { return recording.is_hidden(position); })) {
     return false;
   }
-  // The write would change or outdate an alias. Saving an inference tensor raises, after the write.
-  variable_list kept = operands.vec();
-  for (const int i : recording.operands) {
-    if (kept[i].is_alias_of(input) || kept[i].is_inference() ||
-        (input.numel() > 0 && byte_ranges_meet(kept[i], input))) {
-      kept[i] = kept[i].clone();
-    }
-  }
-  FusedPostops::apply(input, at::TensorList(kept), &call);
+  apply(call, input, operands);
   // Compiled autograd asserts that the set is empty. It has done its job, and `input` keeps it
   // alive.
   call.ctx->mark_dirty({});

@@ -19,8 +19,8 @@ const char* table_name(int64_t code) {
 
 Number number_of(double real, int64_t whole, bool is_integer) {
   if (is_integer) return {double(whole), whole};
-  // Past 2^53 a float may be an integer that was rounded on its way here.
-  if (std::abs(real) <= 0x1p53 && real == double(int64_t(real))) return {real, int64_t(real)};
+  // -2^63 may be a lower integer that was rounded on its way here.
+  if (std::abs(real) < 0x1p63 && real == double(int64_t(real))) return {real, int64_t(real)};
   return {real, std::nullopt};
 }
 

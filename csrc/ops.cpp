@@ -1,9 +1,10 @@
 // The public operators: check, then choose between the engines and the plain form.
-#include <ATen/core/LegacyTypeDispatch.h>
+
 #include <torch/library.h>
 
 #include "autograd.h"
 #include "checks.h"
+#include "overlap.h"
 #include "plain.h"
 #include "private_ops.h"
 
@@ -41,13 +42,16 @@ class Invocation {
 
   void inplace() const {
     check_destination(op_, "input", input_, input_);
-    if (!needs_grad(input_, operands_)) return write(input_);
-    check_recorded_write(input_);
+    const bool recorded = needs_grad(input_, operands_);
+    // A wrapper, such as vmap's, does not tell whether the tensor inside it needs a gradient.
+    if (!recorded && (ordinary_ || !at::GradMode::is_enabled())) return write(input_);
+    check_not_inference(input_);
+    if (recorded) check_recorded_write(input_);
     if (one_pass_ && try_record_inplace(chain_, input_, encoded_, operands_)) return;
     // What backward saves must outlive the copy.
     std::vector<at::Tensor> operands = operands_.vec();
     for (at::Tensor& operand : operands) {
-      if (!ordinary_ || operand.is_alias_of(input_)) operand = operand.clone();
+      if (!ordinary_ || shares_memory(operand, input_)) operand = operand.clone();
     }
     input_.copy_(compute(input_.clone(), operands));
   }
@@ -59,15 +63,18 @@ class Invocation {
   }
 
   void write(const at::Tensor& out) const {
+    check_not_inference(out);
     if (one_pass_ && is_ordinary(out)) {
-      const at::AutoDispatchBelowAutograd below;
       private_ops::chain_out(input_, encoded_, operands_, out);
     } else {
-      // copy_ would refuse an inference tensor only after writing it.
-      TORCH_CHECK(!out.is_inference() || c10::InferenceMode::is_enabled(), op_,
-                  ": an inference tensor can be written only in inference mode");
       out.copy_(functional());
     }
+  }
+
+  // PyTorch itself notices only after the write.
+  void check_not_inference(const at::Tensor& destination) const {
+    TORCH_CHECK(!destination.is_inference() || c10::InferenceMode::is_enabled(), op_,
+                ": an inference tensor can be written only in inference mode");
   }
 
   // The value stays in the computed type from pass to pass, so that it is rounded only once.

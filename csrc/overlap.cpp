@@ -63,4 +63,8 @@ bool byte_ranges_meet(const at::Tensor& x, const at::Tensor& y) {
   return x.device() == y.device() && begin(x) < end(y) && begin(y) < end(x);
 }
 
+bool shares_memory(const at::Tensor& x, const at::Tensor& y) {
+  return x.is_alias_of(y) || (x.numel() > 0 && y.numel() > 0 && byte_ranges_meet(x, y));
+}
+
 }  // namespace postops

@@ -11,4 +11,7 @@ bool overlaps_itself(const at::Tensor& tensor);
 // Whether the ranges from each tensor's first byte to its last meet. Neither may be empty.
 bool byte_ranges_meet(const at::Tensor& x, const at::Tensor& y);
 
+// Whether a write to one changes the other, or its version.
+bool shares_memory(const at::Tensor& x, const at::Tensor& y);
+
 }  // namespace postops

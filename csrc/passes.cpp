@@ -63,6 +63,41 @@ void run(const Chain& chain, const at::Tensor& input, at::TensorList operands,
   planner.run_forward();
 }
 
+std::vector<at::Tensor> run_recording(bool inplace, const at::Tensor& input, at::IntArrayRef codes,
+                                      at::ArrayRef<double> numbers, at::TensorList operands,
+                                      int64_t request) {
+  const Chain steps = checked_chain(input, {codes, numbers}, operands);
+  TORCH_CHECK_TYPE(input.is_floating_point(), kOp, ": only a floating input has gradients, got ",
+                   input.scalar_type());
+  if (inplace) check_destination(kOp, "input", input, input);
+  const Recording recording(steps, Request::unpack(request));
+
+  std::vector<at::Tensor> outputs;
+  const at::Tensor out = inplace ? input : outputs.emplace_back(fresh(at::empty_like(input)));
+  const at::DimVector order = memory_order(out);
+  std::optional<Planner> planner;
+  if (has_work(input)) planner.emplace(steps, input, order, inplace ? &out : nullptr);
+
+  if (recording.mask_planes > 0) {
+    outputs.push_back(fresh(at::empty_symint({recording.mask_planes, mask_bytes(input)},
+                                             input.options().dtype(at::kByte))));
+    if (planner) planner->bind_masks(outputs.back());
+  }
+  for (const int position : recording.checkpoints) {
+    if (!recording.is_hidden(position)) continue;
+    outputs.push_back(fresh(at::empty_like(out)));
+    if (planner) planner->program().steps[position].checkpoint = planner->write(outputs.back());
+  }
+  if (planner) {
+    for (size_t k = 0; k < steps.size(); ++k) {
+      planner->program().steps[k].mask = recording.steps[k].mask;
+    }
+    bind_forward(*planner, steps, operands, out);
+    planner->run_forward();
+  }
+  return outputs;
+}
+
 void check_saved(const at::Tensor& saved, c10::SymIntArrayRef shape, at::ScalarType dtype,
                  const at::Tensor& grad) {
   TORCH_CHECK_VALUE(saved.layout() == at::kStrided && saved.sym_sizes() == shape &&
@@ -124,53 +159,27 @@ at::Tensor chain(const at::Tensor& input, at::IntArrayRef codes, at::ArrayRef<do
   return out;
 }
 
-void chain_out(const at::Tensor& input, at::IntArrayRef codes, at::ArrayRef<double> numbers,
-               at::TensorList operands, const at::Tensor& out) {
+at::Tensor chain_out(const at::Tensor& input, at::IntArrayRef codes, at::ArrayRef<double> numbers,
+                     at::TensorList operands, const at::Tensor& out) {
   const Chain steps = checked_chain(input, {codes, numbers}, operands);
   check_destination(kOp, "out", out, input);
   run(steps, input, operands, out, /*may_overlap=*/true);
+  return out;
 }
 
-template <bool kInplace>
 std::vector<at::Tensor> record(const at::Tensor& input, at::IntArrayRef codes,
                                at::ArrayRef<double> numbers, at::TensorList operands,
                                int64_t request) {
-  const Chain steps = checked_chain(input, {codes, numbers}, operands);
-  TORCH_CHECK_TYPE(input.is_floating_point(), kOp, ": only a floating input has gradients, got ",
-                   input.scalar_type());
-  if (kInplace) check_destination(kOp, "input", input, input);
-  const Recording recording(steps, Request::unpack(request));
-
-  std::vector<at::Tensor> outputs;
-  const at::Tensor out = kInplace ? input : outputs.emplace_back(fresh(at::empty_like(input)));
-  const at::DimVector order = memory_order(out);
-  std::optional<Planner> planner;
-  if (has_work(input)) planner.emplace(steps, input, order, kInplace ? &out : nullptr);
-
-  if (recording.mask_planes > 0) {
-    outputs.push_back(fresh(at::empty_symint({recording.mask_planes, mask_bytes(input)},
-                                             input.options().dtype(at::kByte))));
-    if (planner) planner->bind_masks(outputs.back());
-  }
-  for (const int position : recording.checkpoints) {
-    if (!recording.is_hidden(position)) continue;
-    outputs.push_back(fresh(at::empty_like(out)));
-    if (planner) planner->program().steps[position].checkpoint = planner->write(outputs.back());
-  }
-  if (planner) {
-    for (size_t k = 0; k < steps.size(); ++k) {
-      planner->program().steps[k].mask = recording.steps[k].mask;
-    }
-    bind_forward(*planner, steps, operands, out);
-    planner->run_forward();
-  }
-  return outputs;
+  return run_recording(false, input, codes, numbers, operands, request);
 }
 
-template std::vector<at::Tensor> record<false>(const at::Tensor&, at::IntArrayRef,
-                                               at::ArrayRef<double>, at::TensorList, int64_t);
-template std::vector<at::Tensor> record<true>(const at::Tensor&, at::IntArrayRef,
-                                              at::ArrayRef<double>, at::TensorList, int64_t);
+std::tuple<at::Tensor, std::vector<at::Tensor>> record_inplace(const at::Tensor& input,
+                                                               at::IntArrayRef codes,
+                                                               at::ArrayRef<double> numbers,
+                                                               at::TensorList operands,
+                                                               int64_t request) {
+  return {input, run_recording(true, input, codes, numbers, operands, request)};
+}
 
 std::vector<at::Tensor> backward(const at::Tensor& grad, at::IntArrayRef codes,
                                  at::ArrayRef<double> numbers, at::TensorList saved,

@@ -9,13 +9,18 @@ namespace postops::passes {
 at::Tensor chain(const at::Tensor& input, at::IntArrayRef codes, at::ArrayRef<double> numbers,
                  at::TensorList operands);
 
-void chain_out(const at::Tensor& input, at::IntArrayRef codes, at::ArrayRef<double> numbers,
-               at::TensorList operands, const at::Tensor& out);
+at::Tensor chain_out(const at::Tensor& input, at::IntArrayRef codes, at::ArrayRef<double> numbers,
+                     at::TensorList operands, const at::Tensor& out);
 
-template <bool kInplace>
 std::vector<at::Tensor> record(const at::Tensor& input, at::IntArrayRef codes,
                                at::ArrayRef<double> numbers, at::TensorList operands,
                                int64_t request);
+
+std::tuple<at::Tensor, std::vector<at::Tensor>> record_inplace(const at::Tensor& input,
+                                                               at::IntArrayRef codes,
+                                                               at::ArrayRef<double> numbers,
+                                                               at::TensorList operands,
+                                                               int64_t request);
 
 std::vector<at::Tensor> backward(const at::Tensor& grad, at::IntArrayRef codes,
                                  at::ArrayRef<double> numbers, at::TensorList saved,

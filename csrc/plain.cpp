@@ -18,7 +18,10 @@ namespace postops {
 namespace {
 
 at::Scalar scalar_of(const Number& number, const at::Tensor& value) {
-  return value.is_floating_point() ? at::Scalar(number.real) : at::Scalar(*number.whole);
+  if (!value.is_floating_point()) return *number.whole;
+  // ATen refuses a number that overflows float32, where the engines round it to infinity.
+  const float rounded = number.real;
+  return value.scalar_type() == at::kFloat && std::isinf(rounded) ? double(rounded) : number.real;
 }
 
 // torch.clamp's gradient on a bound depends on the PyTorch release. Ours is 0.

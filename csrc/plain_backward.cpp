@@ -16,7 +16,11 @@ class Reader {
         sizes_(sizes),
         options_(options.dtype(computed_type(options.dtype().toScalarType()))) {}
 
-  at::Tensor computed(const at::Tensor& tensor) const { return tensor.to(options_); }
+  at::Tensor computed(const at::Tensor& tensor) const {
+    const at::Tensor cast = tensor.to(options_.dtype());
+    // Adding takes a CPU scalar to the device with no copy to wait for.
+    return cast.device() == options_.device() ? cast : at::scalar_tensor(-0.0, options_) + cast;
+  }
 
   at::Tensor broadcastable(int operand, const at::Tensor& tensor) const {
     return computed(aligned(tensor, forward_.geometry.operands[operand].placement, sizes_.size()));

@@ -17,35 +17,26 @@ auto find(const char* name) {
       .typed<std::remove_pointer_t<decltype(kKernel)>>();
 }
 
-// The version goes up before the write, because that is what refuses an inference tensor.
-void prepare_write(const at::Tensor& tensor) {
-  TORCH_CHECK_VALUE(!tensor.is_neg(), "fused_postops: a pass cannot write a lazily negated view");
-  tensor.unsafeGetTensorImpl()->bump_version();
-}
-
-void chain_out_versioned(const at::Tensor& input, at::IntArrayRef codes,
-                         at::ArrayRef<double> numbers, at::TensorList operands,
-                         const at::Tensor& out) {
-  prepare_write(out);
+// Like ATen's writers, ours return what they wrote, and its version goes up afterwards. That is how
+// selective checkpointing notices that it cached a write, which its replay would skip.
+at::Tensor chain_out_versioned(const at::Tensor& input, at::IntArrayRef codes,
+                               at::ArrayRef<double> numbers, at::TensorList operands,
+                               const at::Tensor& out) {
   const at::AutoDispatchBelowADInplaceOrView below;
   chain_out(input, {codes, numbers}, operands, out);
+  out.unsafeGetTensorImpl()->bump_version();
+  return out;
 }
 
-std::vector<at::Tensor> record_versioned(const at::Tensor& input, at::IntArrayRef codes,
-                                         at::ArrayRef<double> numbers, at::TensorList operands,
-                                         int64_t request) {
-  prepare_write(input);
-  const at::AutoDispatchBelowADInplaceOrView below;
-  Request inplace = Request::unpack(request);
-  inplace.inplace = true;
-  return record(input, {codes, numbers}, operands, inplace);
+void refuse_negated(const c10::OperatorHandle&, c10::Stack*) {
+  TORCH_CHECK_VALUE(false, "_record_: tensors must not be lazily negated views");
 }
 
 void register_passes(torch::Library& library) {
   library.impl("_chain", TORCH_FN(passes::chain));
   library.impl("_chain_out", TORCH_FN(passes::chain_out));
-  library.impl("_record", TORCH_FN(passes::record<false>));
-  library.impl("_record_", TORCH_FN(passes::record<true>));
+  library.impl("_record", TORCH_FN(passes::record));
+  library.impl("_record_", TORCH_FN(passes::record_inplace));
   library.impl("_backward", TORCH_FN(passes::backward));
 }
 
@@ -64,10 +55,14 @@ void chain_out(const at::Tensor& input, Encoded encoded, at::TensorList operands
 
 std::vector<at::Tensor> record(const at::Tensor& input, Encoded encoded, at::TensorList operands,
                                const Request& request) {
-  static const auto op = find<passes::record<false>>("torch_postops::_record");
-  static const auto inplace_op = find<passes::record<true>>("torch_postops::_record_");
-  return (request.inplace ? inplace_op : op)
-      .call(input, encoded.codes, encoded.numbers, operands, request.pack());
+  static const auto op = find<passes::record>("torch_postops::_record");
+  static const auto inplace_op = find<passes::record_inplace>("torch_postops::_record_");
+  if (!request.inplace)
+    return op.call(input, encoded.codes, encoded.numbers, operands, request.pack());
+  auto [written, rest] =
+      inplace_op.call(input, encoded.codes, encoded.numbers, operands, request.pack());
+  rest.insert(rest.begin(), written);
+  return rest;
 }
 
 std::vector<at::Tensor> backward(const at::Tensor& grad, Encoded encoded, at::TensorList saved,
@@ -80,13 +75,13 @@ TORCH_LIBRARY_FRAGMENT(torch_postops, m) {
   m.def("_chain(Tensor input, int[] codes, float[] numbers, Tensor[] operands) -> Tensor");
   m.def(
       "_chain_out(Tensor input, int[] codes, float[] numbers, Tensor[] operands, Tensor(a!) out) "
-      "-> ()");
+      "-> Tensor(a!)");
   m.def(
       "_record(Tensor input, int[] codes, float[] numbers, Tensor[] operands, int request) -> "
       "Tensor[]");
   m.def(
       "_record_(Tensor(a!) input, int[] codes, float[] numbers, Tensor[] operands, int request) -> "
-      "Tensor[]");
+      "(Tensor(a!), Tensor[])");
   m.def(
       "_backward(Tensor grad, int[] codes, float[] numbers, Tensor[] saved, int request, int[] "
       "geometry, int wanted) -> Tensor[]");
@@ -98,18 +93,23 @@ TORCH_LIBRARY_IMPL(torch_postops, Meta, m) { register_passes(m); }
 TORCH_LIBRARY_IMPL(torch_postops, CUDA, m) { register_passes(m); }
 #endif
 
+// _record_'s version is bumped by its autograd node.
 TORCH_LIBRARY_IMPL(torch_postops, ADInplaceOrView, m) {
   m.impl("_chain_out", TORCH_FN(chain_out_versioned));
-  m.impl("_record_", TORCH_FN(record_versioned));
 }
 
-// Our own calls to these come from below autograd. _chain's kernel is in autograd.cpp.
+// PyTorch's fallback cannot handle this many results.
+TORCH_LIBRARY_IMPL(torch_postops, Negative, m) {
+  m.impl("_record_", torch::CppFunction::makeFromBoxedFunction<refuse_negated>());
+}
+
+// _chain's kernel is in autograd.cpp. The public operators call _chain_out only where no gradient
+// is needed, and the others from below autograd.
 TORCH_LIBRARY_IMPL(torch_postops, Autograd, m) {
-  m.impl("_record", torch::autograd::autogradNotImplementedFallback());
-  m.impl("_backward", torch::autograd::autogradNotImplementedFallback());
-  // That fallback would skip the kernels above.
   m.impl("_chain_out", torch::CppFunction::makeFallthrough());
-  m.impl("_record_", torch::CppFunction::makeFallthrough());
+  for (const char* name : {"_record", "_record_", "_backward"}) {
+    m.impl(name, torch::autograd::autogradNotImplementedFallback());
+  }
 }
 
 }  // namespace postops::private_ops

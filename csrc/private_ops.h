@@ -10,7 +10,7 @@ at::Tensor chain(const at::Tensor& input, Encoded encoded, at::TensorList operan
 void chain_out(const at::Tensor& input, Encoded encoded, at::TensorList operands,
                const at::Tensor& out);
 
-// Returns the result unless it works in place, the masks if there are any, and the hidden
+// Returns the result, the masks if there are any, and the hidden
 // checkpoints.
 std::vector<at::Tensor> record(const at::Tensor& input, Encoded encoded, at::TensorList operands,
                                const Request& request);

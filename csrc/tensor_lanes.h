@@ -11,11 +11,18 @@ struct TensorLanes {
   using Mask = at::Tensor;
 
   at::Tensor tensor;
+  std::optional<double> constant;
 
   TensorLanes() = default;
   TensorLanes(at::Tensor tensor) : tensor(std::move(tensor)) {}
   // A CPU scalar goes with tensors of any device, and does not widen them.
-  TensorLanes(double constant) : tensor(at::scalar_tensor(constant, at::kDouble)) {}
+  TensorLanes(double constant)
+      : tensor(at::scalar_tensor(constant, at::kDouble)), constant(constant) {}
+
+  // at::where would copy a CPU scalar to the device, and wait for it.
+  at::Tensor beside(const Mask& mask) const {
+    return constant ? at::scalar_tensor(*constant, mask.options().dtype(at::kDouble)) : tensor;
+  }
 
   using V = const TensorLanes&;
   friend TensorLanes operator+(V x, V y) { return x.tensor + y.tensor; }
@@ -29,7 +36,7 @@ struct TensorLanes {
   friend Mask operator>=(V x, V y) { return x.tensor >= y.tensor; }
 
   friend TensorLanes select(const Mask& mask, V x, V y) {
-    return at::where(mask, x.tensor, y.tensor);
+    return at::where(mask, x.beside(mask), y.beside(mask));
   }
   friend TensorLanes at_least(V v, V bound) { return select(v < bound, bound, v); }
   friend TensorLanes at_most(V v, V bound) { return select(v > bound, bound, v); }

@@ -150,3 +150,12 @@ def test_kernels_run_on_the_tensors_device(cuda, second_gpu):
 def test_two_gpus_in_one_call_are_refused(cuda, second_gpu):
     with pytest.raises(ValueError, match=str(second_gpu)):
         tp.fused_postops(torch.ones(3, device=cuda), [steps.add(torch.ones(3, device=second_gpu))])
+
+
+def test_second_order_keeps_its_constants_off_the_bus(cuda):
+    x = torch.tensor([-1.0, 3.0], device=cuda, requires_grad=True)
+    chain = [steps.relu(), steps.mul(2.0), steps.mul(torch.tensor(0.5)), steps.square()]
+    with synchronisation_forbidden():
+        (first,) = torch.autograd.grad(tp.fused_postops(x, chain).sum(), x, create_graph=True)
+        (second,) = torch.autograd.grad(first.sum(), x)
+    assert second.tolist() == [0, 2]

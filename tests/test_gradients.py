@@ -189,3 +189,11 @@ def test_sparse_incoming_gradient(device):
     rows = torch.tensor([1, 1], device=device)
     torch.nn.functional.embedding(rows, tp.leaky_relu(table, 0.5), sparse=True).sum().backward()
     assert table.grad.tolist() == [[0, 0], [2, 1]]
+
+
+def test_inference_tensors_are_not_saved_to_recompute_from(device):
+    with torch.inference_mode():
+        x, frozen = torch.ones(20, 3, device=device), torch.ones(3, device=device)
+    bias = torch.ones(3, device=device, requires_grad=True)
+    tp.fused_postops(x, [steps.add(frozen), steps.add(bias), steps.square()]).sum().backward()
+    assert bias.grad.tolist() == [120] * 3

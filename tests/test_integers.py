@@ -87,3 +87,8 @@ def test_each_step_wraps_before_the_next(device):
 def test_whole_floats_are_accepted(device):
     x = torch.tensor([-5, 0, 5], dtype=torch.int32, device=device)
     assert tp.fused_postops(x, [steps.hardtanh(), steps.mul(3.0)]).tolist() == [-3, 0, 3]
+
+
+def test_a_large_whole_float_is_a_whole_number(device):
+    x = torch.tensor([1], device=device)
+    assert tp.fused_postops(x, [steps.add(2.0**60)]).tolist() == [2**60 + 1]

@@ -41,8 +41,8 @@ def real_call(name, device):
 def test_opcheck(name, device):
     op, args = real_call(name, device)
     checks = ["test_schema", "test_autograd_registration", "test_faketensor"]
-    # PyTorch cannot functionalize a writer that returns a list. Traced code never calls it.
-    if name != "_record_":
+    # PyTorch cannot functionalize a writer that returns its tensor. Traced code never calls one.
+    if name not in ("_chain_out", "_record_"):
         checks.append("test_aot_dispatch_dynamic")
     results = torch.library.opcheck(op, tuple(args), test_utils=checks)
     assert results == dict.fromkeys(checks, "SUCCESS")

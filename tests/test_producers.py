@@ -168,3 +168,11 @@ def test_conv2d_does_not_broadcast_its_bias():
     x, weight, _ = Call("conv2d", "cpu").tensors
     with pytest.raises(ValueError, match=r"bias must have shape \[4\].*got \[1\]"):
         tp.conv2d(x, weight, torch.ones(1))
+
+
+def test_autocast_takes_a_bias_of_rank_two(device):
+    x, weight = torch.ones(2, 3, device=device), torch.ones(4, 3, device=device)
+    with torch.autocast(device.type, torch.bfloat16):
+        y = tp.linear(x, weight, torch.ones(1, 4, device=device), post_ops=[steps.square()])
+    assert y.dtype == torch.bfloat16
+    assert y.tolist() == [[16] * 4] * 2

@@ -129,3 +129,10 @@ def test_checkpoint_recomputes_on_the_same_path(device, reentrant, mode_in):
     with mode("backward"):
         loss.backward()
     assert_equal([tensor.grad for tensor in inputs], expected)
+
+
+def test_numbers_past_float32_round_to_infinity_in_the_plain_form(device):
+    x = torch.tensor([[-1.0, 2.0]], device=device)
+    chain = [steps.clamp(max=1e300), steps.minimum(1e39), steps.leaky_relu(1e39)]
+    assert tp.fused_postops(x, chain).tolist() == [[-torch.inf, 2]]
+    assert torch.vmap(lambda row: tp.fused_postops(row, chain))(x).tolist() == [[-torch.inf, 2]]

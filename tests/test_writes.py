@@ -3,6 +3,7 @@
 import pytest
 import torch
 from support import assert_equal, eager_residual, randn, residual, residual_inputs
+from torch.utils import checkpoint
 
 import torch_postops as tp
 from torch_postops import steps
@@ -119,3 +120,41 @@ def test_in_place_on_a_lazily_negated_view(grad, device):
     base = torch.tensor([-2.0, 4.0], device=device, requires_grad=grad).clone()
     tp.leaky_relu(base._neg_view(), 0.5, inplace=True)
     assert base.tolist() == [-2, 2]
+
+
+@pytest.mark.parametrize("padding", [0, 13], ids=["view", "split"])
+def test_in_place_beside_an_operand_on_the_same_memory_but_not_storage(padding, device):
+    memory = torch.tensor([1.0, 2.0, 3.0], device=device)
+    x, twin = torch.from_dlpack(memory)[:], torch.from_dlpack(memory)
+    weight = torch.full((3,), 2.0, device=device, requires_grad=True)
+    chain = [steps.mul(weight), steps.mul(twin), *[steps.add(0)] * padding]
+    tp.fused_postops(x, chain, inplace=True).sum().backward()
+    assert weight.grad.tolist() == [1, 4, 9]
+
+
+def test_in_place_under_vmap_trains_from_outside(device):
+    x = torch.tensor([[-2.0, 3.0], [4.0, -1.0]], device=device, requires_grad=True)
+    torch.vmap(lambda row: tp.leaky_relu(row * 1, 0.5, inplace=True))(x).sum().backward()
+    assert x.grad.tolist() == [[0.5, 1], [1, 0.5]]
+
+
+@pytest.mark.parametrize("recorded", [True, False])
+def test_selective_checkpoint_notices_that_it_cached_a_write(recorded, device):
+    def block(x):
+        y = x * 2
+        with torch.set_grad_enabled(recorded):
+            tp.leaky_relu(y, 0.5, inplace=True)
+        return y.square()
+
+    def policy(_, op, *args, **kwargs):
+        choices = checkpoint.CheckpointPolicy
+        return choices.MUST_SAVE if op.namespace == "torch_postops" else choices.PREFER_RECOMPUTE
+
+    y = checkpoint.checkpoint(
+        block,
+        randn(5, device=device, grad=True),
+        use_reentrant=False,
+        context_fn=lambda: checkpoint.create_selective_checkpoint_contexts(policy),
+    )
+    with pytest.raises(RuntimeError, match="mutated"):
+        y.sum().backward()

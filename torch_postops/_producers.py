@@ -25,7 +25,11 @@ def linear(
         >>> y = linear(x, weight, bias, post_ops=[steps.gelu(), steps.add(skip)])
     """
     entries = _checked_call("linear", bias, post_ops)
-    return _finish("linear", F.linear(input, weight), bias, None, entries)
+    product = F.linear(input, weight)
+    # Autocast would have cast any bias. A step takes a wider one only up to rank 1.
+    if isinstance(bias, Tensor) and bias.dim() > 1 and bias.dtype == weight.dtype:
+        bias = bias.to(product.dtype)
+    return _finish("linear", product, bias, None, entries)
 
 
 def conv2d(

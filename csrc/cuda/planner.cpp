@@ -9,7 +9,7 @@
 namespace postops::cuda {
 namespace {
 
-// Constants, not device properties, so that a sum has the same bits on every GPU.
+// About what a large GPU keeps resident.
 constexpr int64_t kThreadsToFillGpu = 128 * 1024;
 constexpr int64_t kMaxRowsPerThread = 64;
 
