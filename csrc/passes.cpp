@@ -28,6 +28,14 @@ at::Tensor fresh(at::Tensor tensor) {
   return tensor;
 }
 
+at::Tensor fresh_like(const at::Tensor& tensor) {
+  // The usual case, without at::empty_like's own trip through the dispatcher.
+  return fresh(
+      tensor.is_non_overlapping_and_dense()
+          ? at::empty_strided_symint(tensor.sym_sizes(), tensor.sym_strides(), tensor.options())
+          : at::empty_like(tensor));
+}
+
 // Dense, with its dimensions in the same order as the result's.
 at::Tensor empty_gradient(c10::SymIntArrayRef shape, int64_t first_dim, at::IntArrayRef order,
                           const at::TensorOptions& options) {
@@ -73,7 +81,7 @@ std::vector<at::Tensor> run_recording(bool inplace, const at::Tensor& input, at:
   const Recording recording(steps, Request::unpack(request));
 
   std::vector<at::Tensor> outputs;
-  const at::Tensor out = inplace ? input : outputs.emplace_back(fresh(at::empty_like(input)));
+  const at::Tensor out = inplace ? input : outputs.emplace_back(fresh_like(input));
   const at::DimVector order = memory_order(out);
   std::optional<Planner> planner;
   if (has_work(input)) planner.emplace(steps, input, order, inplace ? &out : nullptr);
@@ -85,7 +93,7 @@ std::vector<at::Tensor> run_recording(bool inplace, const at::Tensor& input, at:
   }
   for (const int position : recording.checkpoints) {
     if (!recording.is_hidden(position)) continue;
-    outputs.push_back(fresh(at::empty_like(out)));
+    outputs.push_back(fresh_like(out));
     if (planner) planner->program().steps[position].checkpoint = planner->write(outputs.back());
   }
   if (planner) {
@@ -154,7 +162,7 @@ void bind_backward(Planner& planner, const Chain& chain, const Recording& record
 at::Tensor chain(const at::Tensor& input, at::IntArrayRef codes, at::ArrayRef<double> numbers,
                  at::TensorList operands) {
   const Chain steps = checked_chain(input, {codes, numbers}, operands);
-  at::Tensor out = fresh(at::empty_like(input));
+  at::Tensor out = fresh_like(input);
   run(steps, input, operands, out, /*may_overlap=*/false);
   return out;
 }

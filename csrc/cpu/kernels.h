@@ -66,7 +66,11 @@ void run_blocks(BlockFunction function, const Pass& pass, int64_t begin, int64_t
     if (count >= kTileSize<T>) count -= count % kTileSize<T>;
     block.size = count;
     block.masks = pass.masks ? pass.masks + begin / 8 : nullptr;
-    for (int i = 0; i < pass.view_count; ++i) block.streams[i] = stages[i].open(count);
+    block.distant_count = 0;
+    for (int i = 0; i < pass.view_count; ++i) {
+      block.streams[i] = stages[i].open(count);
+      if (stages[i].is_distant()) block.distant[block.distant_count++] = block.streams[i];
+    }
     if (count >= kTileSize<T>) {
       function(pass.program, block);
     } else {

@@ -97,6 +97,16 @@ void spread(const View& view, const Cursor& at, int64_t count, T* buffer) {
   spread_from(T{});
 }
 
+template <class E>
+POSTOPS_INLINE void copy_run(E* to, int64_t to_stride, const E* from, int64_t from_stride,
+                             int64_t length) {
+  if (to_stride == 1 && from_stride == 1 && length >= 8) {
+    std::memcpy(to, from, length * sizeof(E));
+  } else {
+    for (int64_t i = 0; i < length; ++i) write(to + i * to_stride, read<E>(from + i * from_stride));
+  }
+}
+
 void gather(const View& view, const Layout& layout, const Cursor& at, int64_t count, void* buffer) {
   with_element(view.dtype, [&](auto element) {
     using E = decltype(element);
@@ -105,9 +115,7 @@ void gather(const View& view, const Layout& layout, const Cursor& at, int64_t co
     const int64_t stride = layout.stride[0];
     for_each_run(layout, at, count, [=](int64_t offset, int64_t position, int64_t length) {
       if (stride == 0) return fill(dense + position, length, read<E>(data + offset));
-      for (int64_t i = 0; i < length; ++i) {
-        write(dense + position + i, read<E>(data + offset + i * stride));
-      }
+      copy_run(dense + position, 1, data + offset, stride, length);
     });
   });
 }
@@ -120,9 +128,7 @@ void scatter(const View& view, const Layout& layout, const Cursor& at, int64_t c
     const E* dense = static_cast<const E*>(buffer);
     const int64_t stride = layout.stride[0];
     for_each_run(layout, at, count, [=](int64_t offset, int64_t position, int64_t length) {
-      for (int64_t i = 0; i < length; ++i) {
-        write(data + offset + i * stride, read<E>(dense + position + i));
-      }
+      copy_run(data + offset, stride, dense + position, 1, length);
     });
   });
 }

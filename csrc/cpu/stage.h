@@ -12,6 +12,8 @@ namespace {
 template <class T>
 constexpr int64_t kBlockSize = kBlockBytes / sizeof(T);
 
+// From this size on, prefetching gains more than it costs.
+constexpr int64_t kDistantBytes = 8 << 20;
 // A result this large is gone from the cache before anyone reads it.
 constexpr int64_t kUncachedBytes = 32 << 20;
 
@@ -24,10 +26,11 @@ class Stage {
     view_ = &view;
     layout_ = view.layout.rank > 0 ? &view.layout : &kSingleValue;
     sums_ = sums;
-    // In place, reading has fetched the lines already.
-    past_cache_ = view.written && view.data != pass.views[kSource].data &&
-                  pass.numel * element_bytes(view.dtype) >= kUncachedBytes;
     const int64_t period = period_of(view.layout);
+    const int64_t bytes = period * element_bytes(view.dtype);
+    large_ = bytes >= kDistantBytes;
+    // In place, reading has fetched the lines already.
+    past_cache_ = view.written && view.data != pass.views[kSource].data && bytes >= kUncachedBytes;
     // Short runs are slow to walk. A short pattern is laid out once instead, over and over, and
     // each block finds its phase there.
     const bool repeats = view.summed || (!view.written && (period < pass.numel || period == 1));
@@ -60,12 +63,13 @@ class Stage {
 
   // A `count` that is not a whole number of tiles is less than one.
   POSTOPS_INLINE Stream open(int64_t count) {
-    buffered_ = false;
+    buffered_ = distant_ = false;
     if (!view_->summed) {
       if (period_ != 0) return computed_stream(table_ + phase_, /*advances=*/!tiles_alike_);
       if (left_in_run_ >= count && count >= kTileSize<T> && layout_->stride[0] == 1) {
         Stream stream = stream_at(view_->data, at_.offset);
         stream.past_cache = past_cache_ && reinterpret_cast<uintptr_t>(stream.data) % 64 == 0;
+        distant_ = large_ && !stream.past_cache;
         return stream;
       }
       if (!view_->written) return read_into_buffer(count);
@@ -73,6 +77,9 @@ class Stage {
     buffered_ = true;
     return stream_at(buffer_, 0);
   }
+
+  // Whether the open stream is worth prefetching.
+  bool is_distant() const { return distant_; }
 
   POSTOPS_INLINE void close(int64_t count) {
     if (buffered_) write_from_buffer(count);
@@ -141,7 +148,8 @@ class Stage {
   const View* view_;
   const Layout* layout_;
   double* sums_;
-  bool buffered_, past_cache_;
+  bool large_, past_cache_;
+  bool buffered_, distant_;
   // Without a table.
   Cursor at_;
   int64_t left_in_run_;

@@ -16,6 +16,8 @@ constexpr int kBackwardVectors = 8;
 template <class T>
 constexpr int kTileSize = kForwardVectors<T> * kLanes<T>;
 
+constexpr int kPrefetchBytes = 2048;
+
 // Where a block finds a view's elements, side by side.
 struct Stream {
   char* data;
@@ -29,6 +31,9 @@ struct Block {
   uint8_t* masks;
   int64_t plane_bytes;
   int64_t size;
+  // The streams that come from beyond the caches.
+  int distant_count;
+  Stream distant[kMaxViews];
 };
 
 // Reads kCount vectors of any stored dtype, and calls function(i, vector).
@@ -108,6 +113,19 @@ class Tile {
 
   POSTOPS_INLINE void store_operand_grad(int view, const V (&values)[kCount]) const {
     store(view, values);
+  }
+
+  // A tile's accesses come in bursts, and memory would idle while the steps compute. So two of the
+  // steps each ask for half of a later tile.
+  POSTOPS_INLINE void before_step(int k, int count) const {
+    if (block_.distant_count == 0 || count < 2 || (k != 0 && k != count / 2)) return;
+    constexpr int kHalf = kCount * kLanes<T> / 2;
+    for (int s = 0; s < block_.distant_count; ++s) {
+      const Stream& stream = block_.distant[s];
+      const char* data = stream.data + (start_ + (k != 0) * kHalf) * stream.step + kPrefetchBytes;
+      POSTOPS_UNROLL
+      for (int byte = 0; byte < kHalf * int(sizeof(T)); byte += 64) __builtin_prefetch(data + byte);
+    }
   }
 
   // Bits are read and written in the plane itself, which is little-endian.

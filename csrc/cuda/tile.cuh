@@ -83,6 +83,8 @@ class Tile {
     return bits;
   }
 
+  POSTOPS_INLINE void before_step(int, int) const {}
+
   // Steps load their operands one after another. Asking for all at once overlaps the waits.
   POSTOPS_INLINE void prefetch_dense_views() const {
 #pragma unroll 1
