@@ -7,16 +7,6 @@
 namespace postops::cpu {
 namespace {
 
-// NaN on either side gives NaN.
-template <class T>
-POSTOPS_INLINE Vec<T> maximum(Vec<T> x, Vec<T> y) {
-  return select(y != y, y, at_least(x, y));
-}
-template <class T>
-POSTOPS_INLINE Vec<T> minimum(Vec<T> x, Vec<T> y) {
-  return select(y != y, y, at_most(x, y));
-}
-
 template <class T>
 POSTOPS_INLINE Vec<T> reciprocal(Vec<T> x) {
   return 1 / x;

@@ -20,7 +20,7 @@ using Lane = Lanes<OneValue<T>>;
 using Float = Lane<float>;
 using Double = Lane<double>;
 
-// These four pass a NaN on. Like PyTorch on CUDA, at_least(-0.0, 0.0) is +0.0.
+// These pass on a NaN in `v`. Like PyTorch on CUDA, at_least(-0.0, 0.0) is +0.0.
 template <class T>
 POSTOPS_INLINE Lane<T> at_least(Lane<T> v, Lane<T> bound) {
   return select(v <= bound, bound, v);
@@ -29,16 +29,8 @@ template <class T>
 POSTOPS_INLINE Lane<T> at_most(Lane<T> v, Lane<T> bound) {
   return select(v >= bound, bound, v);
 }
-template <class T>
-POSTOPS_INLINE Lane<T> maximum(Lane<T> x, Lane<T> y) {
-  return select(y != y, y, at_least(x, y));
-}
-template <class T>
-POSTOPS_INLINE Lane<T> minimum(Lane<T> x, Lane<T> y) {
-  return select(y != y, y, at_most(x, y));
-}
 
-// From Ampere on, each is one instruction.
+// From Ampere on, one instruction passes on a NaN from either side.
 #if defined(__CUDA_ARCH__) && __CUDA_ARCH__ >= 800
 POSTOPS_INLINE Float maximum(Float x, Float y) {
   asm("max.NaN.f32 %0, %0, %1;" : "+f"(x.native) : "f"(y.native));

@@ -75,6 +75,16 @@ struct Lanes {
   }
 };
 
+// NaN on either side gives NaN. An engine's at_least and at_most pass on only their first's.
+template <class Spec>
+POSTOPS_INLINE Lanes<Spec> maximum(Lanes<Spec> x, Lanes<Spec> y) {
+  return select(y != y, y, at_least(x, y));
+}
+template <class Spec>
+POSTOPS_INLINE Lanes<Spec> minimum(Lanes<Spec> x, Lanes<Spec> y) {
+  return select(y != y, y, at_most(x, y));
+}
+
 // Holds any product of two T plus a third.
 template <class T>
 using Exact = std::conditional_t<sizeof(T) <= 2, int32_t,
