@@ -24,8 +24,9 @@ export PYTHONPATH := $(CURDIR)$(if $(PYTHONPATH),:$(PYTHONPATH))
 .PHONY: build venv demo test test-large bench lint format clean
 .PHONY: gpu-check gpu-build gpu-test gpu-sanitize gpu-bench
 
+# egg_info is what tells torch.compile of the backend.
 build: venv
-	$(BIN)/python setup.py build_ext --inplace
+	$(BIN)/python setup.py egg_info build_ext --inplace
 
 venv: $(TORCH_STAMP)
 
@@ -79,7 +80,7 @@ gpu-check: gpu-test gpu-sanitize gpu-bench
 
 gpu-build:
 	@$(PYTHON) -c "import sys, torch; torch.cuda.is_available() or sys.exit('PyTorch sees no GPU')"
-	FORCE_CUDA=1 TORCH_CUDA_ARCH_LIST=native $(PYTHON) setup.py build_ext --inplace
+	FORCE_CUDA=1 TORCH_CUDA_ARCH_LIST=native $(PYTHON) setup.py egg_info build_ext --inplace
 
 gpu-test: gpu-build
 	$(PYTHON) -m pytest tests --backend cuda

@@ -13,7 +13,7 @@ import tempfile
 import pytest
 import torch
 
-pytest.register_assert_rewrite("oracle", "support")
+pytest.register_assert_rewrite("backend_support", "oracle", "support")
 
 BACKENDS = ("cpu", "simulated", "cuda")
 DEFAULT_CASES = {"cpu": 150, "simulated": 80, "cuda": 150}

@@ -1,0 +1,81 @@
+"""Runs a function eagerly and through `backend="postops"`, and compares all that a caller sees."""
+
+import contextlib
+import logging
+
+import torch
+
+
+class Log(logging.Handler):
+    def __init__(self):
+        super().__init__()
+        self.fused, self.reasons = [], []
+
+    def emit(self, record):
+        if record.levelno == logging.INFO:
+            self.fused.append(record.getMessage().removeprefix("fused ").partition(":")[0])
+        else:
+            self.reasons.append(record.getMessage())
+
+    @property
+    def chains(self):
+        return [chain.removesuffix(" in place") for chain in self.fused]
+
+
+@contextlib.contextmanager
+def logged():
+    logger, log = logging.getLogger("torch_postops"), Log()
+    level = logger.level
+    logger.setLevel(logging.DEBUG)
+    logger.addHandler(log)
+    try:
+        yield log
+    finally:
+        logger.removeHandler(log)
+        logger.setLevel(level)
+
+
+def through_backend(function, **options):
+    torch.compiler.reset()
+    return torch.compile(function, backend="postops", **{"fullgraph": True} | options)
+
+
+def observe(function, leaves, prepare=None, afterwards=None):
+    """The results, the arguments as they are left, how all of them alias, and the gradients."""
+    leaves = [leaf.detach().clone().requires_grad_(leaf.requires_grad) for leaf in leaves]
+    # Copies, since a leaf that needs a gradient cannot be written.
+    arguments = [leaf.clone() for leaf in leaves]
+    arguments = prepare(*arguments) if prepare else arguments
+    torch.manual_seed(1)
+    results = function(*arguments)
+    results = list(results) if isinstance(results, tuple | list) else [results]
+    tensors = [*results, *arguments]
+    addresses = [tensor.untyped_storage().data_ptr() for tensor in tensors]
+    facts = {
+        "strides": [tensor.stride() for tensor in tensors],
+        "requires_grad": [tensor.requires_grad for tensor in tensors],
+        "aliases": [addresses.index(address) for address in addresses],
+    }
+    values = {"values": [tensor.detach().clone() for tensor in tensors]}
+    losses = [(y * weights_for(y)).sum() for y in results if y.requires_grad]
+    if afterwards:
+        with torch.no_grad():
+            afterwards(tensors)
+    if losses:
+        wanted = [leaf for leaf in leaves if leaf.requires_grad]
+        values["gradients"] = torch.autograd.grad(losses, wanted, allow_unused=True)
+    return facts, values
+
+
+def weights_for(y):
+    return (torch.arange(y.numel()) % 5 - 2.5).view(y.shape).to(y)
+
+
+def check(function, leaves, prepare=None, afterwards=None, tolerance=None, **options):
+    """Asserts that the backend changes nothing, and returns its log."""
+    expected_facts, expected = observe(function, leaves, prepare, afterwards)
+    with logged() as log:
+        facts, values = observe(through_backend(function, **options), leaves, prepare, afterwards)
+    assert facts == expected_facts
+    torch.testing.assert_close(values, expected, equal_nan=True, **tolerance or {})
+    return log

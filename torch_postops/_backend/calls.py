@@ -1,0 +1,101 @@
+"""Reads a node of Dynamo's graph as a call of PyTorch, however that is spelled."""
+
+import inspect
+import operator
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.fx import Node
+
+_NAMESPACES = (torch, torch.nn.functional, torch.special, torch.linalg, Tensor, torch._C._nn)
+
+# Those with in-place and reflected forms, such as `__iadd__` and `__radd__`.
+_BINARY_OPERATORS = frozenset(
+    ("add", "sub", "mul", "truediv", "div", "floordiv", "mod", "pow", "matmul")
+) | {"and", "or", "xor", "lshift", "rshift"}
+
+_SYNONYMS = {
+    "absolute": "abs",
+    "clip": "clamp",
+    "divide": "div",
+    "expit": "sigmoid",
+    "multiply": "mul",
+    "negative": "neg",
+    "subtract": "sub",
+    "true_divide": "div",
+    "truediv": "div",
+}
+
+
+@dataclass(frozen=True)
+class Call:
+    """`x += y`, `x.add_(y)` and `torch.add(x, y)` are all named "add"."""
+
+    name: str
+    args: tuple[Any, ...]
+    kwargs: Mapping[str, Any]
+    inplace: bool
+
+    @property
+    def first(self) -> Any:
+        """The tensor that a method is called on, and that an in-place form writes."""
+        return self.args[0] if self.args else self.kwargs.get("input")
+
+
+def example(value: object) -> Any:
+    """What Dynamo saw in a node's place: a fake tensor, or a symbolic number. Constants stay."""
+    return value.meta.get("example_value") if isinstance(value, Node) else value
+
+
+def is_tensor(value: object) -> bool:
+    return isinstance(example(value), Tensor)
+
+
+def read_call(node: Node) -> Call | None:
+    """None for whatever is not a public function, method or operator of PyTorch."""
+    name = _spelling(node)
+    if name is None:
+        return None
+    args, kwargs = node.args, dict(node.kwargs)
+    if name.startswith("__"):
+        return _read_operator(name.strip("_"), args, kwargs)
+    if name.startswith("_"):
+        return None
+    inplace = name.endswith("_")
+    if inspect.isfunction(node.target):
+        # These take `inplace` by position too.
+        signature = inspect.signature(node.target)
+        if "inplace" in signature.parameters:
+            args, kwargs = (), signature.bind(*args, **kwargs).arguments
+            inplace = bool(kwargs.pop("inplace", False))
+    if kwargs.get("out") is None:
+        kwargs.pop("out", None)
+    name = name.removesuffix("_")
+    return Call(_SYNONYMS.get(name, name), args, kwargs, inplace)
+
+
+def _spelling(node: Node) -> str | None:
+    if node.op == "call_method" and is_tensor(node.args[0]):
+        return str(node.target)
+    if node.op != "call_function":
+        return None
+    name: str = getattr(node.target, "__name__", "")
+    if getattr(operator, name, None) is node.target:
+        return f"__{name.strip('_')}__"
+    # torch.special calls its functions special_expit and so on.
+    for short in (name, name.partition("_")[2]):
+        if any(getattr(namespace, short, None) is node.target for namespace in _NAMESPACES):
+            return short
+    return None
+
+
+def _read_operator(name: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Call:
+    inplace = name == "setitem"
+    if name[1:] in _BINARY_OPERATORS and name[0] in "ir":
+        # `total += x` makes a new tensor where `total` is a number.
+        inplace = name[0] == "i" and is_tensor(args[0])
+        name, args = name[1:], args[::-1] if name[0] == "r" else args
+    return Call(_SYNONYMS.get(name, name), args, kwargs, inplace)

@@ -1,0 +1,120 @@
+"""What the nodes of a graph may do besides computing, and who can reach their tensors.
+
+Dynamo does not guard on inputs that share memory, and a fake tensor's aliasing can differ from the
+real one's. So nothing here compares storages: a tensor is private only if the graph made it for one
+reader, and a write to any other may reach everything.
+"""
+
+from collections.abc import Collection
+
+import torch
+from torch.fx import Graph, Node
+
+from torch_postops._backend.calls import Call, example, is_tensor, read_call
+from torch_postops._backend.patterns import PATTERNS, PRODUCERS
+
+# These return new memory, and their backward does not read it.
+_FORGET_THEIR_RESULT = frozenset(PRODUCERS) | {
+    *("matmul", "mm", "bmm", "addmm", "baddbmm", "cat", "add", "sub", "mul"),
+    *("batch_norm", "group_norm", "layer_norm", "avg_pool2d", "max_pool2d"),
+}
+# These return their first argument, a view of all of it, or a copy.
+_PASS_THROUGH = frozenset(
+    ("view", "reshape", "flatten", "contiguous", "permute", "transpose", "dropout", "to", "float")
+)
+_ALLOCATE = (_FORGET_THEIR_RESULT | {pattern.name for pattern in PATTERNS}) - _PASS_THROUGH
+
+# Parts of the names of functions that may update an argument unannounced.
+_HIDDEN_WRITERS = ("batch_norm", "instance_norm", "embedding", "fake_quant")
+
+# Not operators, but known to change nothing.
+_INERT = (getattr, torch._C._log_api_usage_once, torch._assert, torch._check)
+
+# Shapes need no tensor of their own: an elementwise chain's input has the same.
+_SHAPE_READERS = ("size", "numel")
+
+
+class Effects:
+    def __init__(self, graph: Graph) -> None:
+        self.calls = {node: read_call(node) for node in graph.nodes}
+        # Nodes of one scope run in the same grad mode, under the same autocast and on the same
+        # stream. Within one stretch, moreover, only private tensors are written.
+        self._scope: dict[Node, int] = {}
+        self._stretch: dict[Node, int] = {}
+        self._writers: set[Node] = set()
+        self._reshaped: set[int] = set()
+        scope = 0
+        for node, call in self.calls.items():
+            unknown = self._is_unknown(node, call)
+            scope += unknown
+            self._scope[node] = scope
+            if unknown or (call is not None and self._writes_shared(node, call)):
+                self._writers.add(node)
+            self._stretch[node] = len(self._writers)
+            if call is not None and call.inplace and _changes_metadata(call.name):
+                self._reshaped.add(id(example(call.first)))
+
+    def readers(self, node: Node) -> list[Node]:
+        """The users that need the node's elements."""
+        calls = ((user, self.calls[user]) for user in node.users)
+        return [user for user, call in calls if call is None or call.name not in _SHAPE_READERS]
+
+    def is_private(self, node: Node, to: Collection[Node]) -> bool:
+        """Whether only the nodes `to` can ever reach this node's memory."""
+        while True:
+            call = self.calls[node]
+            if call is None or "out" in call.kwargs:
+                return False
+            if not all(
+                reader in to and self._scope.get(reader) == self._scope[node]
+                for reader in self.readers(node)
+            ):
+                return False
+            if not (call.inplace or call.name in _PASS_THROUGH):
+                return call.name in _ALLOCATE
+            node, to = call.first, (node,)
+
+    def forgets_result(self, node: Node) -> bool:
+        call = self.calls[node]
+        return call is not None and call.name in _FORGET_THEIR_RESULT
+
+    def writes(self, node: Node) -> bool:
+        """Whether the node may write a tensor that others can reach, or do worse."""
+        return node in self._writers
+
+    def is_quiet_between(self, first: Node, last: Node) -> bool:
+        """Whether what `first` reads would be the same, and read the same way, at `last`."""
+        return self._stretch[first] == self._stretch[last]
+
+    def is_reshaped(self, node: Node) -> bool:
+        """Dynamo's example shows a tensor as the graph leaves it, so `t_()` falsifies its past."""
+        return id(example(node)) in self._reshaped
+
+    @staticmethod
+    def _is_unknown(node: Node, call: Call | None) -> bool:
+        if node.op in ("placeholder", "get_attr") or node.target in _INERT:
+            return False
+        if call is None:
+            # Arithmetic on sizes, such as math.sqrt, takes no tensor.
+            is_number = isinstance(example(node), (torch.SymInt, torch.SymFloat, torch.SymBool))
+            return not is_number or any(map(is_tensor, node.all_input_nodes))
+        return example(node) is None and not call.inplace
+
+    def _writes_shared(self, node: Node, call: Call) -> bool:
+        if "out" in call.kwargs:
+            return True
+        if call.inplace:
+            return not (isinstance(call.first, Node) and self.is_private(call.first, (node,)))
+        if call.name == "batch_norm":
+            training = call.args[5] if len(call.args) > 5 else call.kwargs.get("training", False)
+            return training is not False
+        return any(part in call.name for part in _HIDDEN_WRITERS)
+
+
+def _changes_metadata(name: str) -> bool:
+    if name in ("requires_grad", "detach"):
+        return True
+    packet = getattr(torch.ops.aten, f"{name}_", None)
+    return packet is not None and any(
+        torch.Tag.inplace_view in getattr(packet, overload).tags for overload in packet.overloads()
+    )

@@ -1,0 +1,132 @@
+"""Finds the rows of the pattern tables in a graph. Whether they may be used is for `safety`."""
+
+import heapq
+import inspect
+import logging
+import operator
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch.fx import Node
+
+from torch_postops import _entries, steps
+from torch_postops._backend.calls import Call, example, is_tensor
+from torch_postops._backend.patterns import FORMULAS, GATES, PATTERNS, PRODUCERS, Derived
+from torch_postops._backend.polynomial import NotPolynomial, Polynomial, X
+from torch_postops.steps import Step
+
+_log = logging.getLogger("torch_postops")
+
+Calls = Mapping[Node, Call | None]
+
+_ARITHMETIC: dict[str, Callable[[Any, Any], Polynomial]] = {
+    "add": operator.add,
+    "mul": operator.mul,
+    "div": operator.truediv,
+    "pow": operator.pow,
+}
+_MAX_FORMULA_NODES = 16
+
+
+@dataclass(frozen=True)
+class Link:
+    """Nodes that take `value` through `steps`. The last node has the result."""
+
+    value: Node
+    nodes: tuple[Node, ...]
+    steps: tuple[Step, ...]
+    pays_alone: bool
+
+
+def tensor_operand(step: Step) -> Node | Derived | None:
+    operand = _entries.operand_of(step)
+    if isinstance(operand, Derived) or (isinstance(operand, Node) and is_tensor(operand)):
+        return operand
+    return None
+
+
+def match_call(node: Node, call: Call) -> Iterator[Link]:
+    """Each way to read one call as steps: a binary one has a way for either side."""
+    # With a tensor for `other`, and only then, max and min are elementwise.
+    name = f"{call.name}imum" if call.name in ("max", "min") and is_tensor(node) else call.name
+    for pattern in PATTERNS:
+        if pattern.name != name:
+            continue
+        try:
+            arguments = inspect.signature(pattern.build).bind(*call.args, **call.kwargs).arguments
+        except TypeError as error:
+            _log.debug("did not fuse %s: %s", node, error)
+            continue
+        value = arguments[pattern.value]
+        if not is_tensor(value):
+            continue
+        built = pattern.build(**arguments)
+        if built is None:
+            _log.debug("did not fuse %s: no step takes these arguments", node)
+        else:
+            yield Link(value, (node,), tuple(built), pattern.pays_alone)
+
+
+def match_bias(producer: Node, call: Call | None) -> Step | None:
+    """The step that adds a product's bias, if it has one that is worth taking."""
+    if call is None or call.name not in PRODUCERS:
+        return None
+    row, result = PRODUCERS[call.name], example(producer)
+    bias: Any = call.args[2] if len(call.args) > 2 else call.kwargs.get("bias")
+    if not is_tensor(bias) or example(bias).dim() != 1 or result.device.type not in row.pays_on:
+        return None
+    return steps.add(bias, dim=row.dim) if result.dim() >= -row.dim else None
+
+
+def match_formulas(calls: Calls) -> dict[Node, Link]:
+    """The hand-written activations, by their last node. No two share a node."""
+    order = {node: position for position, node in enumerate(calls)}
+    found = [link for node in calls if is_tensor(node) for link in _formulas_of(node, calls, order)]
+    links: dict[Node, Link] = {}
+    taken: set[Node] = set()
+    for link in sorted(found, key=lambda link: -len(link.nodes)):
+        if taken.isdisjoint(link.nodes):
+            taken.update(link.nodes)
+            links[link.nodes[-1]] = link
+    return links
+
+
+def _formulas_of(x: Node, calls: Calls, order: Mapping[Node, int]) -> Iterator[Link]:
+    if not example(x).is_floating_point():
+        return
+    # Constants are as good as exact where the arithmetic cannot tell them apart.
+    tolerance = 4 * torch.finfo(torch.float64).eps if example(x).itemsize == 8 else 2.0**-24
+    forms = {x: X}
+    needs: dict[Node, frozenset[Node]] = {x: frozenset()}
+    waiting = sorted((order[user], user) for user in x.users)
+    while waiting and len(forms) <= _MAX_FORMULA_NODES:
+        _, node = heapq.heappop(waiting)
+        if node in forms or (form := _evaluate(calls[node], forms)) is None:
+            continue
+        forms[node] = form
+        needs[node] = frozenset({node}).union(*(needs[arg] for arg in node.all_input_nodes))
+        for user in node.users:
+            heapq.heappush(waiting, (order[user], user))
+        for formula in FORMULAS:
+            if form.is_close(formula.expand(X, form.gate_slope), tolerance):
+                nodes = tuple(sorted(needs[node], key=order.__getitem__))
+                yield Link(x, nodes, tuple(formula.build(form.gate_slope)), len(nodes) > 1)
+                break
+
+
+def _evaluate(call: Call | None, forms: Mapping[Node, Polynomial]) -> Polynomial | None:
+    if call is None or call.inplace or call.kwargs:
+        return None
+    args = [forms.get(arg) if isinstance(arg, Node) else arg for arg in call.args]
+    if not all(isinstance(arg, (Polynomial, int, float)) for arg in args):
+        return None
+    try:
+        if call.name in GATES and isinstance(args[0], Polynomial):
+            return args[0].through(call.name)
+        if call.name in _ARITHMETIC and len(args) == 2:
+            return _ARITHMETIC[call.name](*args)
+    except (NotPolynomial, TypeError):  # The latter for a number over, or to the power of, x.
+        pass
+    return None

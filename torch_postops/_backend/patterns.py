@@ -1,0 +1,150 @@
+"""What the backend looks for. A new pattern is one row of one of these tables."""
+
+import math
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+from torch_postops import steps
+from torch_postops._backend import runtime
+from torch_postops._backend.polynomial import Polynomial
+from torch_postops.steps import Step
+
+
+@dataclass(frozen=True)
+class Pattern:
+    """One call. `build` has the call's own parameters, so no unknown argument can get past it."""
+
+    name: str  # as in calls.Call
+    build: Callable[..., list[Step] | None]  # None declines
+    value: str = "input"  # the parameter that takes the running value
+    pays_alone: bool = False  # it is faster, or saves less, even with no neighbour
+
+
+@dataclass(frozen=True)
+class Formula:
+    """An activation written out in several calls. `k` is the factor of `x` inside its gate."""
+
+    expand: Callable[[Polynomial, float], Polynomial]
+    build: Callable[[float], list[Step]]
+
+
+@dataclass(frozen=True)
+class Derived:
+    """An operand that is computed at each call, so that it follows the weights."""
+
+    function: Callable[..., Any]
+    args: tuple[Any, ...]
+
+
+def _batch_norm(
+    input: Any,
+    running_mean: Any,
+    running_var: Any,
+    weight: Any = None,
+    bias: Any = None,
+    training: Any = False,
+    momentum: Any = 0.1,
+    eps: Any = 1e-5,
+    cudnn_enabled: Any = True,
+) -> list[Step] | None:
+    if training is not False or running_mean is None or running_var is None:
+        return None
+    scale: Any = Derived(runtime.batch_norm_scale, (running_var, weight, eps))
+    shift: Any = Derived(runtime.batch_norm_shift, (running_mean, bias, scale))
+    return [steps.mul(scale, dim=1), steps.add(shift, dim=1)]
+
+
+def _sub(input: Any, other: Any, *, alpha: Any = 1) -> list[Step] | None:
+    if not isinstance(alpha, (int, float)):
+        return None
+    return [steps.sub(other) if alpha == 1 else steps.add(other, alpha=-alpha)]
+
+
+def _div(input: Any, other: Any, *, rounding_mode: str | None = None) -> list[Step] | None:
+    return None if rounding_mode else [steps.div(other)]
+
+
+def _dropout(input: Any, p: Any = 0.5, training: Any = True) -> list[Step] | None:
+    return [] if training is False else None
+
+
+PATTERNS = (
+    Pattern("relu", lambda input: [steps.relu()]),
+    Pattern("relu6", lambda input: [steps.relu6()]),
+    Pattern(
+        "leaky_relu",
+        lambda input, negative_slope=0.01: [steps.leaky_relu(negative_slope)],
+        pays_alone=True,
+    ),
+    Pattern("prelu", lambda input, weight: [steps.prelu(weight)]),
+    Pattern("elu", lambda input, alpha=1.0: [steps.elu(alpha)], pays_alone=True),
+    Pattern(
+        "hardtanh", lambda input, min_val=-1.0, max_val=1.0: [steps.hardtanh(min_val, max_val)]
+    ),
+    Pattern("hardswish", lambda input: [steps.hardswish()]),
+    Pattern("hardsigmoid", lambda input: [steps.hardsigmoid()]),
+    Pattern("gelu", lambda input, approximate="none": [steps.gelu(approximate)], pays_alone=True),
+    Pattern("silu", lambda input: [steps.silu()], pays_alone=True),
+    Pattern("mish", lambda input: [steps.mish()], pays_alone=True),
+    Pattern("softplus", lambda input, beta=1.0, threshold=20.0: [steps.softplus(beta, threshold)]),
+    Pattern("sigmoid", lambda input: [steps.sigmoid()]),
+    Pattern("tanh", lambda input: [steps.tanh()]),
+    Pattern("abs", lambda input: [steps.abs()]),
+    Pattern("square", lambda input: [steps.square()]),
+    Pattern("pow", lambda input, exponent: [steps.square()] if exponent == 2 else None),
+    Pattern("sqrt", lambda input: [steps.sqrt()]),
+    Pattern("exp", lambda input: [steps.exp()]),
+    Pattern("log", lambda input: [steps.log()]),
+    Pattern("neg", lambda input: [steps.mul(-1)]),
+    Pattern("clamp", lambda input, min=None, max=None: [steps.clamp(min, max)]),
+    Pattern("clamp_min", lambda input, min: [steps.clamp(min=min)]),
+    Pattern("clamp_max", lambda input, max: [steps.clamp(max=max)]),
+    Pattern("add", lambda input, other, *, alpha=1: [steps.add(other, alpha=alpha)]),
+    Pattern("add", lambda input, other: [steps.add(input)], "other"),
+    Pattern("sub", _sub),
+    Pattern("sub", lambda input, other: [steps.sub(input, reverse=True)], "other"),
+    Pattern("rsub", lambda input, other: [steps.sub(other, reverse=True)]),
+    Pattern("mul", lambda input, other: [steps.mul(other)]),
+    Pattern("mul", lambda input, other: [steps.mul(input)], "other"),
+    Pattern("div", _div),
+    Pattern("div", lambda input, other: [steps.div(input, reverse=True)], "other"),
+    Pattern("minimum", lambda input, other: [steps.minimum(other)]),
+    Pattern("minimum", lambda input, other: [steps.minimum(input)], "other"),
+    Pattern("maximum", lambda input, other: [steps.maximum(other)]),
+    Pattern("maximum", lambda input, other: [steps.maximum(input)], "other"),
+    Pattern("batch_norm", _batch_norm, pays_alone=True),
+    Pattern("dropout", _dropout),
+)
+
+GATES = ("sigmoid", "tanh", "erf")
+
+FORMULAS = (
+    Formula(lambda x, k: x * x, lambda k: [steps.square()]),
+    Formula(lambda x, k: x * x.through("sigmoid"), lambda k: [steps.silu()]),
+    Formula(lambda x, k: x * (k * x).through("sigmoid"), lambda k: [steps.swish(k)]),
+    Formula(lambda x, k: x / 2 * (1 + (x / math.sqrt(2)).through("erf")), lambda k: [steps.gelu()]),
+    Formula(
+        lambda x, k: x / 2 * (1 + (math.sqrt(2 / math.pi) * (x + 0.044715 * x**3)).through("tanh")),
+        lambda k: [steps.gelu("tanh")],
+    ),
+)
+
+
+@dataclass(frozen=True)
+class Producer:
+    """A product whose third argument is a bias."""
+
+    dim: int  # of the result, which the bias lies along
+    pays_on: tuple[str, ...]  # the devices where PyTorch spends a pass on that bias
+
+
+# oneDNN adds a convolution's bias as it goes, and so does cuBLASLt for a matrix product.
+PRODUCERS = {
+    "linear": Producer(-1, ("cpu",)),
+    **{
+        f"{kind}{rank}d": Producer(-1 - rank, ("cuda",))
+        for kind in ("conv", "conv_transpose")
+        for rank in (1, 2, 3)
+    },
+}

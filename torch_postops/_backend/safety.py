@@ -1,0 +1,174 @@
+"""The rules that keep a program's meaning. Each `why_not` gives its objection, or None."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch._subclasses import FakeTensor
+from torch.fx import Node
+from torch.fx.experimental.symbolic_shapes import (
+    has_free_unbacked_symbols,
+    statically_known_true,
+    sym_eq,
+)
+
+from torch_postops._backend.calls import example
+from torch_postops._backend.effects import Effects
+from torch_postops._backend.matching import Link, tensor_operand
+from torch_postops._backend.patterns import Derived
+from torch_postops._extension import _C
+from torch_postops.steps import _NAMES, Step
+
+_FLOATS = (torch.float64, torch.float32, torch.float16, torch.bfloat16)
+
+_CLAMPS = ("clamp", "clamp_min", "clamp_max")
+# Before 2.14, torch.clamp's gradient on a bound is 1. Ours is 0.
+_CLAMP_KINK_DIFFERS = torch.__version__ < "2.14.0a0"
+
+# Backward needs the running value at every other step: for the products, only to differentiate
+# their operand.
+_NEED_NO_VALUE = frozenset(
+    ("relu", "relu6", "leaky_relu", "hardtanh", "hardsigmoid", "abs", *_CLAMPS)
+) | {"add", "sub", "sub_reverse", "minimum", "maximum"}
+_PRODUCTS = ("mul", "div", "prelu")
+# Eager PyTorch keeps the result of these, and not their input.
+_KEEP_THEIR_RESULT = ("sigmoid", "tanh", "sqrt", "exp", "div_reverse")
+
+
+def why_not_link(link: Link, effects: Effects) -> str | None:
+    """Whether the link's steps compute what its nodes do."""
+    result = link.nodes[-1]
+    operands = [op for step in link.steps if isinstance(op := tensor_operand(step), Node)]
+    tensors = [link.value, *link.nodes, *operands]
+    if not all(_is_plain(example(node)) for node in tensors):
+        return "it takes or gives something other than a dense floating tensor of known shape"
+    if any(map(effects.is_reshaped, tensors)):
+        return "the graph changes the shape or the autograd state of one of its tensors in place"
+    if any(map(effects.writes, link.nodes)):
+        return "it writes a tensor that something else can reach"
+    if not effects.is_quiet_between(link.nodes[0], result):
+        return "something between its nodes may write a tensor or change a mode"
+    if any(reader not in link.nodes for n in link.nodes[:-1] for reader in effects.readers(n)):
+        return "a value inside it has another reader"
+    if link.value in operands:
+        return "it takes the running value twice"
+    return _why_not_result(example(link.value), example(result)) or next(
+        filter(None, (why_not_step(step, example(result)) for step in link.steps)), None
+    )
+
+
+def why_not_step(step: Step, result: Tensor) -> str | None:
+    operand = tensor_operand(step)
+    numbers = step._spec[1:3] if operand is None else step._spec[2:3]
+    if not all(type(example(n)) in (int, float, torch.SymInt, torch.SymFloat) for n in numbers):
+        return "a parameter is not a real number"
+    if _CLAMP_KINK_DIFFERS and result.requires_grad and _name(step) in _CLAMPS:
+        return "this PyTorch's clamp has another gradient on a bound"
+    if not isinstance(operand, Node):
+        return None
+    other = example(operand)
+    if other.dim() > 1 and torch.promote_types(other.dtype, result.dtype) != result.dtype:
+        return f"its operand is {other.dtype}, which {result.dtype} cannot hold"
+    if other.device != result.device and not (other.is_cpu and other.dim() == 0):
+        return "its operand is on another device"
+    return None
+
+
+def why_not_join(links: Sequence[Link], link: Link, effects: Effects) -> str | None:
+    """Whether a chain can go on through `link`, and so read its tensors that much later."""
+    if any(reader not in link.nodes for reader in effects.readers(link.value)):
+        return f"{link.value} has another reader"
+    if not effects.is_quiet_between(links[0].nodes[0], link.nodes[-1]):
+        return "something in between may write a tensor or change a mode"
+    return None
+
+
+def may_take_bias(links: Sequence[Link], effects: Effects) -> bool:
+    producer = links[0].value
+    return effects.is_private(producer, links[0].nodes) and effects.is_quiet_between(
+        producer, links[-1].nodes[-1]
+    )
+
+
+def may_overwrite(links: Sequence[Link], chain: Sequence[Step], effects: Effects) -> bool:
+    """Whether the chain's input is dead, for backward too."""
+    source = links[0].value
+    if not effects.is_private(source, links[0].nodes):
+        return False
+    if example(source).requires_grad and not effects.forgets_result(source):
+        return False
+    return _last_value_needed(links, chain) is None
+
+
+def needs_copies(links: Sequence[Link], chain: Sequence[Step], effects: Effects) -> set[Node]:
+    """The tensors that our backward may keep though PyTorch's does not, and that others can reach.
+
+    The program is free to overwrite those before backward, so the chain gets copies.
+    """
+    last = _last_value_needed(links, chain)
+    if last is None:
+        return set()
+    source, nodes = links[0].value, [node for link in links for node in link.nodes]
+    # Backward recomputes through small operands, and never through one as large as the input.
+    exposed = {
+        operand
+        for operand in map(tensor_operand, chain[:last])
+        if isinstance(operand, Node) and not _same(example(operand).shape, example(source).shape)
+    }
+    first = chain[0]
+    kept_anyway = _needs_value(first) and _name(first) not in _KEEP_THEIR_RESULT
+    if not kept_anyway or len(links[0].nodes) > 1:
+        exposed.add(source)
+    return {node for node in exposed if not effects.is_private(node, nodes)}
+
+
+def _last_value_needed(links: Sequence[Link], chain: Sequence[Step]) -> int | None:
+    if not example(links[-1].nodes[-1]).requires_grad:
+        return None
+    return max((k for k, step in enumerate(chain) if _needs_value(step)), default=None)
+
+
+def _needs_value(step: Step) -> bool:
+    if _name(step) in _PRODUCTS:
+        return _requires_grad(tensor_operand(step))
+    return _name(step) not in _NEED_NO_VALUE
+
+
+def _requires_grad(operand: object) -> bool:
+    if isinstance(operand, Derived):
+        return any(map(_requires_grad, operand.args))
+    return getattr(example(operand), "requires_grad", False)
+
+
+def _why_not_result(value: Tensor, result: Tensor) -> str | None:
+    if not (result.is_cpu or (result.is_cuda and _C.has_cuda_kernels())):
+        return f"there are no kernels for {result.device}"
+    if result.dtype != value.dtype or result.device != value.device:
+        return f"it promotes {value.dtype} on {value.device} to {result.dtype} on {result.device}"
+    if not _same(result.shape, value.shape):
+        return f"it enlarges {list(value.shape)} to {list(result.shape)}"
+    # A later `view` may depend on them.
+    if not _same(result.stride(), torch.empty_like(value).stride()):
+        return "its result would have other strides"
+    return None
+
+
+def _is_plain(tensor: object) -> bool:
+    # Inside torch.func, the examples are wrappers of another type.
+    return (
+        type(tensor) is FakeTensor
+        and tensor.dtype in _FLOATS
+        and tensor.layout == torch.strided
+        and not tensor.is_nested
+        and not has_free_unbacked_symbols(tensor)
+    )
+
+
+def _same(these: Sequence[Any], those: Sequence[Any]) -> bool:
+    """For every size that this graph will serve, without adding a guard."""
+    return len(these) == len(those) and statically_known_true(sym_eq(tuple(these), tuple(those)))
+
+
+def _name(step: Step) -> str:
+    return _NAMES[step._spec[0]]
