@@ -137,6 +137,10 @@ def a_layout_from_the_other_side(x, y):
     return y.t() / x.relu()
 
 
+def a_batch_norm_that_changes_the_layout(x, y):
+    return F.batch_norm(x.t(), y.detach()[0], y.detach()[1].exp())
+
+
 def a_later_transpose_in_place(x, y):
     v = x[:1].relu() + y
     v.unsqueeze_(0)
@@ -178,6 +182,7 @@ LEFT_ALONE = [
     a_change_of_grad_mode,
     in_place_without_a_gradient,
     a_layout_from_the_other_side,
+    a_batch_norm_that_changes_the_layout,
     a_later_transpose_in_place,
     dropout_in_training,
 ]

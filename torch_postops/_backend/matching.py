@@ -38,6 +38,7 @@ class Link:
     nodes: tuple[Node, ...]
     steps: tuple[Step, ...]
     pays_alone: bool
+    standard_layout: bool = False
 
 
 def tensor_operand(step: Step) -> Node | Derived | None:
@@ -66,7 +67,7 @@ def match_call(node: Node, call: Call) -> Iterator[Link]:
         if built is None:
             _log.debug("did not fuse %s: no step takes these arguments", node)
         else:
-            yield Link(value, (node,), tuple(built), pattern.pays_alone)
+            yield Link(value, (node,), tuple(built), pattern.pays_alone, pattern.standard_layout)
 
 
 def match_bias(producer: Node, call: Call | None) -> Step | None:

@@ -19,6 +19,7 @@ class Pattern:
     build: Callable[..., list[Step] | None]  # None declines
     value: str = "input"  # the parameter that takes the running value
     pays_alone: bool = False  # it is faster, or saves less, even with no neighbour
+    standard_layout: bool = False  # its result is contiguous or channels-last, whatever Dynamo says
 
 
 @dataclass(frozen=True)
@@ -113,7 +114,7 @@ PATTERNS = (
     Pattern("minimum", lambda input, other: [steps.minimum(input)], "other"),
     Pattern("maximum", lambda input, other: [steps.maximum(other)]),
     Pattern("maximum", lambda input, other: [steps.maximum(input)], "other"),
-    Pattern("batch_norm", _batch_norm, pays_alone=True),
+    Pattern("batch_norm", _batch_norm, pays_alone=True, standard_layout=True),
     Pattern("dropout", _dropout),
 )
 

@@ -5,6 +5,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch._prims_common import is_contiguous_for_memory_format_or_false
 from torch._subclasses import FakeTensor
 from torch.fx import Node
 from torch.fx.experimental.symbolic_shapes import (
@@ -53,6 +54,8 @@ def why_not_link(link: Link, effects: Effects) -> str | None:
         return "a value inside it has another reader"
     if link.value in operands:
         return "it takes the running value twice"
+    if link.standard_layout and not _has_standard_layout(example(link.value)):
+        return "its result would have other strides"
     return _why_not_result(example(link.value), example(result)) or next(
         filter(None, (why_not_step(step, example(result)) for step in link.steps)), None
     )
@@ -152,6 +155,11 @@ def _why_not_result(value: Tensor, result: Tensor) -> str | None:
     if not _same(result.stride(), torch.empty_like(value).stride()):
         return "its result would have other strides"
     return None
+
+
+def _has_standard_layout(tensor: Tensor) -> bool:
+    formats = (torch.contiguous_format, torch.channels_last, torch.channels_last_3d)
+    return any(is_contiguous_for_memory_format_or_false(tensor, memory_format=f) for f in formats)
 
 
 def _is_plain(tensor: object) -> bool:
