@@ -3,6 +3,7 @@
 import contextlib
 
 import cases
+import forms
 import oracle
 import pytest
 import torch
@@ -75,6 +76,48 @@ def test_jacobians_and_hessians(device, transform):
     ]
     apply = getattr(torch.func, transform)
     torch.testing.assert_close(*(apply(f, argnums=(0, 1))(x, bias) for f in functions))
+
+
+def _loss(function):
+    return lambda *arguments: function(*arguments).square().sum()
+
+
+def _per_sample_gradients(f, state, x, skip):
+    return torch.vmap(torch.func.grad(_loss(f)), (None, 0, 0))(state, x[:, None], skip[:, None])
+
+
+def _ensemble(f, state, x, skip):
+    states = {key: torch.stack([tensor, 1 - tensor]) for key, tensor in state.items()}
+    return torch.vmap(f, (0, 0, None))(states, torch.stack([x, -x]), skip)
+
+
+# Each takes a function of a module's state and its two inputs, and then those three.
+TRANSFORMS = {
+    "grad": lambda f, *args: torch.func.grad(_loss(f), (0, 1, 2))(*args),
+    "jvp": lambda f, *args: torch.func.jvp(f, args, args),
+    "jacrev": lambda f, *args: torch.func.jacrev(f, (0, 1, 2))(*args),
+    "hessian": lambda f, *args: torch.func.hessian(_loss(f), 1)(*args),
+    "per_sample_gradients": _per_sample_gradients,
+    "ensemble": _ensemble,
+}
+
+
+@pytest.mark.parametrize("name", forms.FORMS)
+@pytest.mark.parametrize("transform", TRANSFORMS)
+def test_every_form_through_functional_call(device, transform, name):
+    # Weights that neither module holds.
+    state = forms.twins(name, device, torch.float64)[1].state_dict()
+    x, skip = forms.inputs(device, torch.float64, grad=False, batch=2)
+    # Off the kink, where F.prelu's forward derivative is 1 and its backward one the slope.
+    inputs = (x + 0.125 if name == "PReLU" else x), skip
+
+    def transformed(module):
+        def function(state, *inputs):
+            return torch.func.functional_call(module, state, inputs)
+
+        return TRANSFORMS[transform](function, dict(state), *inputs)
+
+    torch.testing.assert_close(*map(transformed, forms.twins(name, device, torch.float64)))
 
 
 @pytest.mark.parametrize("dual", range(4), ids=["input", "bias", "skip", "weight"])
