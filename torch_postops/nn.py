@@ -2,6 +2,7 @@
 
 import torch
 from torch import Tensor
+from torch.fx import Proxy
 
 from torch_postops import _entries, steps
 from torch_postops._entries import Entry, PostOps
@@ -62,6 +63,9 @@ class FusedPostOps(torch.nn.Module):
         _entries.check_arguments("FusedPostOps", self._filled((0,) * len(self._inputs)))
 
     def forward(self, input: Tensor, *operands: Tensor | float) -> Tensor:
+        if isinstance(operands, Proxy):
+            # Where this layer is the root of a symbolic trace, one proxy stands for all of them.
+            operands = tuple(operands[index] for index in range(len(self._inputs)))
         if len(operands) != len(self._inputs):
             raise TypeError(
                 f"FusedPostOps: forward takes one further argument for each steps.INPUT, of which "
