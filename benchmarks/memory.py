@@ -1,13 +1,14 @@
 """The bytes that each chain keeps for backward."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
+from functools import partial
 
 import torch
 from torch import Tensor
 
 from benchmarks.inputs import M, make_inputs
-from benchmarks.works import WORKS, Chain
+from benchmarks.works import WORKS
 
 
 @dataclass(frozen=True)
@@ -23,12 +24,12 @@ def measure_saved(name: str, device: str) -> Saved:
     work = WORKS[name]
     inputs = make_inputs(work, M, "float32", "nchw" if work.on_images else "rows", device)
     inputs = [t.requires_grad_() for t in inputs]
-    return Saved(
-        name, inputs[0].nbytes, _saved_bytes(work.ours, inputs), _saved_bytes(work.plain, inputs)
-    )
+    ours, eager = (saved_bytes(partial(chain, *inputs)) for chain in (work.ours, work.plain))
+    return Saved(name, inputs[0].nbytes, ours, eager)
 
 
-def _saved_bytes(chain: Chain, inputs: Sequence[Tensor]) -> int:
+def saved_bytes(call: Callable[[], object], ignored: Iterable[Tensor] = ()) -> int:
+    """The distinct storages that `call` saves, apart from those of the `ignored` tensors."""
     # Holding each storage stops its address from being used again, and so counted only once.
     storages: dict[int, torch.UntypedStorage] = {}
 
@@ -38,5 +39,7 @@ def _saved_bytes(chain: Chain, inputs: Sequence[Tensor]) -> int:
         return tensor.detach()
 
     with torch.autograd.graph.saved_tensors_hooks(pack, lambda tensor: tensor):
-        chain(*inputs)
+        call()
+    for tensor in ignored:
+        storages.pop(tensor.untyped_storage().data_ptr(), None)
     return sum(storage.nbytes() for storage in storages.values())

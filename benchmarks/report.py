@@ -29,19 +29,22 @@ _ALLOCATOR_NOTE = (
 _SHORT_DTYPES = {"float32": "f32", "bfloat16": "bf16", "float16": "f16"}
 
 
+def machine_line(facts: Mapping[str, str]) -> str:
+    return "; ".join(f"{name}: {value}" for name, value in facts.items())
+
+
 def header(facts: Mapping[str, str], peers: Iterable[str]) -> str:
-    machine = "; ".join(f"{name}: {value}" for name, value in facts.items())
     notes = [_NOTES[peer] for peer in peers if peer in _NOTES]
     if "GPU" not in facts:
         notes.append(_ALLOCATOR_NOTE)
-    return f"{machine}\n\n{' '.join([LEGEND, *notes])}"
+    return f"{machine_line(facts)}\n\n{' '.join([LEGEND, *notes])}"
 
 
 def speed_heading(title: str, peers: Sequence[str]) -> str:
     columns = ["work", "size", "dtype", "layout", "ours"]
     for peer in peers:
         columns += [peer, "x"]
-    return _heading(title, columns)
+    return heading(title, columns)
 
 
 def speed_row(result: Result, peers: Sequence[str]) -> str:
@@ -50,12 +53,12 @@ def speed_row(result: Result, peers: Sequence[str]) -> str:
     cells.append(_time(result, "ours"))
     for peer in peers:
         cells += [_time(result, peer), _ratio(result, peer)]
-    return _row(cells)
+    return row(cells)
 
 
 def saved_heading() -> str:
     title = "Bytes saved for backward, 1M float32 elements"
-    return _heading(title, ["work", "ours", "eager", "ours / input"])
+    return heading(title, ["work", "ours", "eager", "ours / input"])
 
 
 def saved_row(saved: Saved) -> str:
@@ -63,7 +66,7 @@ def saved_row(saved: Saved) -> str:
     cell = f"{fraction:.4f}"
     if (goal := SAVED_FRACTION.get(saved.work)) is not None:
         cell += f" ({goal:.4f})" + "!" * (fraction > goal)
-    return _row([saved.work, f"{saved.ours:,}", f"{saved.eager:,}", cell])
+    return row([saved.work, f"{saved.ours:,}", f"{saved.eager:,}", cell])
 
 
 def summary(results: Sequence[Result]) -> str:
@@ -92,7 +95,7 @@ def write_json(
         }
         for result in results
     ]
-    figures = {"machine": facts, "speed": rows, "saved": [asdict(row) for row in saved]}
+    figures = {"machine": facts, "speed": rows, "saved": list(map(asdict, saved))}
     path.write_text(json.dumps(figures) + "\n")
 
 
@@ -112,9 +115,9 @@ def _ratio(result: Result, peer: str) -> str:
     return f"{ratio:.2f} ({goal})" + "!" * (ratio < goal)
 
 
-def _heading(title: str, columns: Sequence[str]) -> str:
-    return f"\n### {title}\n\n{_row(columns)}\n{_row(['-'] * len(columns))}"
+def heading(title: str, columns: Sequence[str]) -> str:
+    return f"\n### {title}\n\n{row(columns)}\n{row(['-'] * len(columns))}"
 
 
-def _row(cells: Sequence[str]) -> str:
+def row(cells: Sequence[str]) -> str:
     return f"|{'|'.join(cells)}|"

@@ -11,11 +11,13 @@ import torch
 Call = Callable[[], object]
 
 BATCH_SECONDS = 0.008
-BUDGET_SECONDS = {"cpu": 0.15, "cuda": 0.06}  # For each contender, once it has MIN_ROUNDS.
+BUDGET_SECONDS = {"cpu": 0.15, "cuda": 0.06}  # For each contender, once it has its rounds.
 MIN_ROUNDS = 5
 
 
-def time_interleaved(calls: Mapping[str, Call], device: str) -> dict[str, list[float]]:
+def time_interleaved(
+    calls: Mapping[str, Call], device: str, min_rounds: int = MIN_ROUNDS
+) -> dict[str, list[float]]:
     """Seconds per call for each contender: one sample, a batch of calls, in each round."""
     names = list(calls)
     samples: dict[str, list[float]] = {name: [] for name in names}
@@ -24,7 +26,7 @@ def time_interleaved(calls: Mapping[str, Call], device: str) -> dict[str, list[f
         counts = {name: _batch_size(calls[name], device) for name in names}
         deadline = time.perf_counter() + BUDGET_SECONDS[device] * len(names)
         rounds = 0
-        while rounds < MIN_ROUNDS or time.perf_counter() < deadline:
+        while rounds < min_rounds or time.perf_counter() < deadline:
             # Reversing changes whose leftovers each contender finds in the cache and the heap.
             for name in reversed(names) if rounds % 2 else names:
                 samples[name].append(_time_batch(calls[name], counts[name], device))

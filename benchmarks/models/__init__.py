@@ -1,0 +1,1 @@
+"""Whole models through `backend="postops"`. Run `python -m benchmarks.models --help`."""

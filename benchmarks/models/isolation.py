@@ -1,0 +1,23 @@
+"""Calls in a fresh process, with its own imports, heap and compiler cache."""
+
+import multiprocessing
+import os
+import tempfile
+from collections.abc import Callable
+from concurrent.futures import ProcessPoolExecutor
+from pathlib import Path
+from typing import TypeVar
+
+T = TypeVar("T")
+
+
+def in_fresh_process(cache: Path, function: Callable[..., T], *args: object) -> T:
+    cache.mkdir(exist_ok=True)
+    spawn = multiprocessing.get_context("spawn")
+    with ProcessPoolExecutor(1, spawn, initializer=_use_cache, initargs=(str(cache),)) as pool:
+        return pool.submit(function, *args).result()
+
+
+def _use_cache(directory: str) -> None:
+    # Inductor keeps its precompiled headers under the temporary directory, wherever its cache is.
+    os.environ["TORCHINDUCTOR_CACHE_DIR"] = os.environ["TMPDIR"] = tempfile.tempdir = directory
