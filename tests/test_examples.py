@@ -1,6 +1,10 @@
-"""The front ends' examples run, and print what they should."""
+"""The examples run, and print what they should."""
 
+import os
+import re
 import runpy
+import subprocess
+import sys
 from pathlib import Path
 
 import pytest
@@ -29,3 +33,42 @@ def test_example(name, capsys):
     runpy.run_path(str(EXAMPLES / f"{name}.py"), run_name="__main__")
     printed = capsys.readouterr().out.splitlines()
     assert [line for line in printed if line in LINES[name]] == LINES[name]
+
+
+def run_script(name):
+    """In a process of its own, as a user would: these change loggers and Dynamo's state."""
+    path = os.pathsep.join(filter(None, [str(EXAMPLES.parent), os.environ.get("PYTHONPATH")]))
+    done = subprocess.run(
+        [sys.executable, EXAMPLES / f"{name}.py"],
+        env=os.environ | {"PYTHONPATH": path},
+        capture_output=True,
+        text=True,
+    )
+    assert done.returncode == 0, done.stderr
+    return done.stdout
+
+
+def number_after(label, printed):
+    return float(re.search(rf"{label}: (\S+)", printed)[1])
+
+
+@pytest.mark.slow
+def test_stylegan_discriminator():
+    printed = run_script("stylegan_discriminator")
+    losses = [float(loss) for loss in re.findall(r"loss: eager \S+ +postops (\S+)", printed)]
+    assert losses[-1] < losses[0]
+    assert number_after("Largest difference in a loss", printed) < 1e-3
+    assert re.search(r"One step: eager \d+ ms, postops \d+ ms", printed)
+    assert re.search(r"Stock torch.compile fails: .*(double backward|create_graph=False)", printed)
+
+
+@pytest.mark.download
+def test_resnet50():
+    printed = run_script("resnet50")
+    counts = [int(count) for count in re.findall(r"^ *(\d+) x ", printed, re.MULTILINE)]
+    # At least one for each ReLU: the stem's, and three in each of 16 blocks.
+    assert sum(counts) == number_after("Fused chains", printed) >= 1 + 3 * 16
+    assert "palace" in printed
+    assert "Same prediction: 8 of 8" in printed
+    assert number_after("Largest difference in a logit", printed) < 1e-3
+    assert re.search(r"One batch: eager \d+ ms, postops \d+ ms", printed)
