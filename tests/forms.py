@@ -149,11 +149,15 @@ class Form(nn.Module):
         return self.body(x - skip, skip)
 
 
-class SideBySide(nn.ModuleDict):
+class SideBySide(nn.Module):
     """Several forms in one module, for features that are slow to start."""
 
+    def __init__(self, forms):
+        super().__init__()
+        self.forms = nn.ModuleDict(forms)
+
     def forward(self, x, skip):
-        return {name: form(x, skip) for name, form in self.items()}
+        return {name: form(x, skip) for name, form in self.forms.items()}
 
 
 def twins(name, device="cpu", dtype=torch.float32):

@@ -51,7 +51,7 @@ def ddp(model, mesh):
 
 
 def fsdp(model, mesh, **options):
-    for form in model.values():
+    for form in model.forms.values():
         if list(form.parameters()):
             fully_shard(form.body, mesh=mesh, **options)
     return fully_shard(model, mesh=mesh, **options)
@@ -149,6 +149,11 @@ JOBS = {
         for layout in (("replicated", "batch") if name == "conv2d" else PLACEMENTS)
     },
 }
+if torch.__version__ < "2.14":
+    # DTensor's own faults in 2.11: it takes `replicated / partial` for linear, adds up a replicated
+    # convolution's weight gradient over the ranks, and cannot flatten an inner sharded dimension.
+    del JOBS["dtensor_steps-partial"], JOBS["dtensor-conv2d-replicated"]
+    del JOBS["dtensor-linear-channel"], JOBS["dtensor-linear-uneven_rows"]
 
 
 def run(name, fused, mesh=None):
