@@ -3,7 +3,9 @@
 #   make demo        train a small network on the kernels and in plain PyTorch
 #   make test        the tests, then the kernel tests under each lower instruction set
 #   make test-large  the tests that need gigabytes of memory
+#   make test-download  the tests that download a pretrained model
 #   make bench       the CPU benchmark
+#   make bench-models   whole models through torch.compile, on the CPU
 #   make lint        formatting, lints and types; `make format` fixes the first
 #   make gpu-check   on a GPU: build, tests, compute-sanitizer and the benchmark
 
@@ -22,6 +24,7 @@ export PYTHONPATH := $(CURDIR)$(if $(PYTHONPATH),:$(PYTHONPATH))
 
 .NOTPARALLEL:
 .PHONY: build venv demo test test-large bench lint format clean
+.PHONY: test-download bench-models
 .PHONY: gpu-check gpu-build gpu-test gpu-sanitize gpu-bench
 
 # egg_info is what tells torch.compile of the backend.
@@ -42,6 +45,11 @@ $(STAMPS)/extra-%: requirements/%.txt | $(TORCH_STAMP)
 	$(BIN)/pip install -r $<
 	touch $@
 
+# Left alone, pip would replace PyTorch with the one that the newest torchvision asks for.
+$(STAMPS)/extra-bench: requirements/bench.txt $(TORCH_STAMP)
+	$(BIN)/pip install "torch==$(TORCH)" -r $<
+	touch $@
+
 demo: $(STAMPS)/extra-examples build
 	$(BIN)/python examples/train_digits.py
 
@@ -58,8 +66,14 @@ test: $(STAMPS)/extra-test build
 test-large: $(STAMPS)/extra-test build
 	$(BIN)/python -m pytest tests -m large
 
+test-download: $(STAMPS)/extra-test $(STAMPS)/extra-examples build
+	$(BIN)/python -m pytest tests -m download
+
 bench: build
 	$(BIN)/python -m benchmarks --device cpu
+
+bench-models: $(STAMPS)/extra-bench build
+	$(BIN)/python -m benchmarks.models
 
 lint: $(STAMPS)/extra-lint
 	$(BIN)/ruff check .
