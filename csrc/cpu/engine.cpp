@@ -42,7 +42,7 @@ void for_ranges(int64_t numel, const Function& function) {
 
 using Tables = c10::SmallVector<c10::DataPtr, kMaxPassOperands>;
 
-// Walking runs as short as a 7x7 plane costs more than the chain. Where such a pattern repeats and
+// Walking runs as short as a 3x3 plane costs more than the chain. Where such a pattern repeats and
 // fits the L2 cache, it is written out once. Threads do that themselves for the shortest patterns.
 Tables tabulate_short_runs(Pass& pass) {
   Tables tables;
@@ -52,10 +52,10 @@ Tables tabulate_short_runs(Pass& pass) {
     const bool is_half = view.dtype == DType::f16 || view.dtype == DType::bf16;
     const DType dtype = is_half ? DType::f32 : view.dtype;
     const int64_t bytes = period * element_bytes(dtype);
-    if (view.written || bytes <= kBlockBytes || bytes > kMaxTableBytes ||
-        view.layout.size[0] > kShortRun || period * kMinRepeats > pass.numel) {
-      continue;
-    }
+    if (view.written || bytes <= kBufferBytes || bytes > kMaxTableBytes) continue;
+    const bool spreads = view.layout.stride[0] == 0 && (dtype == DType::f32 || dtype == DType::f64);
+    if (view.layout.size[0] >= (spreads ? kShortestRun : kShortRun)) continue;
+    if (period * kMinRepeats > pass.numel) continue;
     tables.push_back(c10::GetCPUAllocator()->allocate(bytes));
     best_kernel().forward(tabulate(view, period, tables.back().get(), dtype), 0, period);
   }

@@ -9,7 +9,10 @@ namespace postops::cpu {
 constexpr int64_t kRangeAlignment = 1024;
 
 // Of each of the buffers that a thread keeps in the L1 cache.
-constexpr int64_t kBlockBytes = 8192;
+constexpr int64_t kBufferBytes = 8192;
+
+// From this length on, floating runs that repeat one value are spread out in registers.
+constexpr int64_t kShortestRun = 16;
 
 // Each function runs the elements from `begin` to `end` on the calling thread.
 struct Kernel {

@@ -1,80 +1,57 @@
-// The loop over blocks and tiles. Each kernels_*.cpp compiles it for one instruction set.
+// The loop over blocks. Each kernels_*.cpp compiles it for one instruction set.
 #pragma once
 
 #include "cpu/kernel.h"
-#include "cpu/stage.h"
-#include "engine/interpreter.h"
+#include "cpu/sequence.h"
 
 namespace postops::cpu {
 namespace {
 
-using BlockFunction = void (*)(const Program&, const Block&);
-
-// Flattening is what keeps a tile in registers.
-template <class T>
-[[gnu::flatten]] void forward_block(const Program& program, const Block& block) {
-  alignas(64) T spare[kTileSize<T>];
-  for (int64_t start = 0; start < block.size; start += kTileSize<T>) {
-    Tile<T, kForwardVectors<T>> tile(block, start, spare);
-    run_forward(program, tile);
-  }
-}
-
-template <class T, bool kValues>
-[[gnu::flatten]] void backward_block(const Program& program, const Block& block) {
-  alignas(64) T spare[kTileSize<T>];
-  for (int64_t start = 0; start < block.size; start += kBackwardVectors * kLanes<T>) {
-    Tile<T, kBackwardVectors> tile(block, start, spare);
-    run_backward<kValues>(program, tile);
-  }
-}
+constexpr int kMaxMaskPlanes = 2 * kMaxPassSteps;
 
 // Runs the last, incomplete tile of a range, whose masks would reach past the end of their planes.
 template <class T>
-void run_tail(BlockFunction function, const Pass& pass, Block block, int64_t count,
+void run_tail(const Sequence<T>& sequence, uint8_t** masks, int planes, int64_t count,
               bool writes_masks) {
-  uint8_t padded[2 * kMaxPassSteps][kTileSize<T> / 8];
-  uint8_t* const planes = block.masks;
+  uint8_t padded[kMaxMaskPlanes][kTileSize<T> / 8];
+  uint8_t* real[kMaxMaskPlanes];
   const int64_t bytes = (count + 7) / 8;
-  for (int p = 0; p < pass.mask_planes && !writes_masks; ++p) {
+  for (int p = 0; p < planes; ++p) {
+    real[p] = masks[p];
+    masks[p] = padded[p];
     std::memset(padded[p], 0, sizeof(padded[p]));
-    std::memcpy(padded[p], planes + p * pass.plane_bytes, bytes);
+    if (!writes_masks) std::memcpy(padded[p], real[p], bytes);
   }
-  block.masks = padded[0];
-  block.plane_bytes = sizeof(padded[0]);
-  block.size = kTileSize<T>;
-  function(pass.program, block);
-  for (int p = 0; p < pass.mask_planes && writes_masks; ++p) {
-    std::memcpy(planes + p * pass.plane_bytes, padded[p], bytes);
-  }
+  sequence.run(kTileSize<T>);
+  for (int p = 0; p < planes && writes_masks; ++p) std::memcpy(real[p], padded[p], bytes);
 }
 
-template <class T>
-void run_blocks(BlockFunction function, const Pass& pass, int64_t begin, int64_t end,
-                double* const* sums = nullptr) {
+template <class T, bool kForward>
+void run_blocks(const Pass& pass, int64_t begin, int64_t end, double* const* sums) {
   Stage<T> stages[kMaxViews];
   for (int i = 0; i < pass.view_count; ++i) {
     const View& view = pass.views[i];
-    stages[i].start(pass, view, smaller(end - begin, kBlockSize<T>),
-                    view.summed ? sums[i] : nullptr);
+    stages[i].start(pass, view, end - begin, view.summed ? sums[i] : nullptr);
   }
-  Block block;
-  block.plane_bytes = pass.plane_bytes;
+  uint8_t* masks[kMaxMaskPlanes];
+  Sequence<T> sequence(pass.program, stages, masks);
+  if constexpr (kForward) {
+    sequence.plan_forward();
+  } else {
+    sequence.plan_backward();
+  }
   while (begin < end) {
-    int64_t count = end - begin;
+    int64_t count = smaller(end - begin, kLongestBlock<T>);
     for (int i = 0; i < pass.view_count; ++i) count = smaller(count, stages[i].seek(begin));
     if (count >= kTileSize<T>) count -= count % kTileSize<T>;
-    block.size = count;
-    block.masks = pass.masks ? pass.masks + begin / 8 : nullptr;
-    block.distant_count = 0;
-    for (int i = 0; i < pass.view_count; ++i) {
-      block.streams[i] = stages[i].open(count);
-      if (stages[i].is_distant()) block.distant[block.distant_count++] = block.streams[i];
+    for (int p = 0; p < pass.mask_planes; ++p) {
+      masks[p] = pass.masks + p * pass.plane_bytes + begin / 8;
     }
+    for (int i = 0; i < pass.view_count; ++i) stages[i].open(count);
     if (count >= kTileSize<T>) {
-      function(pass.program, block);
+      sequence.run(count);
     } else {
-      run_tail<T>(function, pass, block, count, /*writes_masks=*/function == forward_block<T>);
+      run_tail(sequence, masks, pass.mask_planes, count, /*writes_masks=*/kForward);
     }
     for (int i = 0; i < pass.view_count; ++i) stages[i].close(count);
     begin += count;
@@ -84,7 +61,7 @@ void run_blocks(BlockFunction function, const Pass& pass, int64_t begin, int64_t
 
 template <class T>
 void forward_as(const Pass& pass, int64_t begin, int64_t end) {
-  run_blocks<T>(forward_block<T>, pass, begin, end);
+  run_blocks<T, true>(pass, begin, end, nullptr);
 }
 
 void forward(const Pass& pass, int64_t begin, int64_t end) {
@@ -108,15 +85,9 @@ void forward(const Pass& pass, int64_t begin, int64_t end) {
   }
 }
 
-template <class T>
-void backward_as(const Pass& pass, int64_t begin, int64_t end, double* const* sums) {
-  run_blocks<T>(reads_values(pass.program) ? backward_block<T, true> : backward_block<T, false>,
-                pass, begin, end, sums);
-}
-
 void backward(const Pass& pass, int64_t begin, int64_t end, double* const* sums) {
-  if (pass.views[kSource].dtype == DType::f64) return backward_as<double>(pass, begin, end, sums);
-  backward_as<float>(pass, begin, end, sums);
+  const bool is_double = pass.views[kSource].dtype == DType::f64;
+  (is_double ? run_blocks<double, false> : run_blocks<float, false>)(pass, begin, end, sums);
 }
 
 }  // namespace

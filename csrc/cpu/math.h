@@ -42,45 +42,55 @@ POSTOPS_INLINE Floats polynomial([[maybe_unused]] Floats x, double constant, Res
   }
 }
 
-// exp(x) as 2^n (1 + fraction), from x = n log(2) + r with |r| at most log(2) / 2.
-struct Exponential {
-  NativeVector<int32_t> n;
-  Floats fraction;
+// The coefficients below are minimax fits, by Lawson's iteration.
 
-  POSTOPS_INLINE explicit Exponential(Floats x) {
-    // Adding 1.5 * 2^23 rounds to an integer, and leaves it in the low bits.
-    const Floats rounder = 0x1.8p23;
-    const Floats shifted = fma(x, Floats(1.4426950408889634), rounder);
-    n = decltype(n)(Words(shifted.native) - Words(rounder.native));
-    // log(2) in two parts. The first has few bits, so its product is exact.
-    const Floats whole = shifted - rounder;
-    const Floats r = fma(whole, Floats(2.1219444005469057e-4), fma(whole, Floats(-0.693359375), x));
-    // Taylor's series. The next term is 2e-8 of the sum.
-    fraction = fma(polynomial(r, 1. / 2, 1. / 6, 1. / 24, 1. / 120, 1. / 720, 1. / 5040), r * r, r);
-  }
-};
+// Adding this rounds to an integer, and leaves that in the low bits with an exponent's bias.
+constexpr float kRounder = 0x1.8p23 + 127;
 
-// 2^n for n from -126 to 127, and infinity for 128.
-POSTOPS_INLINE Floats power_of_two(NativeVector<int32_t> n) {
-  return Floats::of(Floats::Native((Words(n) + 127) << 23));
+// 2^n for n + kRounder: 0 for n = -127, and infinity for 128.
+POSTOPS_INLINE Floats power_of_two(Floats rounded) {
+  return Floats::of(Floats::Native(Words(rounded.native) << 23));
 }
+
+// exp(x) as 2^n exp(r), from x = n log(2) + r with |r| at most log(2) / 2.
+class Exponential {
+ public:
+  POSTOPS_INLINE explicit Exponential(Floats x)
+      : rounded_(fma(x, Floats(1.4426950408889634), Floats(kRounder))) {
+    // log(2) in two parts. The first has few bits, so its product is exact.
+    const Floats n = rounded_ - kRounder;
+    r_ = fma(n, Floats(2.1219444005469057e-4), fma(n, Floats(-0.693359375), x));
+  }
+
+  POSTOPS_INLINE Floats rounded() const { return rounded_; }
+  POSTOPS_INLINE Floats scale() const { return power_of_two(rounded_); }
+  POSTOPS_INLINE Floats mantissa() const { return fma(fma(curve(), r_, Floats(1)), r_, Floats(1)); }
+  POSTOPS_INLINE Floats mantissa_less_one() const { return fma(curve(), r_ * r_, r_); }
+
+ private:
+  // (exp(r) - 1 - r) / r^2, which gives exp(r) - 1 within 1.4e-8 of itself.
+  POSTOPS_INLINE Floats curve() const {
+    return polynomial(r_, 0.49999997, 0.166665435, 0.0416672006, 0.00836654101, 0.00138825236);
+  }
+
+  Floats rounded_, r_;
+};
 
 POSTOPS_INLINE Floats bounded(Floats x, float low, float high) {
   return at_most(at_least(x, Floats(low)), Floats(high));
 }
 
-// Two scalings reach subnormal results, 0 and infinity.
+// Two scalings, by half of n each, reach subnormal results, 0 and infinity.
 POSTOPS_INLINE Floats exp(Floats x) {
   const Exponential e(bounded(x, -105, 89));
-  const Floats half_scale = power_of_two(e.n >> 1);
-  return fma(e.fraction, half_scale, half_scale) * power_of_two(e.n - (e.n >> 1));
+  const Floats half = fma(e.rounded() - kRounder, Floats(0.5), Floats(kRounder));
+  return e.mantissa() * power_of_two(half) * power_of_two(e.rounded() - half + kRounder);
 }
 
 // For x up to 88.
 POSTOPS_INLINE Floats expm1(Floats x) {
   const Exponential e(at_least(x, Floats(-20)));
-  const Floats scale = power_of_two(e.n);
-  return fma(e.fraction, scale, scale - 1);
+  return fma(e.mantissa_less_one(), e.scale(), e.scale() - 1);
 }
 
 POSTOPS_INLINE Floats tanh(Floats x) {
@@ -95,18 +105,24 @@ POSTOPS_INLINE Doubles sigmoid(Doubles x) { return 1 / (1 + exp(-x)); }
 // One scaling is enough: 1 hides a tiny exponential, and a huge one may as well be infinite.
 POSTOPS_INLINE Floats sigmoid(Floats x) {
   const Exponential e(bounded(-x, -20, 89));
-  return 1 / fma(e.fraction + 1, power_of_two(e.n), Floats(1));
+  return 1 / fma(e.mantissa(), e.scale(), Floats(1));
 }
 
 POSTOPS_INLINE Doubles normal_cdf(Doubles x) { return erfc(x * -0.7071067811865476) * 0.5; }
 
-// Abramowitz and Stegun's formula 7.1.26 for erfc, which is good to 1.5e-7.
+// The tail's logarithm is nearly a parabola, so one fit serves every x and needs no division. It
+// falls for ever, and gives x times the tail within 2e-8.
 POSTOPS_INLINE Floats normal_cdf(Floats x) {
   const Floats magnitude = Floats::of(Floats::Native(Words(x.native) & 0x7fffffffu));
-  const Floats t = 1 / fma(magnitude, Floats(0.3275911 * 0.7071067811865476), Floats(1));
-  const Floats tail = polynomial(t, 0.254829592 / 2, -0.284496736 / 2, 1.421413741 / 2,
-                                 -1.453152027 / 2, 1.061405429 / 2) *
-                      t * exp(x * x * -0.5);
+  const Floats log2_tail =
+      at_least(polynomial(magnitude, -1, -1.151106, -0.459198266, -0.0525336154, 0.0071268687,
+                          -0.000191706509, -0.000161292497, 3.37375095e-05, -2.33492119e-06),
+               Floats(-127));
+  const Floats rounded = log2_tail + kRounder;
+  // 2^f for |f| up to 1/2, within 1e-7 of itself.
+  const Floats tail = polynomial(log2_tail - (rounded - kRounder), 1, 0.693147004, 0.240222424,
+                                 0.0555073358, 0.00967151672, 0.0013264739) *
+                      power_of_two(rounded);
   return select(x < 0, tail, 1 - tail);
 }
 

@@ -81,22 +81,6 @@ POSTOPS_INLINE void fill(E* buffer, int64_t count, E value) {
 }
 constexpr int kFillOverrunBytes = 4 * kVectorBytes;
 
-// For a layout whose runs each repeat one value. The buffer gets the computed type.
-template <class T>
-void spread(const View& view, const Cursor& at, int64_t count, T* buffer) {
-  const auto spread_from = [&](auto stored) {
-    const auto* data = static_cast<const decltype(stored)*>(view.data);
-    for_each_run(view.layout, at, count, [=](int64_t offset, int64_t position, int64_t length) {
-      fill<T>(buffer + position, length, data[offset]);
-    });
-  };
-  if constexpr (std::is_same_v<T, float>) {
-    if (view.dtype == DType::bf16) return spread_from(c10::BFloat16{});
-    if (view.dtype == DType::f16) return spread_from(c10::Half{});
-  }
-  spread_from(T{});
-}
-
 template <class E>
 POSTOPS_INLINE void copy_run(E* to, int64_t to_stride, const E* from, int64_t from_stride,
                              int64_t length) {

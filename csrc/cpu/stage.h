@@ -1,94 +1,88 @@
-// Presents any view as side-by-side elements, a block at a time, so that tiles know no layouts.
-// Contiguous stretches are used where they lie. The rest goes through a buffer that stays in L1.
+// Presents any view as a stream, a block at a time, so that tiles know no layouts. Contiguous
+// stretches are used where they lie. The rest goes through a buffer that stays in L1.
 #pragma once
 
 #include "cpu/kernel.h"
 #include "cpu/runs.h"
-#include "cpu/tile.h"
+#include "cpu/stream.h"
 
 namespace postops::cpu {
 namespace {
 
 template <class T>
-constexpr int64_t kBlockSize = kBlockBytes / sizeof(T);
+constexpr int64_t kBufferSize = kBufferBytes / sizeof(T);
+
+// Keeps a stream's arithmetic in 32 bits.
+template <class T>
+constexpr int64_t kLongestBlock = 8 * kBufferSize<T>;
 
 // From this size on, prefetching gains more than it costs.
 constexpr int64_t kDistantBytes = 8 << 20;
 // A result this large is gone from the cache before anyone reads it.
-constexpr int64_t kUncachedBytes = 32 << 20;
+constexpr int64_t kUncachedBytes = 16 << 20;
 
 // T is the computed type.
 template <class T>
 class Stage {
  public:
-  // No buffered block will be longer than `longest_block`. `sums` is for a summed view.
-  void start(const Pass& pass, const View& view, int64_t longest_block, double* sums) {
+  // `length` is that of the range. `sums` is for a summed view.
+  void start(const Pass& pass, const View& view, int64_t length, double* sums) {
     view_ = &view;
     layout_ = view.layout.rank > 0 ? &view.layout : &kSingleValue;
     sums_ = sums;
-    const int64_t period = period_of(view.layout);
-    const int64_t bytes = period * element_bytes(view.dtype);
-    large_ = bytes >= kDistantBytes;
-    // In place, reading has fetched the lines already.
-    past_cache_ = view.written && view.data != pass.views[kSource].data && bytes >= kUncachedBytes;
-    // Short runs are slow to walk. A short pattern is laid out once instead, over and over, and
-    // each block finds its phase there.
-    const bool repeats = view.summed || (!view.written && (period < pass.numel || period == 1));
-    period_ = repeats && period <= kBlockSize<T> ? period : 0;
-    if (period_ == 0) return;
-    // Where the period divides a tile, every tile is alike.
-    tiles_alike_ = !view.summed && kBackwardVectors * kLanes<T> % period_ == 0;
-    table_size_ = tiles_alike_ ? kTileSize<T> : longest_block + kTileSize<T> + period_;
-    if (view.summed) {
-      std::memset(table_, 0, table_size_ * sizeof(T));
-    } else {
-      fill_table();
-    }
+    stream_ = {};
+    distant_ = past_cache_ = false;
+    period_ = period_of(view.layout);
+    const bool repeats = view.summed || (!view.written && (period_ < pass.numel || period_ == 1));
+    const bool constant_runs = std::is_floating_point_v<T> && layout_->stride[0] == 0 &&
+                               layout_->size[0] >= (view.summed ? kTileSize<T> : kShortestRun);
+    if (constant_runs) return start_runs();
+    if (repeats && period_ <= kBufferSize<T>) return start_table(length);
+    start_elements(pass);
   }
+
+  const Stream& stream() const { return stream_; }
+
+  // Whether the stream is worth prefetching.
+  bool is_distant() const { return distant_; }
+
+  // Whether a sum's terms are added to the stream, and not written to it.
+  bool adds_in_place() const { return view_->summed && mode_ == kTable; }
 
   // Moves to the block at `begin`, a multiple of the tile's size. Returns how long that block
   // should be at most: at least a tile.
   POSTOPS_INLINE int64_t seek(int64_t begin) {
-    if (period_ != 0) {
-      phase_ = tiles_alike_ ? 0 : begin % period_;
-      return tiles_alike_ ? INT64_MAX : kBlockSize<T>;
-    }
+    begin_ = begin;
+    if (mode_ != kElements) return kLongestBlock<T>;
     at_ = Cursor(*layout_, begin);
     left_in_run_ = layout_->size[0] - at_.index[0];
-    if (view_->summed || layout_->stride[0] > 1 || layout_->size[0] < kBlockSize<T> / 2)
-      return kBlockSize<T>;
+    if (!has_long_runs()) return kBufferSize<T>;
     // A long run needs the buffer only for the tile that holds its end.
     return left_in_run_ < kTileSize<T> ? kTileSize<T> : left_in_run_;
   }
 
   // A `count` that is not a whole number of tiles is less than one.
-  POSTOPS_INLINE Stream open(int64_t count) {
-    buffered_ = distant_ = false;
-    if (!view_->summed) {
-      if (period_ != 0) return computed_stream(table_ + phase_, /*advances=*/!tiles_alike_);
-      if (left_in_run_ >= count && count >= kTileSize<T> && layout_->stride[0] == 1) {
-        Stream stream = stream_at(view_->data, at_.offset);
-        stream.past_cache = past_cache_ && reinterpret_cast<uintptr_t>(stream.data) % 64 == 0;
-        distant_ = large_ && !stream.past_cache;
-        return stream;
-      }
-      if (!view_->written) return read_into_buffer(count);
-    }
-    buffered_ = true;
-    return stream_at(buffer_, 0);
+  POSTOPS_INLINE void open(int64_t count) {
+    buffered_ = false;
+    if (mode_ == kRuns) return open_runs(count);
+    if (mode_ == kTable) return open_table(count);
+    open_elements(count);
   }
 
-  // Whether the open stream is worth prefetching.
-  bool is_distant() const { return distant_; }
-
   POSTOPS_INLINE void close(int64_t count) {
-    if (buffered_) write_from_buffer(count);
+    if constexpr (std::is_floating_point_v<T>) {
+      if (view_->summed && mode_ == kRuns) return add_up_runs(count);
+      if (view_->summed && buffered_) {
+        return accumulate(*layout_, Cursor(*layout_, begin_), count, buffer_, sums_);
+      }
+    }
+    if (buffered_) scatter(*view_, *layout_, at_, count, buffer_);
   }
 
   void finish() {
     if (past_cache_) finish_writes_past_cache();
     if constexpr (std::is_floating_point_v<T>) {
-      if (!view_->summed || period_ == 0) return;
+      if (!adds_in_place()) return;
       // Fold the table in halves, down to one period.
       for (int64_t size = table_size_; size > period_;) {
         const int64_t kept = ((size + period_ - 1) / period_ + 1) / 2 * period_;
@@ -102,62 +96,146 @@ class Stage {
  private:
   static constexpr Layout kSingleValue{1, {1}, {1}};
 
-  Stream stream_at(void* data, int64_t offset) const {
-    const int bytes = element_bytes(view_->dtype);
-    return {static_cast<char*>(data) + offset * bytes, bytes, view_->dtype};
+  void point_at(void* data) { stream_.data = static_cast<char*>(data); }
+
+  void hold_computed_values() {
+    stream_.dtype = std::is_same_v<T, float> ? DType::f32 : view_->dtype;
+    stream_.step = sizeof(T);
   }
 
-  // Of values that already have the computed type.
-  Stream computed_stream(T* data, bool advances) const {
-    return {reinterpret_cast<char*>(data), advances ? int(sizeof(T)) : 0,
-            std::is_same_v<T, float> ? DType::f32 : view_->dtype};
+  // Puts `count` elements of a layout side by side in the table, in the computed type.
+  void tabulate(const Layout& layout, int64_t first, int64_t count) {
+    const bool converts = element_bytes(view_->dtype) != sizeof(T);
+    gather(*view_, layout, Cursor(layout, first), count, converts ? buffer_ : table_);
+    if (!converts) return;
+    with_format<T>(view_->dtype, [&](auto format) {
+      for (int i = 0; i * kLanes<T> < count; ++i) {
+        const Vec<T> values = format.vector_at(reinterpret_cast<const char*>(buffer_), i);
+        write(table_ + i * kLanes<T>, values.native);
+      }
+    });
   }
 
-  void fill_table() {
-    gather(*view_, *layout_, Cursor(*layout_, 0), period_, buffer_);
-    const Stream stored = stream_at(buffer_, 0);
-    for (int64_t i = 0; i < period_; i += kLanes<T>) {
-      read_vectors<T, 1>(stored.data + i * stored.step, stored.dtype,
-                         [&](int, Vec<T> values) { write(table_ + i, values.native); });
+  // Runs that each repeat one value, such as a channel's planes.
+
+  void start_runs() {
+    mode_ = kRuns;
+    hold_computed_values();
+    stream_.kind = Stream::kRuns;
+    // No block can tell a longer run from this one.
+    stream_.set_period(smaller(layout_->size[0], kLongestBlock<T>));
+    point_at(table_);
+    of_runs_.rank = layout_->rank - 1;
+    for (int d = 0; d < of_runs_.rank; ++d) {
+      of_runs_.size[d] = layout_->size[d + 1];
+      of_runs_.stride[d] = layout_->stride[d + 1];
     }
+  }
+
+  int64_t runs_in(int64_t count) const { return stream_.place_of(count - 1).cycle + 1; }
+
+  void open_runs(int64_t count) {
+    const int64_t run = layout_->size[0];
+    first_run_ = begin_ / run;
+    stream_.phase = stream_.period - smaller((first_run_ + 1) * run - begin_, stream_.period);
+    const int64_t runs = runs_in(count < kTileSize<T> ? kTileSize<T> : count);
+    if (view_->summed) {
+      std::memset(table_, 0, runs * kVectorBytes);
+    } else {
+      tabulate(of_runs_, first_run_, runs);
+    }
+  }
+
+  // A tail's padding lies past the last run, and so is left out.
+  void add_up_runs(int64_t count) {
+    const int64_t runs = runs_in(count);
+    for (int64_t i = 0; i < runs; ++i) {
+      buffer_[i] = horizontal_sum<T, kVectorBytes>(read<NativeVector<T>>(table_ + i * kLanes<T>));
+    }
+    accumulate(of_runs_, Cursor(of_runs_, first_run_), runs, buffer_, sums_);
+  }
+
+  // Short runs are slow to walk. A short pattern is laid out once instead, and tiles go round it.
+
+  void start_table(int64_t length) {
+    mode_ = kTable;
+    hold_computed_values();
+    // Whole vectors keep the accesses aligned. A longer table gives each of its sums fewer terms.
+    const int64_t longest = smaller(length, kBufferSize<T>);
+    cycle_ = period_;
+    while ((cycle_ % kLanes<T> != 0 || view_->summed) && 2 * cycle_ <= longest) cycle_ *= 2;
+    if (cycle_ == 1) cycle_ = 2;  // Its reciprocal must fit 32 bits.
+    table_size_ = cycle_ + kTileSize<T>;
+    if (view_->summed) {
+      std::memset(table_, 0, table_size_ * sizeof(T));
+      return;
+    }
+    tabulate(*layout_, 0, period_);
     for (int64_t done = period_; done < table_size_; done *= 2) {
       std::memcpy(table_ + done, table_, smaller(done, table_size_ - done) * sizeof(T));
     }
   }
 
-  Stream read_into_buffer(int64_t count) {
+  void open_table(int64_t count) {
+    // The terms of a tail's padding must not reach the sums.
+    buffered_ = view_->summed && count < kTileSize<T>;
+    if (buffered_) std::memset(buffer_, 0, kTileSize<T> * sizeof(T));
+    point_at(buffered_ ? buffer_ : table_);
+    stream_.set_period(cycle_);
+    stream_.phase = buffered_ ? 0 : begin_ % cycle_;
+  }
+
+  // Everything else.
+
+  void start_elements(const Pass& pass) {
+    mode_ = kElements;
+    stream_.dtype = view_->dtype;
+    stream_.step = element_bytes(view_->dtype);
+    if (!has_long_runs()) return;
+    const int64_t bytes = period_ * stream_.step;
+    // In place, reading has fetched the lines already.
+    const bool in_place = view_->written && view_->data == pass.views[kSource].data;
+    past_cache_ = view_->written && !in_place && bytes >= kUncachedBytes;
+    distant_ = bytes >= kDistantBytes && !in_place && !past_cache_;
+  }
+
+  bool has_long_runs() const {
+    return !view_->summed && layout_->stride[0] == 1 && layout_->size[0] >= kBufferSize<T> / 4;
+  }
+
+  POSTOPS_INLINE void open_elements(int64_t count) {
+    if (!view_->summed && layout_->stride[0] == 1 && left_in_run_ >= count &&
+        count >= kTileSize<T>) {
+      point_at(static_cast<char*>(view_->data) + at_.offset * stream_.step);
+      stream_.past_cache = past_cache_ && reinterpret_cast<uintptr_t>(stream_.data) % 64 == 0;
+      return;
+    }
+    point_at(buffer_);
+    stream_.past_cache = false;
+    buffered_ = view_->written;
+    if (buffered_) return;
     // The tail runs the same code as the body, on padding that is thrown away.
     if (count < kTileSize<T>) std::memset(buffer_, 0, kTileSize<T> * sizeof(T));
-    if (layout_->stride[0] != 0) {
-      gather(*view_, *layout_, at_, count, buffer_);
-      return stream_at(buffer_, 0);
-    }
-    const bool one_value = left_in_run_ >= count;
-    spread(*view_, at_, one_value ? smaller(count, kTileSize<T>) : count, buffer_);
-    return computed_stream(buffer_, /*advances=*/!one_value);
+    gather(*view_, *layout_, at_, count, buffer_);
   }
 
-  void write_from_buffer(int64_t count) {
-    if constexpr (std::is_floating_point_v<T>) {
-      if (period_ != 0) return add_to(table_ + phase_, buffer_, count);
-      if (view_->summed) return accumulate(*layout_, at_, count, buffer_, sums_);
-    }
-    scatter(*view_, *layout_, at_, count, buffer_);
-  }
-
+  Stream stream_;
+  enum { kRuns, kTable, kElements } mode_;
+  bool distant_, past_cache_, buffered_;
   const View* view_;
   const Layout* layout_;
   double* sums_;
-  bool large_, past_cache_;
-  bool buffered_, distant_;
-  // Without a table.
+  int64_t period_, begin_;
+  // kRuns
+  Layout of_runs_;
+  int64_t first_run_;
+  // kTable: it goes round after `cycle_` elements, a whole number of periods.
+  int64_t cycle_, table_size_;
+  // kElements
   Cursor at_;
   int64_t left_in_run_;
-  // With one. Its period is 0 otherwise.
-  int64_t period_, phase_, table_size_;
-  bool tiles_alike_;
-  alignas(64) T buffer_[kBlockSize<T> + kFillOverrunBytes / sizeof(T)];
-  alignas(64) T table_[2 * kBlockSize<T> + kTileSize<T> + kFillOverrunBytes / sizeof(T)];
+  alignas(64) T buffer_[kBufferSize<T> + kFillOverrunBytes / sizeof(T)];
+  alignas(64) T table_[kBufferSize<T> + kTileSize<T> + kFillOverrunBytes / sizeof(T)];
 };
 
 }  // namespace

@@ -7,6 +7,7 @@
 // GCC 12 warns of the deliberately undefined vectors inside its own intrinsics.
 #pragma GCC diagnostic push
 #pragma GCC diagnostic ignored "-Wmaybe-uninitialized"
+#pragma GCC diagnostic ignored "-Wuninitialized"
 #include <ATen/cpu/vec/vec.h>
 #ifdef __x86_64__
 #include <immintrin.h>
@@ -159,14 +160,18 @@ POSTOPS_INLINE Floats at_most(Floats v, Floats bound) {
 POSTOPS_INLINE Words read_halfwords(const void* address) {
   return Words(_mm512_cvtepu16_epi32(read<__m256i>(address)));
 }
-POSTOPS_INLINE void write_halfwords(void* address, Words words) {
-  write(address, _mm512_cvtepi32_epi16(__m512i(words)));
+POSTOPS_INLINE Words high_halves(Words first, Words second) {
+  NativeVector<uint16_t> odd{};
+  unrolled<32>([&](int i) { odd[i] = 2 * i + 1; });
+  return Words(_mm512_permutex2var_epi16(__m512i(first), __m512i(odd), __m512i(second)));
 }
 POSTOPS_INLINE Floats read_float16(const void* address) {
   return Floats::of(_mm512_cvtph_ps(read<__m256i>(address)));
 }
-POSTOPS_INLINE void write_float16(void* address, Floats x) {
-  write(address, _mm512_cvtps_ph(x.native, _MM_FROUND_TO_NEAREST_INT));
+POSTOPS_INLINE Words pack_float16(Floats first, Floats second) {
+  const __m256i low = _mm512_cvtps_ph(first.native, _MM_FROUND_TO_NEAREST_INT);
+  const __m256i high = _mm512_cvtps_ph(second.native, _MM_FROUND_TO_NEAREST_INT);
+  return Words(_mm512_inserti64x4(_mm512_castsi256_si512(low), high, 1));
 }
 
 #elif defined(CPU_CAPABILITY_AVX2)
@@ -189,15 +194,16 @@ POSTOPS_INLINE uint64_t bits_of(Doubles::Mask mask) { return _mm256_movemask_pd(
 POSTOPS_INLINE Words read_halfwords(const void* address) {
   return Words(_mm256_cvtepu16_epi32(read<__m128i>(address)));
 }
-POSTOPS_INLINE void write_halfwords(void* address, Words words) {
-  write(address, _mm_packus_epi32(_mm256_castsi256_si128(__m256i(words)),
-                                  _mm256_extracti128_si256(__m256i(words), 1)));
+POSTOPS_INLINE Words high_halves(Words first, Words second) {
+  const __m256i by_halves = _mm256_packus_epi32(__m256i(first >> 16), __m256i(second >> 16));
+  return Words(_mm256_permute4x64_epi64(by_halves, 0b11'01'10'00));
 }
 POSTOPS_INLINE Floats read_float16(const void* address) {
   return Floats::of(_mm256_cvtph_ps(read<__m128i>(address)));
 }
-POSTOPS_INLINE void write_float16(void* address, Floats x) {
-  write(address, _mm256_cvtps_ph(x.native, _MM_FROUND_TO_NEAREST_INT));
+POSTOPS_INLINE Words pack_float16(Floats first, Floats second) {
+  return Words(_mm256_set_m128i(_mm256_cvtps_ph(second.native, _MM_FROUND_TO_NEAREST_INT),
+                                _mm256_cvtps_ph(first.native, _MM_FROUND_TO_NEAREST_INT)));
 }
 
 #else
@@ -206,16 +212,22 @@ using Halfwords = NativeVector<uint16_t, kVectorBytes / 2>;
 POSTOPS_INLINE Words read_halfwords(const void* address) {
   return __builtin_convertvector(read<Halfwords>(address), Words);
 }
-POSTOPS_INLINE void write_halfwords(void* address, Words words) {
-  write(address, __builtin_convertvector(words, Halfwords));
+POSTOPS_INLINE Words high_halves(Words first, Words second) {
+  using Halves = NativeVector<uint16_t>;
+  return Words(__builtin_shuffle(Halves(first), Halves(second), Halves{1, 3, 5, 7, 9, 11, 13, 15}));
 }
 [[gnu::noinline]] Floats read_float16(const void* address) {
   Floats x = 0;
   for (int i = 0; i < kLanes<float>; ++i) x.native[i] = static_cast<const c10::Half*>(address)[i];
   return x;
 }
-[[gnu::noinline]] void write_float16(void* address, Floats x) {
-  for (int i = 0; i < kLanes<float>; ++i) static_cast<c10::Half*>(address)[i] = x.native[i];
+[[gnu::noinline]] Words pack_float16(Floats first, Floats second) {
+  c10::Half halves[2 * kLanes<float>];
+  for (int i = 0; i < kLanes<float>; ++i) {
+    halves[i] = first.native[i];
+    halves[i + kLanes<float>] = second.native[i];
+  }
+  return read<Words>(halves);
 }
 
 #endif
@@ -243,11 +255,14 @@ POSTOPS_INLINE Floats read_bfloat16(const void* address) {
   return Floats::of(Floats::Native(read_halfwords(address) << 16));
 }
 
-// Rounds to nearest, ties to even. Rounding could carry a NaN's payload into its exponent.
-POSTOPS_INLINE void write_bfloat16(void* address, Floats x) {
-  const Words bits = Words(x.native);
-  const Floats rounded = Floats::of(Floats::Native(bits + 0x7fff + (bits >> 16 & 1)));
-  write_halfwords(address, Words(select(x != x, Floats(NAN), rounded).native) >> 16);
+POSTOPS_INLINE Words pack_bfloat16(Floats first, Floats second) {
+  // To nearest, ties to even. Rounding could carry a NaN's payload into its exponent.
+  const auto round = [](Floats x) {
+    const Words bits = Words(x.native);
+    const Floats rounded = Floats::of(Floats::Native(bits + 0x7fff + (bits >> 16 & 1)));
+    return Words(select(x != x, Floats(NAN), rounded).native);
+  };
+  return high_halves(round(first), round(second));
 }
 
 }  // namespace

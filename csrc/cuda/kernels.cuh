@@ -1,8 +1,8 @@
 // The CUDA kernels. They only place threads: the work is in the tile and the interpreter.
 #pragma once
 
+#include "cuda/interpreter.cuh"
 #include "cuda/tile.cuh"
-#include "engine/interpreter.h"
 
 namespace postops::cuda {
 

@@ -1,4 +1,4 @@
-// One thread's share of a pass: U packs, equally spaced. See engine/interpreter.h.
+// One thread's share of a pass: U packs, equally spaced. See interpreter.cuh.
 #pragma once
 
 #include "cuda/memory.cuh"
@@ -82,8 +82,6 @@ class Tile {
     }
     return bits;
   }
-
-  POSTOPS_INLINE void before_step(int, int) const {}
 
   // Steps load their operands one after another. Asking for all at once overlaps the waits.
   POSTOPS_INLINE void prefetch_dense_views() const {

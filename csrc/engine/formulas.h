@@ -50,7 +50,7 @@ struct Relu : Piecewise {
 
 struct LeakyRelu : Piecewise {
   static constexpr bool kIntegers = false;
-  POSTOPS_FORMULA(value) { return select(x.v > 0, x.v, x.v * x.a); }
+  POSTOPS_FORMULA(value) { return select(x.v <= 0, x.v * x.a, x.v); }
   POSTOPS_FORMULA(bit0) { return x.v > 0; }
   POSTOPS_FORMULA(grad) { return select(x.bit0, x.g, x.g * x.a); }
 };
@@ -298,7 +298,7 @@ struct Maximum : Extremum {
 struct Prelu : Binary {
   static constexpr int kMaskBits = 1;
   static constexpr unsigned kGradReads = kOperand, kOperandGradReads = kValue;
-  POSTOPS_FORMULA(value) { return select(x.v > 0, x.v, x.v * x.o); }
+  POSTOPS_FORMULA(value) { return select(x.v <= 0, x.v * x.o, x.v); }
   POSTOPS_EXACT { return v > 0 ? v : v * o; }
   POSTOPS_FORMULA(bit0) { return x.v > 0; }
   POSTOPS_FORMULA(grad) { return select(x.bit0, x.g, x.g * x.o); }

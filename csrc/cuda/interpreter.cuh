@@ -1,4 +1,4 @@
-// Runs a program over one tile of values held in registers. Both engines use these two loops.
+// Runs a program over one thread's tile of values, held in registers.
 //
 // A Tile says where the values come from:
 //   V, kCount                        the tile is V[kCount]
@@ -7,7 +7,6 @@
 //   store_operand_grad               such a view, or a sum
 //   Bits, set_bit, get_bit           one mask bit for each value of the tile
 //   start_mask, store_mask, load_mask  those bits in a plane
-//   before_step                      a chance to prefetch, while the steps compute
 #pragma once
 
 #include "engine/pass.h"
@@ -84,7 +83,6 @@ POSTOPS_INLINE void run_forward(const Program& program, Tile& tile) {
     if constexpr (kRecords) {
       if (step.checkpoint != kNone) tile.store(step.checkpoint, v);
     }
-    tile.before_step(k, program.count);
     run_step<kRecords>(step, tile, v);
   }
   tile.store(program.result, v);
@@ -151,7 +149,6 @@ POSTOPS_INLINE void run_backward(const Program& program, Tile& tile) {
   tile.load(kSource, g);
   for (int k = program.count - 1; k >= program.first; --k) {
     const Instruction& step = program.steps[k];
-    tile.before_step(k - program.first, program.count - program.first);
     V v[Tile::kCount] = {};
     if constexpr (kValues) {
       if (step.checkpoint != kNone) {

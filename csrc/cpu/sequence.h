@@ -1,0 +1,222 @@
+// Turns a pass's program into the actions that each tile goes through.
+#pragma once
+
+#include "cpu/actions.h"
+#include "cpu/stage.h"
+
+namespace postops::cpu {
+namespace {
+
+template <class T>
+class Sequence {
+ public:
+  // The actions point at the stages' streams and at `masks`, which move from block to block.
+  Sequence(const Program& program, const Stage<T>* stages, uint8_t* const* masks)
+      : program_(program), stages_(stages), masks_(masks) {}
+
+  void plan_forward() {
+    load(kSource);
+    for (int k = 0; k < program_.count; ++k) {
+      const Instruction& step = program_.steps[k];
+      if (step.checkpoint != kNone) store(step.checkpoint);
+      evaluate(step, /*records=*/step.mask != kNone);
+    }
+    store</*kLast=*/true>(program_.result);
+  }
+
+  void plan_backward() {
+    const Stream* values[kMaxPassSteps] = {};
+    recompute(values);
+    load(kSource);
+    for (int k = program_.count - 1; k >= program_.first; --k) {
+      const bool continues = k > program_.first || program_.result != kNone;
+      differentiate(program_.steps[k], values[k], continues);
+    }
+    if (program_.result != kNone) return store</*kLast=*/true>(program_.result);
+    append<Nothing, /*kLast=*/true>();
+  }
+
+  // `count` is a whole number of tiles.
+  void run(uint32_t count) const { send_tiles_(*first_loaded_, actions_, count); }
+
+ private:
+  static constexpr bool kFloating = std::is_floating_point_v<T>;
+
+  // Memory for one tile, and a stream over it.
+  struct Scratch {
+    alignas(64) T values[kTileSize<T>];
+    Stream stream;
+
+    const Stream* open() {
+      stream = {};
+      stream.data = reinterpret_cast<char*>(values);
+      return &stream;
+    }
+  };
+
+  template <class Body, bool kLast = false>
+  Action<T>& append(const Stream* stream = nullptr) {
+    end_->function = perform<T, Body, kLast>;
+    end_->stream = stream;
+    return *end_++;
+  }
+
+  template <class Body>
+  Action<T>& append(const Instruction& step, const Stream* operand, const Stream* value = nullptr) {
+    Action<T>& action = append<Body>();
+    action.operand = operand;
+    action.value = value;
+    action.masks = step.mask == kNone ? nullptr : masks_ + step.mask;
+    action.a = step.a.as<T>();
+    action.b = step.b.as<T>();
+    return action;
+  }
+
+  // Each distant view is prefetched once, just before its first use.
+  const Stream* use(int view) {
+    const Stream* stream = &stages_[view].stream();
+    if (stages_[view].is_distant() && !(prefetched_ >> view & 1)) {
+      prefetched_ |= 1 << view;
+      with_format<T>(stream->dtype, [&](auto format) {
+        append<Prefetch<decltype(format)::kStoredVectors * kVectorBytes / 64>>(stream);
+      });
+    }
+    return stream;
+  }
+
+  template <class Function>
+  static void with_elements(const Stream& stream, Function function) {
+    with_format<T>(stream.dtype, [&](auto format) { function(Elements<T, decltype(format)>{}); });
+  }
+
+  template <class Function>
+  static void with_source(const Stream& stream, Function function) {
+    if constexpr (kFloating) {
+      if (stream.kind == Stream::kRuns) return function(Runs<T>{});
+    }
+    with_elements(stream, function);
+  }
+
+  template <class Function>
+  void with_sink(int view, Function function) const {
+    const Stream& stream = stages_[view].stream();
+    if (stream.kind == Stream::kRuns) return function(RunSums<T>{});
+    if (stages_[view].adds_in_place()) return function(ElementSums<T>{});
+    with_elements(stream, function);
+  }
+
+  void load(int view) {
+    const Stream* stream = use(view);
+    with_source(*stream, [&](auto source) {
+      if (first_loaded_) return void(append<Load<decltype(source)>>(stream));
+      // Only prefetches have come before, and they may as well follow.
+      first_loaded_ = stream;
+      send_tiles_ = send_tiles<T, decltype(source)>;
+    });
+  }
+
+  template <bool kLast = false>
+  void store(int view) {
+    const Stream* stream = use(view);
+    with_elements(*stream, [&](auto sink) { append<Store<decltype(sink)>, kLast>(stream); });
+  }
+
+  void evaluate(const Instruction& step, bool records) {
+    const Stream* operand = step.operand == kNone ? nullptr : use(step.operand);
+    visit(step.code, [&](auto formula) {
+      using F = decltype(formula);
+      if constexpr (kFloating || F::kIntegers) {
+        if constexpr (F::kBinary) {
+          if (operand) {
+            return with_source(*operand, [&](auto source) {
+              evaluate_as<F, decltype(source)>(step, operand, records);
+            });
+          }
+        }
+        evaluate_as<F, Number>(step, operand, records);
+      }
+    });
+  }
+
+  template <class F, class Source>
+  void evaluate_as(const Instruction& step, const Stream* operand, [[maybe_unused]] bool records) {
+    if constexpr (kFloating && F::kMaskBits > 0) {
+      if (records) return void(append<Evaluate<F, Source, Variant::kRecording>>(step, operand));
+    }
+    if constexpr (!kFloating && F::kSaturates) {
+      if (step.saturate) {
+        return void(append<Evaluate<F, Source, Variant::kSaturating>>(step, operand));
+      }
+    }
+    append<Evaluate<F, Source, Variant::kPlain>>(step, operand);
+  }
+
+  static bool is_computed(const Stream& stream) {
+    return stream.kind == Stream::kElements && element_bytes(stream.dtype) == sizeof(T);
+  }
+
+  // Runs forward from each checkpoint once, and keeps the values that backward will read.
+  void recompute(const Stream* (&values)[kMaxPassSteps]) {
+    int loaded = kNone, reached = 0;
+    for (int k = program_.first; k < program_.count; ++k) {
+      const Instruction& step = program_.steps[k];
+      if (step.checkpoint == kNone) continue;
+      if (step.replay_from >= k && is_computed(stages_[step.checkpoint].stream())) {
+        values[k] = use(step.checkpoint);
+        continue;
+      }
+      if (loaded != step.checkpoint) {
+        load(loaded = step.checkpoint);
+        reached = step.replay_from;
+      }
+      for (; reached < k; ++reached) evaluate(program_.steps[reached], /*records=*/false);
+      append<Store<Elements<T>>>(values[k] = values_[k].open());
+    }
+  }
+
+  const Stream* fetch(int view) {
+    const Stream* stream = use(view);
+    if (is_computed(*stream)) return stream;
+    with_source(*stream, [&](auto source) {
+      append<Fetch<decltype(source)>>(operand_.open()).operand = stream;
+    });
+    return &operand_.stream;
+  }
+
+  void differentiate(const Instruction& step, const Stream* value, bool continues) {
+    const Stream* operand = step.grad_reads_operand ? fetch(step.operand) : nullptr;
+    visit(step.code, [&](auto formula) {
+      using F = decltype(formula);
+      if constexpr (F::kBinary) {
+        if (step.operand_grad != kNone) {
+          const Stream* grad = use(step.operand_grad);
+          with_sink(step.operand_grad, [&](auto sink) {
+            append<DifferentiateOperand<F, decltype(sink)>>(step, operand, value).stream = grad;
+          });
+        }
+      }
+      if (!continues || std::is_same_v<F, Add> || std::is_same_v<F, Sub>) return;
+      if constexpr (F::kFromOutput) {
+        if (step.from_output) return void(append<DifferentiateFromOutput<F>>(step, operand, value));
+      }
+      if constexpr (F::kGradReads & kOperand) {
+        if (operand) return void(append<Differentiate<F, true>>(step, operand, value));
+      }
+      append<Differentiate<F, false>>(step, operand, value);
+    });
+  }
+
+  const Program& program_;
+  const Stage<T>* stages_;
+  uint8_t* const* masks_;
+  // A step of backward takes up to three for its value, and three for its gradients.
+  Action<T> actions_[6 * kMaxPassSteps + kMaxViews + 3];
+  Action<T>* end_ = actions_;
+  const Stream* first_loaded_ = nullptr;
+  void (*send_tiles_)(const Stream&, const Action<T>*, uint32_t) = nullptr;
+  uint32_t prefetched_ = 0;
+  Scratch values_[kMaxPassSteps], operand_;
+};
+
+}  // namespace
+}  // namespace postops::cpu
