@@ -3,12 +3,15 @@
 #include <ATen/TensorOperators.h>
 #include <torch/csrc/autograd/VariableTypeUtils.h>
 #include <torch/csrc/autograd/custom_function.h>
+#include <torch/csrc/autograd/functions/tensor.h>
 #include <torch/library.h>
 
 #include "overlap.h"
 #include "plain.h"
 #include "plain_backward.h"
 #include "private_ops.h"
+#include "tracing.h"
+#include "zero_curvature.h"
 
 namespace postops {
 namespace {
@@ -176,10 +179,11 @@ variable_list gradients(const Notes& notes, const Recorded& forward, const varia
 
   const bool recorded = at::GradMode::is_enabled();
   const bool linear = forward.recording.checkpoints.empty() && !any_requires_grad(forward.saved);
-  if (!is_ordinary(grad) || !std::all_of(forward.saved.begin(), forward.saved.end(), is_ordinary) ||
-      (recorded && !linear)) {
-    return plain_backward(forward, arriving, wanted);
-  }
+  const auto all = [&](bool (*test)(const at::Tensor&)) {
+    return test(grad) && std::all_of(forward.saved.begin(), forward.saved.end(), test);
+  };
+  const bool on_engine = all(is_ordinary) ? !recorded || linear : !recorded && all(is_stand_in);
+  if (!on_engine) return plain_backward(forward, arriving, wanted);
   const SharedGradients shared(forward, grad, wanted);
   variable_list computed;
   if (shared.computed().bits != 0) {
@@ -260,8 +264,27 @@ struct FusedPostops : torch::autograd::Function<FusedPostops> {
     for (size_t i = 0; i < operand_count; ++i) {
       if (notes.cpu_scalars >> i & 1 && grads[1 + i].defined()) grads[1 + i] = grads[1 + i].cpu();
     }
+    if (const Node* node = at::GradMode::is_enabled() ? running_node(ctx) : nullptr) {
+      size_t crossed = recorded.chain.size();
+      while (crossed > 0 && !arriving[crossed].defined()) --crossed;
+      add_zero_curvature({recorded.chain.data(), crossed}, node->next_edges(), node->input_info_,
+                         grads);
+    }
     grads.emplace_back();  // for `call`
     return grads;
+  }
+
+ private:
+  using Node = torch::autograd::CppNode<FusedPostops>;
+
+  // The node that holds `ctx`, or null if something other than the autograd engine called it.
+  static const Node* running_node(const AutogradContext* ctx) {
+    const torch::autograd::Node* running = torch::autograd::get_current_node().get();
+    if (const auto* on_view = dynamic_cast<const torch::autograd::CopySlices*>(running)) {
+      running = on_view->fn.get();
+    }
+    const auto* node = dynamic_cast<const Node*>(running);
+    return node && &node->ctx_ == ctx ? node : nullptr;
   }
 };
 

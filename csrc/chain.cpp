@@ -86,7 +86,7 @@ Placement place(const at::Tensor& tensor, int64_t input_rank, std::optional<int6
   const c10::SymIntArrayRef sizes = tensor.sym_sizes();
   Placement placement{int64_t(sizes.size()), input_rank - int64_t(sizes.size()), 0};
   for (int64_t d = 0; d < placement.rank; ++d) {
-    if (sizes[d] == 1) continue;
+    if (known_equal(sizes[d], 1)) continue;
     if (dim) placement.first_dim = *dim < 0 ? *dim + input_rank : *dim;
     placement.varies |= uint64_t(1) << (placement.first_dim + d);
   }

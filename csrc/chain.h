@@ -67,6 +67,11 @@ inline bool fits_one_pass(size_t steps, size_t operands) {
 // Also refuses a chain that does not fit one pass.
 Chain decode_one_pass(Encoded encoded, size_t operand_count);
 
+// A size that depends on data counts as different, since nothing can be asked about it.
+inline bool known_equal(const c10::SymInt& x, const c10::SymInt& y) {
+  return TORCH_GUARD_OR_FALSE(x.sym_eq(y));
+}
+
 // How a tensor lies over the input's dimensions.
 struct Placement {
   int64_t rank;

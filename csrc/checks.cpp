@@ -81,10 +81,16 @@ void check_operand_type(const Position& at, const at::Tensor& operand, const at:
                    ", got ", name_of(dtype), "; cast it, or make it the input");
 }
 
+// For sizes that depend on data, the compiled graph makes the check when it runs.
+bool must_equal(const c10::SymInt& x, const c10::SymInt& y) {
+  return x.sym_eq(y).expect_true(__FILE__, __LINE__);
+}
+
 void check_operand_shape(const Position& at, const at::Tensor& operand, const at::Tensor& input) {
   const c10::SymIntArrayRef sizes = operand.sym_sizes(), input_sizes = input.sym_sizes();
   const int64_t rank = sizes.size(), input_rank = input_sizes.size();
-  const bool single = std::all_of(sizes.begin(), sizes.end(), [](auto& size) { return size == 1; });
+  const bool single =
+      std::all_of(sizes.begin(), sizes.end(), [](auto& size) { return known_equal(size, 1); });
   if (at.step.dim && !single) {
     const int64_t dim = *at.step.dim;
     TORCH_CHECK_VALUE(rank == 1, at, "dim=", dim, " needs a 1-D operand, got shape ", Shape{sizes},
@@ -93,7 +99,7 @@ void check_operand_shape(const Position& at, const at::Tensor& operand, const at
                       "dim must be a dimension of the input of shape ", Shape{input_sizes},
                       ", got ", dim);
     const c10::SymInt& length = input_sizes[dim < 0 ? dim + input_rank : dim];
-    TORCH_CHECK_VALUE(sizes[0] == length, at, "the operand must have ", length,
+    TORCH_CHECK_VALUE(must_equal(sizes[0], length), at, "the operand must have ", length,
                       " elements to lie along dim ", dim, " of shape ", Shape{input_sizes},
                       ", got ", sizes[0]);
     return;
@@ -102,7 +108,8 @@ void check_operand_shape(const Position& at, const at::Tensor& operand, const at
   if (single && rank == 1 && at.step.code == Code::prelu) return;
   bool broadcasts = rank <= input_rank;
   for (int64_t d = 0; broadcasts && d < rank; ++d) {
-    broadcasts = sizes[d] == 1 || sizes[d] == input_sizes[input_rank - rank + d];
+    broadcasts =
+        known_equal(sizes[d], 1) || must_equal(sizes[d], input_sizes[input_rank - rank + d]);
   }
   TORCH_CHECK_VALUE(broadcasts, at, "the operand must broadcast to the input's shape ",
                     Shape{input_sizes}, " without enlarging it, got ", Shape{sizes});

@@ -4,9 +4,11 @@
 
 #include "autograd.h"
 #include "checks.h"
+#include "inductor.h"
 #include "overlap.h"
 #include "plain.h"
 #include "private_ops.h"
+#include "tracing.h"
 
 namespace postops {
 namespace {
@@ -32,6 +34,22 @@ class Invocation {
   }
 
   at::Tensor functional() const { return compute(input_, operands_); }
+
+  // Unlike an exported graph, a compiled one is never differentiated later, nor given other kinds
+  // of tensor. So its stand-ins may go where the real tensors would.
+  at::Tensor compiled() const {
+    if (!is_stand_in(input_) || !std::all_of(operands_.begin(), operands_.end(), is_stand_in)) {
+      return functional();
+    }
+    const bool training = needs_grad(input_, operands_);
+    if (!beats_inductor(chain_, input_, operands_, training)) {
+      return plain_chain(chain_, input_, operands_,
+                         training ? Derivatives::possible : Derivatives::never);
+    }
+    return fits_one_pass(chain_.size(), operands_.size())
+               ? private_ops::chain(input_, encoded_, operands_)
+               : in_several_passes(input_, operands_);
+  }
 
   void into(const at::Tensor& out) const {
     check_destination(op_, "out", out, input_);
@@ -59,7 +77,8 @@ class Invocation {
  private:
   at::Tensor compute(const at::Tensor& input, at::TensorList operands) const {
     if (one_pass_) return private_ops::chain(input, encoded_, operands);
-    return ordinary_ ? in_several_passes(input, operands) : plain_chain(chain_, input, operands);
+    return ordinary_ ? in_several_passes(input, operands)
+                     : plain_chain(chain_, input, operands, Derivatives::possible);
   }
 
   void write(const at::Tensor& out) const {
@@ -163,6 +182,12 @@ at::Tensor& fused_postops_out(const at::Tensor& input, at::IntArrayRef codes,
   return out;
 }
 
+// What torch.compile records for the public operator `op`. On real tensors it is that operator.
+at::Tensor compiled(const at::Tensor& input, at::IntArrayRef codes, at::ArrayRef<double> numbers,
+                    at::TensorList operands, std::string op) {
+  return Invocation(op.c_str(), input, {codes, numbers}, operands).compiled();
+}
+
 void register_writers(torch::Library& library) {
   library.impl("relu_", TORCH_FN(relu_));
   library.impl("relu.out", TORCH_FN(relu_out));
@@ -176,6 +201,7 @@ void register_composites(torch::Library& library) {
   library.impl("relu", TORCH_FN(relu));
   library.impl("leaky_relu", TORCH_FN(leaky_relu));
   library.impl("fused_postops", TORCH_FN(fused_postops));
+  library.impl("_compiled", TORCH_FN(compiled));
   register_writers(library);
 }
 
@@ -195,6 +221,8 @@ TORCH_LIBRARY(torch_postops, m) {
            "Tensor(a!)",
            "fused_postops.out(Tensor input, int[] codes, float[] numbers, Tensor[] operands, *, "
            "Tensor(a!) out) -> Tensor(a!)",
+           "_compiled(Tensor input, int[] codes, float[] numbers, Tensor[] operands, str op) -> "
+           "Tensor",
        }) {
     m.def(schema, {at::Tag::pt2_compliant_tag});
   }

@@ -37,7 +37,7 @@ at::Tensor fresh_like(const at::Tensor& tensor) {
 }
 
 // Dense, with its dimensions in the same order as the result's.
-at::Tensor empty_gradient(c10::SymIntArrayRef shape, int64_t first_dim, at::IntArrayRef order,
+at::Tensor empty_in_order(c10::SymIntArrayRef shape, int64_t first_dim, at::IntArrayRef order,
                           const at::TensorOptions& options) {
   c10::SymDimVector strides(shape.size(), 1);
   c10::SymInt stride = 1;
@@ -71,9 +71,21 @@ void run(const Chain& chain, const at::Tensor& input, at::TensorList operands,
   planner.run_forward();
 }
 
+// A traced backward numbers the masks by the traced order, whatever strides the input has later.
+at::Tensor fresh_result(const at::Tensor& input, at::IntArrayRef traced_order) {
+  at::Tensor result = fresh_like(input);
+  if (traced_order.empty()) return result;
+  const at::DimVector order = memory_order(result);
+  if (traced_order.equals(order)) return result;
+  TORCH_CHECK_VALUE(
+      std::is_permutation(order.begin(), order.end(), traced_order.begin(), traced_order.end()),
+      "_record: the order must list ", input.dim(), " dimensions, got ", traced_order);
+  return empty_in_order(input.sym_sizes(), 0, traced_order, input.options());
+}
+
 std::vector<at::Tensor> run_recording(bool inplace, const at::Tensor& input, at::IntArrayRef codes,
                                       at::ArrayRef<double> numbers, at::TensorList operands,
-                                      int64_t request) {
+                                      int64_t request, at::IntArrayRef traced_order) {
   const Chain steps = checked_chain(input, {codes, numbers}, operands);
   TORCH_CHECK_TYPE(input.is_floating_point(), kOp, ": only a floating input has gradients, got ",
                    input.scalar_type());
@@ -81,7 +93,7 @@ std::vector<at::Tensor> run_recording(bool inplace, const at::Tensor& input, at:
   const Recording recording(steps, Request::unpack(request));
 
   std::vector<at::Tensor> outputs;
-  const at::Tensor out = inplace ? input : outputs.emplace_back(fresh_like(input));
+  const at::Tensor out = inplace ? input : outputs.emplace_back(fresh_result(input, traced_order));
   const at::DimVector order = memory_order(out);
   std::optional<Planner> planner;
   if (has_work(input)) planner.emplace(steps, input, order, inplace ? &out : nullptr);
@@ -175,10 +187,14 @@ at::Tensor chain_out(const at::Tensor& input, at::IntArrayRef codes, at::ArrayRe
   return out;
 }
 
+at::DimVector result_order(const at::Tensor& input) {
+  return memory_order(input.is_non_overlapping_and_dense() ? input : at::empty_like(input));
+}
+
 std::vector<at::Tensor> record(const at::Tensor& input, at::IntArrayRef codes,
                                at::ArrayRef<double> numbers, at::TensorList operands,
-                               int64_t request) {
-  return run_recording(false, input, codes, numbers, operands, request);
+                               int64_t request, at::IntArrayRef order) {
+  return run_recording(false, input, codes, numbers, operands, request, order);
 }
 
 std::tuple<at::Tensor, std::vector<at::Tensor>> record_inplace(const at::Tensor& input,
@@ -186,7 +202,7 @@ std::tuple<at::Tensor, std::vector<at::Tensor>> record_inplace(const at::Tensor&
                                                                at::ArrayRef<double> numbers,
                                                                at::TensorList operands,
                                                                int64_t request) {
-  return {input, run_recording(true, input, codes, numbers, operands, request)};
+  return {input, run_recording(true, input, codes, numbers, operands, request, {})};
 }
 
 std::vector<at::Tensor> backward(const at::Tensor& grad, at::IntArrayRef codes,
@@ -212,14 +228,14 @@ std::vector<at::Tensor> backward(const at::Tensor& grad, at::IntArrayRef codes,
   }
   std::vector<at::Tensor> grads;
   if (wanted.input()) {
-    grads.push_back(empty_gradient(grad.sym_sizes(), 0, geometry.order, grad.options()));
+    grads.push_back(empty_in_order(grad.sym_sizes(), 0, geometry.order, grad.options()));
     if (planner) planner->program().result = planner->write(grads.back());
   }
   for (size_t k = 0; k < steps.size(); ++k) {
     const int i = steps[k].operand;
     if (!wanted.operand(i)) continue;
     const auto& [placement, dtype] = geometry.operands[i];
-    grads.push_back(empty_gradient(geometry.shape_of(i, grad.sym_sizes()), placement.first_dim,
+    grads.push_back(empty_in_order(geometry.shape_of(i, grad.sym_sizes()), placement.first_dim,
                                    geometry.order, grad.options().dtype(dtype)));
     if (planner) {
       planner->program().steps[k].operand_grad =

@@ -12,9 +12,12 @@ at::Tensor chain(const at::Tensor& input, at::IntArrayRef codes, at::ArrayRef<do
 at::Tensor chain_out(const at::Tensor& input, at::IntArrayRef codes, at::ArrayRef<double> numbers,
                      at::TensorList operands, const at::Tensor& out);
 
+// The memory order of a fresh result.
+at::DimVector result_order(const at::Tensor& input);
+
 std::vector<at::Tensor> record(const at::Tensor& input, at::IntArrayRef codes,
                                at::ArrayRef<double> numbers, at::TensorList operands,
-                               int64_t request);
+                               int64_t request, at::IntArrayRef order);
 
 std::tuple<at::Tensor, std::vector<at::Tensor>> record_inplace(const at::Tensor& input,
                                                                at::IntArrayRef codes,

@@ -26,8 +26,8 @@ at::Scalar scalar_of(const Number& number, const at::Tensor& value) {
 
 // torch.clamp's gradient on a bound depends on the PyTorch release. Ours is 0.
 at::Tensor clamped(const at::Tensor& v, const std::optional<at::Scalar>& low,
-                   const std::optional<at::Scalar>& high) {
-  if (!v.is_floating_point()) return v.clamp(low, high);
+                   const std::optional<at::Scalar>& high, Derivatives derivatives) {
+  if (!v.is_floating_point() || derivatives == Derivatives::never) return v.clamp(low, high);
   const at::Tensor inside = low && high ? v.gt(*low).logical_and(v.lt(*high))
                             : low       ? v.gt(*low)
                                         : v.lt(*high);
@@ -35,13 +35,14 @@ at::Tensor clamped(const at::Tensor& v, const std::optional<at::Scalar>& low,
 }
 
 // `gate if gate > 0 else gate * slope`. The inner selection keeps 0 * inf out of the gradients.
-at::Tensor sloped(const at::Tensor& gate, const at::Tensor& slope) {
+at::Tensor sloped(const at::Tensor& gate, const at::Tensor& slope, Derivatives derivatives) {
   const at::Tensor positive = gate.gt(0);
-  return at::where(positive, gate, at::where(positive, 0, gate) * slope);
+  const at::Tensor scaled = derivatives == Derivatives::never ? gate : at::where(positive, 0, gate);
+  return at::where(positive, gate, scaled * slope);
 }
 
 at::Tensor formula(Code code, const at::Tensor& v, const at::Tensor& tensor, const at::Scalar& a,
-                   const at::Scalar& b) {
+                   const at::Scalar& b, Derivatives derivatives) {
   const auto operand = [&] { return tensor.defined() ? tensor : v.new_full({}, a); };
   switch (code) {
     case Code::relu:
@@ -53,15 +54,15 @@ at::Tensor formula(Code code, const at::Tensor& v, const at::Tensor& tensor, con
     case Code::relu6:
     case Code::hardtanh:
     case Code::clamp:
-      return clamped(v, a, b);
+      return clamped(v, a, b, derivatives);
     case Code::clamp_min:
-      return clamped(v, a, std::nullopt);
+      return clamped(v, a, std::nullopt, derivatives);
     case Code::clamp_max:
-      return clamped(v, std::nullopt, a);
+      return clamped(v, std::nullopt, a, derivatives);
     case Code::hardswish:
-      return v * (clamped(v, -3, 3) + 3).div(6);
+      return v * (clamped(v, -3, 3, derivatives) + 3).div(6);
     case Code::hardsigmoid:
-      return (clamped(v, -3, 3) + 3).div(6);
+      return (clamped(v, -3, 3, derivatives) + 3).div(6);
     case Code::gelu:
       return at::gelu(v);
     case Code::gelu_tanh:
@@ -105,9 +106,9 @@ at::Tensor formula(Code code, const at::Tensor& v, const at::Tensor& tensor, con
     case Code::maximum:
       return v.maximum(operand());
     case Code::prelu:
-      return sloped(v, operand());
+      return sloped(v, operand(), derivatives);
     case Code::prelu_reverse:
-      return sloped(operand(), v);
+      return sloped(operand(), v, derivatives);
   }
   TORCH_INTERNAL_ASSERT(false);
 }
@@ -117,7 +118,8 @@ at::Tensor formula(Code code, const at::Tensor& v, const at::Tensor& tensor, con
 at::Tensor saturating(Code code, const at::Tensor& v, const at::Tensor& operand,
                       const at::Scalar& a, const at::Scalar& b) {
   const auto in = [&](at::ScalarType dtype) {
-    return formula(code, v.to(dtype), operand.defined() ? operand.to(dtype) : operand, a, b);
+    return formula(code, v.to(dtype), operand.defined() ? operand.to(dtype) : operand, a, b,
+                   Derivatives::never);
   };
   const auto [low, high] = integer_range(v.scalar_type());
   const at::Tensor wrapped = in(at::kLong);
@@ -133,7 +135,10 @@ at::Tensor laid_out_like(const at::Tensor& input, const at::Tensor& result) {
                                               c10::DispatchKey::Batched});
   if (result.key_set().has_any(kTransformed)) return result;
   const at::Tensor model = input.is_non_overlapping_and_dense() ? input : at::empty_like(input);
-  if (result.sym_strides() == model.sym_strides()) return result;
+  const c10::SymIntArrayRef strides = result.sym_strides();
+  if (std::equal(strides.begin(), strides.end(), model.sym_strides().begin(), known_equal)) {
+    return result;
+  }
   return result.new_empty_strided_symint(model.sym_sizes(), model.sym_strides()).copy_(result);
 }
 
@@ -143,25 +148,31 @@ at::Tensor cast(const at::Tensor& tensor, at::ScalarType dtype) {
 
 }  // namespace
 
-bool is_ordinary(const at::Tensor& tensor) {
+bool is_transformed(const at::Tensor& tensor) {
   using Key = c10::DispatchKey;
-  // Subclasses, and tensors whose memory does not hold their values as they are.
-  constexpr c10::DispatchKeySet kUnreadable =
+  constexpr c10::DispatchKeySet kKeys =
       at::kFunctorchWrappedTensors |
-      c10::DispatchKeySet({Key::Batched, Key::Python, Key::Negative, Key::ZeroTensor});
-  return !tensor.key_set().has_any(kUnreadable) && engine_for(tensor.device().type()) &&
-         !tensor._fw_grad(0).defined();
+      c10::DispatchKeySet({Key::Batched, Key::Negative, Key::ZeroTensor});
+  return tensor.key_set().has_any(kKeys) || tensor._fw_grad(0).defined();
 }
 
-at::Tensor plain_step(const Step& step, const at::Tensor& value, const at::Tensor& operand) {
+bool is_ordinary(const at::Tensor& tensor) {
+  return !tensor.key_set().has(c10::DispatchKey::Python) && engine_for(tensor.device().type()) &&
+         !is_transformed(tensor);
+}
+
+at::Tensor plain_step(const Step& step, const at::Tensor& value, const at::Tensor& operand,
+                      Derivatives derivatives) {
   const c10::impl::ExcludeDispatchKeyGuard no_autocast(c10::autocast_dispatch_keyset);
   const at::Tensor other = operand.defined() ? cast(operand, value.scalar_type()) : operand;
   const bool saturates = step.saturate && step.traits().saturates && !value.is_floating_point();
-  return (saturates ? saturating : formula)(step.code, value, other, scalar_of(step.first, value),
-                                            scalar_of(step.second, value));
+  const at::Scalar a = scalar_of(step.first, value), b = scalar_of(step.second, value);
+  return saturates ? saturating(step.code, value, other, a, b)
+                   : formula(step.code, value, other, a, b, derivatives);
 }
 
-at::Tensor plain_chain(const Chain& chain, const at::Tensor& input, at::TensorList operands) {
+at::Tensor plain_chain(const Chain& chain, const at::Tensor& input, at::TensorList operands,
+                       Derivatives derivatives) {
   if (chain.empty()) return input.clone();
   at::Tensor value = cast(input, computed_type(input.scalar_type()));
   for (const Step& step : chain) {
@@ -170,7 +181,7 @@ at::Tensor plain_chain(const Chain& chain, const at::Tensor& input, at::TensorLi
       operand = operands[step.operand];
       operand = aligned(operand, place(operand, input.dim(), step.dim), input.dim());
     }
-    value = plain_step(step, value, operand);
+    value = plain_step(step, value, operand, derivatives);
   }
   return laid_out_like(input, cast(value, input.scalar_type()));
 }

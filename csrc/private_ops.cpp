@@ -6,6 +6,7 @@
 #include <torch/library.h>
 
 #include "passes.h"
+#include "tracing.h"
 
 namespace postops::private_ops {
 namespace {
@@ -57,8 +58,10 @@ std::vector<at::Tensor> record(const at::Tensor& input, Encoded encoded, at::Ten
                                const Request& request) {
   static const auto op = find<passes::record>("torch_postops::_record");
   static const auto inplace_op = find<passes::record_inplace>("torch_postops::_record_");
-  if (!request.inplace)
-    return op.call(input, encoded.codes, encoded.numbers, operands, request.pack());
+  if (!request.inplace) {
+    const at::DimVector order = is_stand_in(input) ? passes::result_order(input) : at::DimVector();
+    return op.call(input, encoded.codes, encoded.numbers, operands, request.pack(), order);
+  }
   auto [written, rest] =
       inplace_op.call(input, encoded.codes, encoded.numbers, operands, request.pack());
   rest.insert(rest.begin(), written);
@@ -72,19 +75,20 @@ std::vector<at::Tensor> backward(const at::Tensor& grad, Encoded encoded, at::Te
 }
 
 TORCH_LIBRARY_FRAGMENT(torch_postops, m) {
-  m.def("_chain(Tensor input, int[] codes, float[] numbers, Tensor[] operands) -> Tensor");
-  m.def(
-      "_chain_out(Tensor input, int[] codes, float[] numbers, Tensor[] operands, Tensor(a!) out) "
-      "-> Tensor(a!)");
-  m.def(
-      "_record(Tensor input, int[] codes, float[] numbers, Tensor[] operands, int request) -> "
-      "Tensor[]");
-  m.def(
-      "_record_(Tensor(a!) input, int[] codes, float[] numbers, Tensor[] operands, int request) -> "
-      "(Tensor(a!), Tensor[])");
-  m.def(
-      "_backward(Tensor grad, int[] codes, float[] numbers, Tensor[] saved, int request, int[] "
-      "geometry, int wanted) -> Tensor[]");
+  for (const char* schema : {
+           "_chain(Tensor input, int[] codes, float[] numbers, Tensor[] operands) -> Tensor",
+           "_chain_out(Tensor input, int[] codes, float[] numbers, Tensor[] operands, Tensor(a!) "
+           "out) -> Tensor(a!)",
+           "_record(Tensor input, int[] codes, float[] numbers, Tensor[] operands, int request, "
+           "int[] order) -> Tensor[]",
+           "_record_(Tensor(a!) input, int[] codes, float[] numbers, Tensor[] operands, int "
+           "request) -> (Tensor(a!), Tensor[])",
+           "_backward(Tensor grad, int[] codes, float[] numbers, Tensor[] saved, int request, "
+           "int[] geometry, int wanted) -> Tensor[]",
+       }) {
+    // Results take their strides from the arguments, so Inductor must pass the ones it traced.
+    m.def(schema, {at::Tag::pt2_compliant_tag, at::Tag::needs_exact_strides});
+  }
 }
 
 TORCH_LIBRARY_IMPL(torch_postops, CPU, m) { register_passes(m); }

@@ -2,6 +2,8 @@
 
 #include <algorithm>
 
+#include "tracing.h"
+
 namespace postops {
 namespace {
 
@@ -25,8 +27,9 @@ unsigned Wanted::reads(const Chain& chain, int k) const {
 
 Request Request::of(Wanted wanted, const at::Tensor& input, at::TensorList operands, bool inplace) {
   Request request{wanted, 0, inplace};
+  const auto count = [](const at::Tensor& t) { return size_hint(t.sym_numel()).value_or(0); };
   for (size_t i = 0; i < operands.size(); ++i) {
-    if (operands[i].sym_numel() * 8 > input.sym_numel()) request.large_operands |= 1 << i;
+    if (count(operands[i]) * 8 > count(input)) request.large_operands |= 1 << i;
   }
   return request;
 }

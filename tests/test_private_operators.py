@@ -5,7 +5,7 @@ import random
 
 import pytest
 import torch
-from support import fused_residual, residual, residual_inputs
+from support import assert_equal, channels_last, fused_residual, residual, residual_inputs
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_map_only
 
@@ -54,6 +54,17 @@ def test_opcheck_with_gradients(device):
     assert set(torch.library.opcheck(op, tuple(args)).values()) == {"SUCCESS"}
 
 
+def test_record_numbers_masks_in_the_traced_order(device):
+    """A compiled backward holds that order, even if forward is later given other strides."""
+    op, (x, *rest, _) = real_call("_record", device)
+    found = op(channels_last(x), *rest, [0, 1, 2, 3])
+    for tensor, expected in zip(found, op(x, *rest, []), strict=True):
+        assert_equal(tensor, expected)
+        assert tensor.is_contiguous()
+    with pytest.raises(ValueError, match=r"_record: the order must list 4 dimensions"):
+        op(x, *rest, [0, 1, 2, 2])
+
+
 @pytest.mark.parametrize("position", range(4), ids=["masks", "checkpoint", "weight", "missing"])
 @pytest.mark.parametrize(
     "damage", [lambda t: t[..., :-1], torch.Tensor.double], ids=["short", "dtype"]
@@ -71,6 +82,7 @@ def damaged(argument, rng):
         choices = [argument.flatten(), argument[:1], argument.half(), argument.long()]
         return rng.choice([*choices, argument.sum(), argument.float()._neg_view()])
     if isinstance(argument, list):
+        argument = argument or [0]
         position = rng.randrange(len(argument))
         element = argument[position]
         replacement = rng.choice([[], [element, element], *[[damaged(element, rng)]] * 6])

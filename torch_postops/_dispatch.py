@@ -4,8 +4,11 @@ from collections.abc import Callable, Sequence
 
 import torch
 from torch import Tensor
+from torch.nn import Parameter
 
+from torch_postops import steps
 from torch_postops._encoding import describe, encode, is_number, is_tensor, overflows_float, unwrap
+from torch_postops._symbolic import with_tensor_operand
 from torch_postops.steps import Step
 
 _ops = torch.ops.torch_postops
@@ -13,10 +16,16 @@ _ops = torch.ops.torch_postops
 
 def relu(input: Tensor, inplace: bool, out: Tensor | None) -> Tensor:
     _check_call("relu", input, inplace, out)
-    if not inplace and out is None:
+
+    def functional(input: Tensor) -> Tensor:
+        if _is_compiled_call(input):
+            return _ops._compiled.default(input, *encode([steps.relu()]), "relu")
         return _ops.relu.default(input)
+
+    if not inplace and out is None:
+        return functional(input)
     if torch.compiler.is_compiling():
-        return _trace_write("relu", _ops.relu.default, [input], out)
+        return _trace_write("relu", functional, [input], out)
     return _ops.relu_.default(input) if inplace else _ops.relu.out(input, out=out)
 
 
@@ -34,6 +43,8 @@ def leaky_relu(input: Tensor, negative_slope: float, inplace: bool, out: Tensor 
     slope = float(negative_slope)
 
     def functional(input: Tensor) -> Tensor:
+        if _is_compiled_call(input):
+            return _ops._compiled.default(input, *encode([steps.leaky_relu(slope)]), "leaky_relu")
         return _ops.leaky_relu.default(input, slope)
 
     if not inplace and out is None:
@@ -49,9 +60,13 @@ def fused_postops(
     input: Tensor, post_ops: Sequence[Step], inplace: bool, out: Tensor | None
 ) -> Tensor:
     _check_call("fused_postops", input, inplace, out)
+    if torch.compiler.is_compiling() and isinstance(input, Tensor):
+        post_ops = [with_tensor_operand(step, input) for step in post_ops]
     codes, numbers, operands = encode(post_ops)
 
     def functional(input: Tensor, *operands: Tensor) -> Tensor:
+        if _is_compiled_call(input, *operands):
+            return _ops._compiled.default(input, codes, numbers, list(operands), "fused_postops")
         return _ops.fused_postops.default(input, codes, numbers, list(operands))
 
     if not inplace and out is None:
@@ -61,6 +76,17 @@ def fused_postops(
     if inplace:
         return _ops.fused_postops_.default(input, codes, numbers, operands)
     return _ops.fused_postops.out(input, codes, numbers, operands, out=out)
+
+
+def _is_compiled_call(*tensors: Tensor) -> bool:
+    """Whether the graph being traced will only ever run as it is, and on plain tensors."""
+    return (
+        torch.compiler.is_dynamo_compiling()
+        # In PyTorch 2.11, Dynamo takes `is_exporting()` to be always true.
+        and not torch.compiler._is_exporting_flag
+        and torch.autograd.forward_ad._current_level < 0
+        and all(type(tensor) in (Tensor, Parameter) for tensor in tensors)
+    )
 
 
 def _check_call(op: str, input: object, inplace: bool, out: object) -> None:

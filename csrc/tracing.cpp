@@ -1,0 +1,28 @@
+#include "tracing.h"
+
+#include <torch/csrc/utils/pybind.h>
+
+#include "plain.h"
+
+namespace postops {
+
+bool is_stand_in(const at::Tensor& tensor) {
+  if (!tensor.key_set().has(c10::DispatchKey::Python) || is_transformed(tensor)) return false;
+  const pybind11::gil_scoped_acquire gil;
+  const pybind11::object object = pybind11::cast(tensor);
+  const auto is = [&](const char* module, const char* name) {
+    return pybind11::type::handle_of(object).is(pybind11::module_::import(module).attr(name));
+  };
+  return is("torch._subclasses.fake_tensor", "FakeTensor") ||
+         is("torch._subclasses.functional_tensor", "FunctionalTensor");
+}
+
+std::optional<int64_t> size_hint(const c10::SymInt& size) {
+  if (const auto known = size.maybe_as_int()) return known;
+  const pybind11::gil_scoped_acquire gil;
+  const pybind11::object hint = pybind11::cast(size).attr("node").attr("hint");
+  if (!PyLong_Check(hint.ptr())) return std::nullopt;
+  return hint.cast<int64_t>();
+}
+
+}  // namespace postops

@@ -1,0 +1,107 @@
+#include "zero_curvature.h"
+
+#include <ATen/ops/empty_strided.h>
+#include <ATen/ops/zeros.h>
+
+#include "plain.h"
+
+namespace postops {
+namespace {
+
+using torch::autograd::AutogradContext;
+using torch::autograd::variable_list;
+
+// PyTorch leaves clamp, minimum and maximum out of the graph.
+bool has_zero_curvature(const Step& step) {
+  switch (step.code) {
+    case Code::relu:
+    case Code::relu6:
+    case Code::leaky_relu:
+    case Code::hardtanh:
+    case Code::hardsigmoid:
+    case Code::abs:
+    case Code::prelu:
+    case Code::prelu_reverse:
+      return true;
+    default:
+      return false;
+  }
+}
+
+// Has a forward tensor's shape and place in the graph, and none of its memory. It is never read.
+at::Tensor anchor_at(const torch::autograd::Edge& edge, const torch::autograd::VariableInfo& info) {
+  at::Tensor anchor = at::empty_strided_symint(info.size, c10::SymDimVector(info.size.size(), 0),
+                                               at::device(info.device).dtype(info.scalar_type));
+  torch::autograd::impl::set_gradient_edge(anchor, edge);
+  return anchor;
+}
+
+// The identity on `grads`, with a derivative of zero for `anchors`.
+struct ZeroCurvature : torch::autograd::Function<ZeroCurvature> {
+  static variable_list forward(AutogradContext* ctx, at::TensorList grads, at::TensorList anchors) {
+    ctx->set_materialize_grads(false);
+    c10::impl::GenericList notes(c10::AnyType::get());
+    for (const at::Tensor& anchor : anchors) {
+      notes.push_back(anchor.sizes());
+      notes.push_back(anchor.scalar_type());
+      notes.push_back(anchor.device());
+    }
+    ctx->saved_data["anchors"] = std::move(notes);
+    // An argument that is returned as it is becomes a view, which may not be written.
+    variable_list results;
+    for (const at::Tensor& grad : grads) results.push_back(grad.detach());
+    return results;
+  }
+
+  static variable_list backward(AutogradContext* ctx, variable_list grads) {
+    const bool reached = std::any_of(grads.begin(), grads.end(), std::mem_fn(&at::Tensor::defined));
+    const c10::ArrayRef<c10::IValue> notes = ctx->saved_data["anchors"].toListRef();
+    for (size_t i = 0; i < notes.size(); i += 3) {
+      at::Tensor zeros;
+      if (reached && ctx->needs_input_grad(grads.size())) {
+        zeros = at::zeros(notes[i].toDimVector(),
+                          at::dtype(notes[i + 1].toScalarType()).device(notes[i + 2].toDevice()));
+      }
+      grads.push_back(std::move(zeros));
+    }
+    return grads;
+  }
+};
+
+// Transforms refuse a C++ function, so this subtracts the sum of none of each anchor's elements.
+variable_list tied_by_operators(variable_list grads, const variable_list& anchors) {
+  for (const at::Tensor& anchor : anchors) {
+    const at::Tensor zero = anchor.unsqueeze(0).slice(0, 0, 0).sum();
+    for (at::Tensor& grad : grads) grad = grad.sub(zero.to(grad.device(), grad.scalar_type()));
+  }
+  return grads;
+}
+
+}  // namespace
+
+void add_zero_curvature(c10::ArrayRef<Step> steps, const torch::autograd::edge_list& edges,
+                        const std::vector<torch::autograd::VariableInfo>& infos,
+                        variable_list& grads) {
+  const auto last = std::find_if(steps.rbegin(), steps.rend(), has_zero_curvature);
+  if (last == steps.rend()) return;
+  const size_t upstream =
+      1 + std::count_if(last, steps.rend(), [](const Step& step) { return step.operand != kNone; });
+  variable_list tied, anchors;
+  for (size_t i = 0; i < upstream; ++i) {
+    if (grads[i].defined()) tied.push_back(grads[i]);
+    if (edges[i].is_valid()) anchors.push_back(anchor_at(edges[i], infos[i]));
+  }
+  if (tied.empty()) return;
+
+  const bool ordinary =
+      std::all_of(tied.begin(), tied.end(), is_ordinary) &&
+      !c10::impl::tls_is_dispatch_key_included(c10::DispatchKey::FuncTorchDynamicLayerFrontMode);
+  tied = ordinary ? ZeroCurvature::apply(at::TensorList(tied), at::TensorList(anchors))
+                  : tied_by_operators(std::move(tied), anchors);
+  auto next = tied.begin();
+  for (size_t i = 0; i < upstream; ++i) {
+    if (grads[i].defined()) grads[i] = std::move(*next++);
+  }
+}
+
+}  // namespace postops

@@ -1,0 +1,17 @@
+// The second derivative of relu and its like is zero. PyTorch has it in the graph all the same, so
+// a gradient penalty gives zeros, and not None, to whatever lies upstream. Masks have no graph.
+#pragma once
+
+#include <torch/csrc/autograd/custom_function.h>
+
+#include "chain.h"
+
+namespace postops {
+
+// Ties those of `grads` that came back through such a step to what lies upstream of it. `grads`,
+// `edges` and `infos` each list the input and then the operands.
+void add_zero_curvature(c10::ArrayRef<Step> steps, const torch::autograd::edge_list& edges,
+                        const std::vector<torch::autograd::VariableInfo>& infos,
+                        torch::autograd::variable_list& grads);
+
+}  // namespace postops
