@@ -28,7 +28,8 @@ _INT64_MAX = 2**63 - 1
 _BELOW_INT64 = math.nextafter(_INT64_MIN, -math.inf)
 _FLOAT_MAX = int(sys.float_info.max)
 
-_TAKES_TENSOR = tuple(
+# A compiled call checks a tuple item by item, and a frozenset at once.
+_TAKES_TENSOR = frozenset(
     code
     for name, code in _CODES.items()
     if name.removesuffix("_reverse") in ("add", "sub", "mul", "div", "minimum", "maximum", "prelu")
@@ -45,6 +46,8 @@ def is_number(value: object) -> bool:
 
 def unwrap(value: Any) -> Any:
     """The number in a 0-d NumPy array, which is what Dynamo turns a NumPy scalar into."""
+    if value is None or isinstance(value, (int, float, Tensor)):
+        return value  # Reading the type's name would cost each compiled call three guards.
     return value.item() if type(value).__name__ == "ndarray" and value.ndim == 0 else value
 
 
