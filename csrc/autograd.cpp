@@ -59,10 +59,12 @@ struct Notes {
             call[2]};
   }
 
-  Recorded with(variable_list saved) const {
+  Recorded with_saved(AutogradContext* ctx) const {
     Geometry unpacked = Geometry::unpack(geometry, rank);
     Chain chain = decode_one_pass({codes, numbers}, unpacked.operands.size());
     Recording recording(chain, Request::unpack(request));
+    // Asking raises on a second backward, which PyTorch allows where nothing was saved.
+    variable_list saved = recording.saved_count() ? ctx->get_saved_variables() : variable_list();
     return {std::move(chain), std::move(recording), std::move(unpacked), std::move(saved)};
   }
 };
@@ -100,7 +102,7 @@ struct LinearBackward : torch::autograd::Function<LinearBackward> {
 
   static variable_list backward(AutogradContext* ctx, const variable_list& directions) {
     const Notes notes = Notes::load(ctx);
-    const Recorded recorded = notes.with(ctx->get_saved_variables());
+    const Recorded recorded = notes.with_saved(ctx);
     const Wanted wanted{ctx->saved_data["wanted"].toInt()};
     const at::DimVector sizes = ctx->saved_data["sizes"].toDimVector();
     const at::ScalarType dtype = ctx->saved_data["dtype"].toScalarType();
@@ -245,7 +247,7 @@ struct FusedPostops : torch::autograd::Function<FusedPostops> {
 
   static variable_list backward(AutogradContext* ctx, const variable_list& output_grads) {
     const Notes notes = Notes::load(ctx);
-    const Recorded recorded = notes.with(ctx->get_saved_variables());
+    const Recorded recorded = notes.with_saved(ctx);
     const size_t operand_count = recorded.geometry.operands.size();
     Wanted wanted{0};
     for (size_t i = 0; i <= operand_count; ++i)

@@ -69,6 +69,10 @@ Chain decode_one_pass(Encoded encoded, size_t operand_count);
 
 // A size that depends on data counts as different, since nothing can be asked about it.
 inline bool known_equal(const c10::SymInt& x, const c10::SymInt& y) {
+  // SymInt's own comparisons are calls into another library.
+  if (!x.is_heap_allocated() && !y.is_heap_allocated()) {
+    return x.as_int_unchecked() == y.as_int_unchecked();
+  }
   return TORCH_GUARD_OR_FALSE(x.sym_eq(y));
 }
 

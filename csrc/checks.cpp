@@ -83,7 +83,7 @@ void check_operand_type(const Position& at, const at::Tensor& operand, const at:
 
 // For sizes that depend on data, the compiled graph makes the check when it runs.
 bool must_equal(const c10::SymInt& x, const c10::SymInt& y) {
-  return x.sym_eq(y).expect_true(__FILE__, __LINE__);
+  return known_equal(x, y) || x.sym_eq(y).expect_true(__FILE__, __LINE__);
 }
 
 void check_operand_shape(const Position& at, const at::Tensor& operand, const at::Tensor& input) {

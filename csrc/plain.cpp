@@ -28,10 +28,18 @@ at::Scalar scalar_of(const Number& number, const at::Tensor& value) {
 at::Tensor clamped(const at::Tensor& v, const std::optional<at::Scalar>& low,
                    const std::optional<at::Scalar>& high, Derivatives derivatives) {
   if (!v.is_floating_point() || derivatives == Derivatives::never) return v.clamp(low, high);
+  // Outside, only constants are selected: an exported graph would lose a `detach`.
+  const double lowest = low ? low->toDouble() : -INFINITY;
+  const double highest = high ? high->toDouble() : INFINITY;
+  const auto constant = [&](double value) { return v.new_full({}, value); };
+  if (std::isunordered(lowest, highest)) return at::where(v.lt(NAN), v, constant(NAN));
+  at::Tensor outside = constant(NAN);
+  if (high) outside = at::where(v.ge(*high), constant(highest), outside);
+  if (low) outside = at::where(v.le(*low), constant(std::min(lowest, highest)), outside);
   const at::Tensor inside = low && high ? v.gt(*low).logical_and(v.lt(*high))
                             : low       ? v.gt(*low)
                                         : v.lt(*high);
-  return at::where(inside, v, v.detach().clamp(low, high));
+  return at::where(inside, v, outside);
 }
 
 // `gate if gate > 0 else gate * slope`. The inner selection keeps 0 * inf out of the gradients.
@@ -90,7 +98,8 @@ at::Tensor formula(Code code, const at::Tensor& v, const at::Tensor& tensor, con
     case Code::log:
       return v.log();
     case Code::add:
-      return tensor.defined() ? v.add(tensor, b) : v.add(a, b);
+      // ONNX export cannot take an integer number with an alpha.
+      return tensor.defined() || !v.is_floating_point() ? v.add(operand(), b) : v.add(a, b);
     case Code::sub:
       return tensor.defined() ? v.sub(tensor) : v.sub(a);
     case Code::sub_reverse:

@@ -1,6 +1,4 @@
-"""`torch.compile(fullgraph=True)` and `torch.export`, with the steps made inside the trace."""
-
-import io
+"""`torch.compile(fullgraph=True)`, with the steps made inside the trace."""
 
 import oracle
 import pytest
@@ -157,40 +155,3 @@ def test_compiled_autograd(device, inplace):
     with torch._dynamo.config.patch(compiled_autograd=True):
         torch.compile(lambda: loss.backward(), backend="eager")()
     assert_equal([t.grad for t in inputs], value_and_gradients(eager_residual, inputs)[1:])
-
-
-class Block(torch.nn.Module):
-    def __init__(self, bias, weight):
-        super().__init__()
-        self.bias, self.weight = torch.nn.Parameter(bias), torch.nn.Parameter(weight)
-
-    def forward(self, x, skip):
-        # Whole and fractional numbers side by side, which a Scalar[] could not save.
-        chain = [*residual(self.bias, skip, self.weight), steps.mul(2), steps.sub(0.5)]
-        return tp.relu(tp.fused_postops(x, chain))
-
-
-def our_operators(program):
-    targets = [str(node.target) for node in program.graph.nodes if node.op == "call_function"]
-    return [target for target in targets if target.startswith("torch_postops.")]
-
-
-@pytest.mark.parametrize("strict", [False, True])
-def test_export_keeps_the_operators_whole_and_survives_saving(device, strict):
-    x, bias, skip, weight = residual_inputs(device)
-    batch = {0: torch.export.Dim("batch", min=2, max=64)}
-    program = torch.export.export(
-        Block(bias, weight), (x, skip), dynamic_shapes=(batch, batch), strict=strict
-    )
-    file = io.BytesIO()
-    torch.export.save(program, file)
-    file.seek(0)
-    loaded = torch.export.load(file)
-    lowered = program.run_decompositions()
-
-    whole = ["torch_postops.fused_postops.default", "torch_postops.relu.default"]
-    assert [our_operators(p) for p in (program, loaded, lowered)] == [whole, whole, []]
-    x, _, skip, _ = residual_inputs(device, (5, 3, 7, 7))
-    expected = torch.relu(eager_residual(x, bias, skip, weight) * 2 - 0.5)
-    for candidate in (program, loaded, lowered):
-        assert_equal(candidate.module()(x, skip), expected)

@@ -259,11 +259,6 @@ def test_compiled_clamp_has_no_slope_on_a_bound(device, name):
     assert "where" in graphs.names("aten")
 
 
-@pytest.mark.xfail(
-    torch.__version__ < "2.14",
-    reason="A decomposed export may lose `detach`, and get that release's slope of 1 on a bound",
-    strict=False,
-)
 @pytest.mark.parametrize("strict", [False, True])
 def test_exported_clamp_can_be_trained_later(device, strict):
     x = torch.tensor([-3.0, -1, 0, 2, 5], device=device)

@@ -197,3 +197,11 @@ def test_inference_tensors_are_not_saved_to_recompute_from(device):
     bias = torch.ones(3, device=device, requires_grad=True)
     tp.fused_postops(x, [steps.add(frozen), steps.add(bias), steps.square()]).sum().backward()
     assert bias.grad.tolist() == [120] * 3
+
+
+def test_a_chain_that_saves_nothing_allows_a_second_backward(device):
+    x, bias = torch.ones(2, 3, device=device), torch.ones(3, device=device, requires_grad=True)
+    loss = tp.fused_postops(x, [steps.add(bias), steps.sub(1)]).sum()
+    loss.backward()
+    loss.backward()
+    assert bias.grad.tolist() == [4, 4, 4]

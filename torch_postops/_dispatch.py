@@ -112,7 +112,8 @@ def _trace_write(
     training = torch.is_grad_enabled() and any(tensor.requires_grad for tensor in tensors)
     if out is None:
         _check_not_expanded(op, "the input of inplace=True", input)
-        if training:
+        # An exported program may be trained later.
+        if training or torch.compiler._is_exporting_flag:
             # Backward needs the values from before the write, and any operand may alias the input.
             # Flipping no dimension is a copy that Inductor keeps. It would drop a `clone`, and save
             # the graph input that is about to be overwritten.

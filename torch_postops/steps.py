@@ -101,10 +101,13 @@ class Step:
 
 _C.set_step_type(Step)
 
+# Making a step takes a tenth of a small call, so those without arguments are made once.
+_BARE = {name: Step((code, 0, 0, None, False)) for name, code in _CODES.items()}
+
 
 def relu() -> Step:
     """`max(v, 0)`."""
-    return Step((_CODES["relu"], 0, 0, None, False))
+    return _BARE["relu"]
 
 
 def relu6() -> Step:
@@ -129,31 +132,31 @@ def hardtanh(min_val: float = -1.0, max_val: float = 1.0) -> Step:
 
 def hardswish() -> Step:
     """`v * relu6(v + 3) / 6`."""
-    return Step((_CODES["hardswish"], 0, 0, None, False))
+    return _BARE["hardswish"]
 
 
 def hardsigmoid() -> Step:
     """`relu6(v + 3) / 6`."""
-    return Step((_CODES["hardsigmoid"], 0, 0, None, False))
+    return _BARE["hardsigmoid"]
 
 
 def gelu(approximate: Literal["none", "tanh"] = "none") -> Step:
     """`v * (1 + erf(v / sqrt(2))) / 2`, or its tanh approximation."""
     if approximate == "none":
-        return Step((_CODES["gelu"], 0, 0, None, False))
+        return _BARE["gelu"]
     if approximate == "tanh":
-        return Step((_CODES["gelu_tanh"], 0, 0, None, False))
+        return _BARE["gelu_tanh"]
     raise ValueError(f"gelu: approximate must be 'none' or 'tanh', got {approximate!r}")
 
 
 def silu() -> Step:
     """`v * sigmoid(v)`."""
-    return Step((_CODES["silu"], 0, 0, None, False))
+    return _BARE["silu"]
 
 
 def mish() -> Step:
     """`v * tanh(softplus(v))`."""
-    return Step((_CODES["mish"], 0, 0, None, False))
+    return _BARE["mish"]
 
 
 def softplus(beta: float = 1.0, threshold: float = 20.0) -> Step:
@@ -163,37 +166,37 @@ def softplus(beta: float = 1.0, threshold: float = 20.0) -> Step:
 
 def sigmoid() -> Step:
     """`1 / (1 + exp(-v))`."""
-    return Step((_CODES["sigmoid"], 0, 0, None, False))
+    return _BARE["sigmoid"]
 
 
 def tanh() -> Step:
     """The hyperbolic tangent of `v`."""
-    return Step((_CODES["tanh"], 0, 0, None, False))
+    return _BARE["tanh"]
 
 
 def abs() -> Step:
     """The absolute value of `v`."""
-    return Step((_CODES["abs"], 0, 0, None, False))
+    return _BARE["abs"]
 
 
 def square() -> Step:
     """`v * v`."""
-    return Step((_CODES["square"], 0, 0, None, False))
+    return _BARE["square"]
 
 
 def sqrt() -> Step:
     """The square root of `v`."""
-    return Step((_CODES["sqrt"], 0, 0, None, False))
+    return _BARE["sqrt"]
 
 
 def exp() -> Step:
     """`e ** v`."""
-    return Step((_CODES["exp"], 0, 0, None, False))
+    return _BARE["exp"]
 
 
 def log() -> Step:
     """The natural logarithm of `v`."""
-    return Step((_CODES["log"], 0, 0, None, False))
+    return _BARE["log"]
 
 
 def clamp(min: float | None = None, max: float | None = None) -> Step:

@@ -12,10 +12,9 @@ POSTOPS_INLINE Vec<T> reciprocal(Vec<T> x) {
   return 1 / x;
 }
 
-// Calls to Sleef spill every vector register. So float32 has inline forms of the common ones below.
+// Calls to Sleef spill every vector register. So float32 has inline forms below.
 #define POSTOPS_FROM_ATEN(name)                                     \
-  template <class T>                                                \
-  [[gnu::noinline]] Vec<T> name(Vec<T> x) {                         \
+  [[gnu::noinline]] Doubles name(Doubles x) {                       \
     return with_aten(x, [](auto vector) { return vector.name(); }); \
   }
 POSTOPS_FROM_ATEN(exp)
@@ -91,6 +90,27 @@ POSTOPS_INLINE Floats exp(Floats x) {
 POSTOPS_INLINE Floats expm1(Floats x) {
   const Exponential e(at_least(x, Floats(-20)));
   return fma(e.mantissa_less_one(), e.scale(), e.scale() - 1);
+}
+
+// For x from -0.5 to 1. With t = x / (1 + x / 2), it is 2 atanh(t / 2), fitted within 5e-9.
+POSTOPS_INLINE Floats log1p(Floats x) {
+  const Floats t = x / fma(x, Floats(0.5), Floats(1));
+  const Floats curve = polynomial(t * t, 0.0833330229, 0.0125067281, 0.00218763854, 0.000547112373);
+  return fma(curve * (t * t), t, t);
+}
+
+// From x = 2^n m, with m between the square roots of 1/2 and 2.
+POSTOPS_INLINE Floats log(Floats x) {
+  constexpr uint32_t kRootOfHalf = 0x3f3504f3;
+  const auto subnormal = x < 0x1p-126;
+  const Words bits = Words(select(subnormal, x * 0x1p24, x).native) - kRootOfHalf;
+  const Floats m = Floats::of(Floats::Native((bits & 0x7fffff) + kRootOfHalf));
+  const auto exponent = NativeVector<int32_t>(bits) >> 23;
+  const Floats n = Floats::of(__builtin_convertvector(exponent, Floats::Native)) -
+                   select(subnormal, Floats(24), Floats(0));
+  const Floats finite = fma(n, Floats(0.6931471805599453), log1p(m - 1));
+  const Floats not_positive = select(x < 0, Floats(NAN), Floats(-INFINITY));
+  return select(x <= 0, not_positive, select(x < INFINITY, finite, x));
 }
 
 POSTOPS_INLINE Floats tanh(Floats x) {
