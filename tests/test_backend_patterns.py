@@ -74,7 +74,11 @@ SPELLINGS = {
     "o.maximum(v)": "maximum",
     "F.batch_norm(v, o[0].detach(), o[1].detach() ** 2, o[2], o[3])": "mul, add",
     "F.batch_norm(v, o[0].detach(), o[1].detach() ** 2, eps=0.1)": "mul, add",
+    "torch.batch_norm(v, o[0], o[1], *o[2:4].detach() ** 2, False, 0.1, 0.1, False)": "mul, add",
     "F.dropout(v, 0.5, False).relu()": "relu",
+    "F.dropout(v, 0.0, True).relu()": "relu",
+    "v.to(o.device, o.dtype).type_as(o).relu()": "relu",
+    "(v.mul_(2), v.relu_(), v)[2]": "mul, relu",
     "v * torch.sigmoid(v)": "silu",
     "v.sigmoid().mul(v)": "silu",
     "v * torch.sigmoid(1.702 * v)": "swish",
@@ -122,7 +126,7 @@ def test_clamp_is_fused_only_where_its_kink_agrees(device, spelling):
 
 
 def test_every_pattern_has_a_spelling():
-    text = " ".join([*SPELLINGS, *CLAMPS, *SPELLINGS.values(), "pow neg"])
+    text = " ".join([*SPELLINGS, *CLAMPS, *SPELLINGS.values(), "pow neg float"])
     assert [pattern.name for pattern in PATTERNS if pattern.name not in text] == []
 
 
@@ -169,6 +173,19 @@ def test_the_bias_of_a_convolution(device, name, batch, monkeypatch):
     convolve = getattr(F, name)
     log = check(lambda x, weight, bias: F.leaky_relu(convolve(x, weight, bias)), inputs)
     assert log.chains == ["bias, leaky_relu"]
+
+
+def test_a_cast_to_the_same_dtype_does_not_cut_a_chain(device):
+    assert check(lambda x: (x + 1).float().relu(), [randn(9, device=device)]).chains == [
+        "add, relu"
+    ]
+
+
+def test_a_lookup_does_not_cut_a_chain(device):
+    def function(x, table):
+        return (x + 1).add(F.embedding(torch.arange(4, device=device), table))
+
+    assert check(function, [randn(4, 4, device=device)] * 2).chains == ["add, add"]
 
 
 def test_a_long_chain_is_cut_into_passes(device):

@@ -15,7 +15,10 @@ ELEMENTWISE = [
     *("{v} + {o}", "{o} + {v}", "{v} - {o}", "{o} - {v}", "{v} * {o}", "{o} * {v}"),
     *("{v} + {n}", "{n} - {v}", "{v} * {n}", "{v} / 4", "{v} + row", "{v} * row", "column + {v}"),
     *("torch.maximum({v}, {o})", "torch.min(row, {v})", "F.prelu({v}, row)", "{v} / {v}.size(0)"),
-    "F.batch_norm({v}, mean, variance, row, row)",
+    *("F.batch_norm({v}, mean, variance, row, row)", "{v}.to({o})", "{v}.type_as(row)"),
+    *("F.dropout({v}, 0.0, True)", "F.mish({v})", "F.softplus({v})", "F.hardswish({v})"),
+    *("{v} / variance", "{n} / {v}.exp()", "{v} * row[0]", "{v}.sub({o}, alpha={n})"),
+    "torch.batch_norm({v}, row, None, mean, variance, False, 0.1, 1e-5, False)",
 ]
 IN_PLACE = [
     *("{v}.relu_()", "{v}.add_({o})", "{o}.add_({v})", "{v}.mul_({n})", "{v}.sub_(row)"),
@@ -27,13 +30,16 @@ OTHERS = [
     *("{v}[0].expand(4, 4)", "{v}.transpose(0, 1)", "F.dropout({v}, 0.5, True)"),
     "F.batch_norm({v}, mean, variance, training=True)",
 ]
-STATEMENTS = ["row.mul_(2)", "{o}[1] = {n}", "{o}.t_()", "mean.add_(1)", "column[0].zero_()"]
+STATEMENTS = [
+    *("row.mul_(2)", "{o}[1] = {n}", "{o}.t_()", "mean.add_(1)", "column[0].zero_()"),
+    *("{v}.add_(row)", "{v}.relu_()", "{v}.mul_({o})", "{v} += {o}", "{o}[0].add_(row)"),
+]
 
 
 def random_program(rng):
     values, lines = ["a", "b", "c"], []
     for index in range(rng.randint(3, 12)):
-        kind = rng.choices([ELEMENTWISE, IN_PLACE, OTHERS, STATEMENTS], [12, 3, 4, 1])[0]
+        kind = rng.choices([ELEMENTWISE, IN_PLACE, OTHERS, STATEMENTS], [12, 3, 4, 3])[0]
         v = values[-1] if rng.random() < 0.8 else rng.choice(values)
         code = rng.choice(kind).format(v=v, o=rng.choice(values), n=rng.choice([0.5, -2, 1, 3.0]))
         if kind is not STATEMENTS:
@@ -54,16 +60,18 @@ def random_case(rng, device):
         torch.randn(shape, dtype=torch.float64).to(device) for shape in [(4, 4)] * 3 + [4, (4, 1)]
     ]
     for leaf in leaves:
-        leaf.requires_grad_(training and rng.random() < 0.7)
+        leaf.requires_grad_(training and rng.random() < 0.55)
     leaves += [torch.rand(4, dtype=torch.float64).add(0.5).to(device) for _ in range(2)]
-    alias, victim = rng.choice([None, None, None, "same", "transposed"]), rng.randrange(16)
+    alias = rng.choice([None, None, None, "same", "transposed"])
+    victims = rng.sample(range(12), rng.randint(0, 5))
 
     def prepare(a, b, *others):
         return [a, {None: b, "same": a.view(4, 4), "transposed": a.t()}[alias], *others]
 
     def afterwards(tensors):
-        if victim < len(tensors):
-            tensors[victim].mul_(3)
+        for victim in victims:
+            if victim < len(tensors):
+                tensors[victim].mul_(3)
 
     return source, (names["program"], leaves, prepare, afterwards)
 

@@ -151,6 +151,39 @@ def dropout_in_training(x, y):
     return F.dropout(x + y, 0.5, True).relu()
 
 
+def reversed_bounds(x, y):
+    return F.hardtanh_(x + 1, 2, -1)
+
+
+def a_batch_norm_with_a_matrix_for_a_weight(x, y):
+    x, y = x.detach(), y.detach()
+    return F.batch_norm(x, y[0], y[1].exp(), y[2:3])
+
+
+def a_bias_that_is_squeezed_later(x, y):
+    bias = y[:1].clone()
+    v = F.linear(x, y, bias).relu()
+    bias.squeeze_(0)
+    return v
+
+
+def an_odd_stride_on_a_dimension_of_size_one(x, y):
+    grey = x.view(1, 4, 4, 1).permute(0, 3, 1, 2)
+    return grey.relu().tanh()
+
+
+def a_cast_that_rounds(x, y):
+    return (x + 1).float().relu()
+
+
+def a_cast_that_copies(x, y):
+    return (x + 1).to(x.dtype, copy=True).relu()
+
+
+def buckets_as_in_t5(x, y):
+    return (x.abs().log() / 2).to(torch.long), (y.exp() * 3).floor()
+
+
 def a_hook(x, y):
     v = x + y
     v.register_hook(lambda grad: grad * 2)
@@ -185,6 +218,13 @@ LEFT_ALONE = [
     a_batch_norm_that_changes_the_layout,
     a_later_transpose_in_place,
     dropout_in_training,
+    reversed_bounds,
+    a_batch_norm_with_a_matrix_for_a_weight,
+    a_bias_that_is_squeezed_later,
+    an_odd_stride_on_a_dimension_of_size_one,
+    a_cast_that_rounds,
+    a_cast_that_copies,
+    buckets_as_in_t5,
 ]
 
 
@@ -239,6 +279,9 @@ def test_the_caller_may_overwrite_what_eager_does_not_keep(device, function, cha
         (lambda x, y: F.gelu(x @ y + 1), False, "add, gelu in place"),
         (lambda x, y: F.gelu(x @ y + 1), True, "add, gelu"),
         (lambda x, y: (x @ y + y).relu(), True, "add, relu in place"),
+        (lambda x, y: (x @ y + y).tanh(), True, "add, tanh in place"),
+        (lambda x, y: (x @ y + 1).tanh().exp(), True, "add, tanh, exp"),
+        (lambda x, y: (torch.reshape(a=x, shape=(16,)) + 1).relu(), False, "add, relu"),
         (lambda x, y: (x + y).relu(), False, "add, relu"),
         (lambda x, y: (x.t() + 1).relu(), False, "add, relu"),
         (lambda x, y: ((v := x @ y) + 1).relu() @ v, False, "add, relu"),
@@ -247,6 +290,26 @@ def test_the_caller_may_overwrite_what_eager_does_not_keep(device, function, cha
 )
 def test_in_place_only_on_a_dead_buffer(device, function, grad, fused):
     assert check(function, squares(device, grad=grad)).fused == [fused]
+
+
+def test_an_input_without_a_gradient_may_be_overwritten(device):
+    def function(x, y):
+        v = F.gelu(x) * y
+        x.add_(y.sum())  # From here on, Dynamo's example of x needs a gradient.
+        return v
+
+    inputs = [*squares(device, 1, grad=False), *squares(device, 1)]
+    assert check(function, inputs).chains == ["gelu, mul"]
+
+
+def test_an_input_that_eager_keeps_is_not_copied(device):
+    x, y = squares(device)
+    saved = []
+    function = torch.compile(lambda x, y: F.gelu(x) * y, backend="postops")
+    with torch.autograd.graph.saved_tensors_hooks(lambda t: saved.append(t.data_ptr()), id):
+        result = function(x, y)
+    assert "FusedPostops" in result.grad_fn.name()
+    assert sorted(saved) == sorted([x.data_ptr(), y.data_ptr()])
 
 
 def test_a_write_to_another_branchs_own_buffer_does_not_cut_a_chain(device):

@@ -21,7 +21,7 @@ from torch.fx import GraphModule
 from torch.nn import Parameter
 
 from torch_postops._backend.chains import find_chains
-from torch_postops._backend.rewriting import rewrite
+from torch_postops._backend.rewriting import rewrite, thread_writes
 
 _log = logging.getLogger("torch_postops")
 
@@ -43,6 +43,7 @@ def _fuse(module: GraphModule) -> None:
     for node in module.graph.nodes:
         if getattr(node.target, "__name__", None) in _CHECKPOINTS:
             _fuse(getattr(module, node.args[0].target))
+    thread_writes(module.graph)
     for fusion in find_chains(module.graph):
         _log.info("fused %s", fusion)
         rewrite(fusion)

@@ -29,6 +29,12 @@ _SYNONYMS = {
     "truediv": "div",
 }
 
+# torch.batch_norm takes its tensors in another order than its namesake in torch.nn.functional.
+_BATCH_NORM_PARAMETERS = (
+    *("input", "weight", "bias", "running_mean", "running_var"),
+    *("training", "momentum", "eps", "cudnn_enabled"),
+)
+
 
 @dataclass(frozen=True)
 class Call:
@@ -42,7 +48,10 @@ class Call:
     @property
     def first(self) -> Any:
         """The tensor that a method is called on, and that an in-place form writes."""
-        return self.args[0] if self.args else self.kwargs.get("input")
+        return self.argument(0, "input")
+
+    def argument(self, position: int, name: str, default: Any = None) -> Any:
+        return self.args[position] if len(self.args) > position else self.kwargs.get(name, default)
 
 
 def example(value: object) -> Any:
@@ -71,6 +80,8 @@ def read_call(node: Node) -> Call | None:
         if "inplace" in signature.parameters:
             args, kwargs = (), signature.bind(*args, **kwargs).arguments
             inplace = bool(kwargs.pop("inplace", False))
+    if node.target is torch.batch_norm:
+        args, kwargs = (), dict(zip(_BATCH_NORM_PARAMETERS, args, strict=False)) | kwargs
     if kwargs.get("out") is None:
         kwargs.pop("out", None)
     name = name.removesuffix("_")

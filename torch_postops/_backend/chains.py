@@ -34,7 +34,7 @@ class Fusion:
     steps: tuple[Step, ...]
     takes_bias: bool  # the first step adds it, and the source no longer does
     inplace: bool
-    copied: set[Node]
+    copied: safety.Copies
 
     def __str__(self) -> str:
         names = [_NAMES[step._spec[0]] for step in self.steps]
@@ -101,6 +101,9 @@ def _can_join(links: Sequence[Link], link: Link, effects: Effects) -> bool:
 def _plan(links: Sequence[Link], effects: Effects) -> Fusion | None:
     source, chain = links[0].value, _steps_of(links)
     nodes = tuple(node for link in links for node in link.nodes)
+    if objection := safety.why_not_end(nodes[-1], effects):
+        _log.debug("did not fuse %s after %s: %s", nodes[-1], source, objection)
+        return None
     bias = match_bias(source, effects.calls[source])
     takes_bias = False
     if bias and _fits_one_pass([bias, *chain]) and safety.may_take_bias(links, effects):

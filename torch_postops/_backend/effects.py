@@ -20,8 +20,8 @@ _FORGET_THEIR_RESULT = frozenset(PRODUCERS) | {
 }
 # These return their first argument, a view of all of it, or a copy.
 _PASS_THROUGH = frozenset(
-    ("view", "reshape", "flatten", "contiguous", "permute", "transpose", "dropout", "to", "float")
-)
+    ("view", "reshape", "flatten", "contiguous", "permute", "transpose", "dropout")
+) | {"to", "float", "type_as"}
 _ALLOCATE = (_FORGET_THEIR_RESULT | {pattern.name for pattern in PATTERNS}) - _PASS_THROUGH
 
 # Parts of the names of functions that may update an argument unannounced.
@@ -62,7 +62,7 @@ class Effects:
     def is_private(self, node: Node, to: Collection[Node]) -> bool:
         """Whether only the nodes `to` can ever reach this node's memory."""
         while True:
-            call = self.calls[node]
+            call = self.calls.get(node)  # `first` is None under a NumPy keyword, such as `x=`.
             if call is None or "out" in call.kwargs:
                 return False
             if not all(
@@ -104,10 +104,11 @@ class Effects:
         if "out" in call.kwargs:
             return True
         if call.inplace:
-            return not (isinstance(call.first, Node) and self.is_private(call.first, (node,)))
+            return not self.is_private(call.first, (node,))
         if call.name == "batch_norm":
-            training = call.args[5] if len(call.args) > 5 else call.kwargs.get("training", False)
-            return training is not False
+            return call.argument(5, "training", False) is not False
+        if call.name == "embedding":
+            return call.argument(3, "max_norm") is not None
         return any(part in call.name for part in _HIDDEN_WRITERS)
 
 

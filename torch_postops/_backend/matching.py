@@ -75,7 +75,7 @@ def match_bias(producer: Node, call: Call | None) -> Step | None:
     if call is None or call.name not in PRODUCERS:
         return None
     row, result = PRODUCERS[call.name], example(producer)
-    bias: Any = call.args[2] if len(call.args) > 2 else call.kwargs.get("bias")
+    bias = call.argument(2, "bias")
     if not is_tensor(bias) or example(bias).dim() != 1 or result.device.type not in row.pays_on:
         return None
     return steps.add(bias, dim=row.dim) if result.dim() >= -row.dim else None

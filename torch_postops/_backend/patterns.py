@@ -67,7 +67,7 @@ def _div(input: Any, other: Any, *, rounding_mode: str | None = None) -> list[St
 
 
 def _dropout(input: Any, p: Any = 0.5, training: Any = True) -> list[Step] | None:
-    return [] if training is False else None
+    return [] if training is False or p == 0 else None
 
 
 PATTERNS = (
@@ -116,6 +116,10 @@ PATTERNS = (
     Pattern("maximum", lambda input, other: [steps.maximum(input)], "other"),
     Pattern("batch_norm", _batch_norm, pays_alone=True, standard_layout=True),
     Pattern("dropout", _dropout),
+    # The safety rules let a cast through only where it changes nothing.
+    Pattern("to", lambda input, device=None, dtype=None: []),
+    Pattern("float", lambda input: []),
+    Pattern("type_as", lambda input, other: []),
 )
 
 GATES = ("sigmoid", "tanh", "erf")

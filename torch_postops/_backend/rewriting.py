@@ -1,14 +1,26 @@
-"""Puts a call of `fused_postops` in the place of a chain's nodes."""
+"""Changes the graph: puts a call of `fused_postops` in the place of a chain's nodes."""
 
 from typing import Any
 
-from torch.fx import Node
+from torch.fx import Graph, Node
 
 from torch_postops._backend import runtime
+from torch_postops._backend.calls import example, is_tensor, read_call
 from torch_postops._backend.chains import Fusion
 from torch_postops._backend.patterns import Derived
 from torch_postops._functional import fused_postops
 from torch_postops.steps import Step, _call_that_made
+
+
+def thread_writes(graph: Graph) -> None:
+    """Turns `v.add_(1); f(v)` into `f(v.add_(1))`, which hands `f` the same object."""
+    passed: set[Node] = set()
+    for node in graph.nodes:
+        passed.add(node)
+        call = read_call(node)
+        if call and call.inplace and is_tensor(node) and example(node) is example(call.first):
+            for user in call.first.users.keys() - passed:
+                user.replace_input_with(call.first, node)
 
 
 def rewrite(fusion: Fusion) -> None:
@@ -26,7 +38,9 @@ def rewrite(fusion: Fusion) -> None:
         if isinstance(value, Derived):
             emitted[value] = graph.call_function(value.function, tuple(map(emit, value.args)))
         elif value in fusion.copied:
-            emitted[value] = graph.call_method("clone", (value,))
+            witness = fusion.copied[value]
+            witness = emit(witness) if isinstance(witness, Derived) else witness
+            emitted[value] = graph.call_function(runtime.copy_unless_kept, (value, witness))
         return emitted.get(value, value)
 
     with graph.inserting_before(last):

@@ -13,6 +13,11 @@ def may_overwrite(dead: Tensor) -> bool:
     return not (dead._is_view() or torch._C._len_torch_dispatch_stack())
 
 
+def copy_unless_kept(tensor: Tensor, witness: Tensor | None) -> Tensor:
+    # Dynamo's example cannot tell: a later write may be what makes the witness need a gradient.
+    return tensor if witness is not None and witness.requires_grad else tensor.clone()
+
+
 def batch_norm_scale(variance: Tensor, weight: Tensor | None, eps: float) -> Tensor:
     numerator = 1 if weight is None else weight
     chain = [steps.add(eps), steps.sqrt(), steps.div(numerator, reverse=True)]

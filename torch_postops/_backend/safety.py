@@ -1,11 +1,16 @@
 """The rules that keep a program's meaning. Each `why_not` gives its objection, or None."""
 
+import operator
 from collections.abc import Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
-from torch._prims_common import is_contiguous_for_memory_format_or_false
+from torch._prims_common import (
+    is_contiguous_for_memory_format_or_false,
+    make_channels_last_2d_strides_for,
+    make_contiguous_strides_for,
+)
 from torch._subclasses import FakeTensor
 from torch.fx import Node
 from torch.fx.experimental.symbolic_shapes import (
@@ -14,7 +19,7 @@ from torch.fx.experimental.symbolic_shapes import (
     sym_eq,
 )
 
-from torch_postops._backend.calls import example
+from torch_postops._backend.calls import example, is_tensor
 from torch_postops._backend.effects import Effects
 from torch_postops._backend.matching import Link, tensor_operand
 from torch_postops._backend.patterns import Derived
@@ -33,8 +38,14 @@ _NEED_NO_VALUE = frozenset(
     ("relu", "relu6", "leaky_relu", "hardtanh", "hardsigmoid", "abs", *_CLAMPS)
 ) | {"add", "sub", "sub_reverse", "minimum", "maximum"}
 _PRODUCTS = ("mul", "div", "prelu")
-# Eager PyTorch keeps the result of these, and not their input.
-_KEEP_THEIR_RESULT = ("sigmoid", "tanh", "sqrt", "exp", "div_reverse")
+# Eager PyTorch keeps the result of these, and not their input. So do we, at a chain's end.
+_KEEP_THEIR_RESULT = ("sigmoid", "tanh", "sqrt", "exp")
+
+_ROUNDINGS = ("floor", "ceil", "round", "trunc", "fix", "floordiv", "floor_divide")
+_CASTS = ("to", "type", "type_as", "long", "int", "short", "char", "byte")
+
+# Tensors to copy. Each may have a witness: if that needs a gradient, eager keeps the tensor too.
+Copies = dict[Node, Node | Derived | None]
 
 
 def why_not_link(link: Link, effects: Effects) -> str | None:
@@ -44,7 +55,7 @@ def why_not_link(link: Link, effects: Effects) -> str | None:
     tensors = [link.value, *link.nodes, *operands]
     if not all(_is_plain(example(node)) for node in tensors):
         return "it takes or gives something other than a dense floating tensor of known shape"
-    if any(map(effects.is_reshaped, tensors)):
+    if any(_meets_reshaped(node, effects) for node in link.nodes):
         return "the graph changes the shape or the autograd state of one of its tensors in place"
     if any(map(effects.writes, link.nodes)):
         return "it writes a tensor that something else can reach"
@@ -68,6 +79,10 @@ def why_not_step(step: Step, result: Tensor) -> str | None:
         return "a parameter is not a real number"
     if _CLAMP_KINK_DIFFERS and result.requires_grad and _name(step) in _CLAMPS:
         return "this PyTorch's clamp has another gradient on a bound"
+    if _name(step) == "hardtanh" and statically_known_true(operator.gt(*map(example, numbers))):
+        return "its bounds are reversed"
+    if isinstance(operand, Derived) and any(t.dim() != 1 for t in _tensors_in(operand)):
+        return "its statistics and weights are not all vectors"
     if not isinstance(operand, Node):
         return None
     other = example(operand)
@@ -87,10 +102,24 @@ def why_not_join(links: Sequence[Link], link: Link, effects: Effects) -> str | N
     return None
 
 
+def why_not_end(last: Node, effects: Effects) -> str | None:
+    """Our last bit may differ from eager's, and index arithmetic lands on whole numbers."""
+    for reader in last.users:
+        call = effects.calls[reader]
+        if call is None or not is_tensor(reader):
+            continue
+        truncates = call.name in _CASTS and not example(reader).is_floating_point()
+        if truncates or call.name in _ROUNDINGS:
+            return f"{reader} makes whole numbers of its result"
+    return None
+
+
 def may_take_bias(links: Sequence[Link], effects: Effects) -> bool:
     producer = links[0].value
-    return effects.is_private(producer, links[0].nodes) and effects.is_quiet_between(
-        producer, links[-1].nodes[-1]
+    return (
+        effects.is_private(producer, links[0].nodes)
+        and effects.is_quiet_between(producer, links[-1].nodes[-1])
+        and not _meets_reshaped(producer, effects)
     )
 
 
@@ -104,44 +133,56 @@ def may_overwrite(links: Sequence[Link], chain: Sequence[Step], effects: Effects
     return _last_value_needed(links, chain) is None
 
 
-def needs_copies(links: Sequence[Link], chain: Sequence[Step], effects: Effects) -> set[Node]:
+def needs_copies(links: Sequence[Link], chain: Sequence[Step], effects: Effects) -> Copies:
     """The tensors that our backward may keep though PyTorch's does not, and that others can reach.
 
     The program is free to overwrite those before backward, so the chain gets copies.
     """
     last = _last_value_needed(links, chain)
     if last is None:
-        return set()
+        return {}
     source, nodes = links[0].value, [node for link in links for node in link.nodes]
     # Backward recomputes through small operands, and never through one as large as the input.
-    exposed = {
-        operand
+    exposed: Copies = {
+        operand: None
         for operand in map(tensor_operand, chain[:last])
         if isinstance(operand, Node) and not _same(example(operand).shape, example(source).shape)
     }
-    first = chain[0]
-    kept_anyway = _needs_value(first) and _name(first) not in _KEEP_THEIR_RESULT
-    if not kept_anyway or len(links[0].nodes) > 1:
-        exposed.add(source)
-    return {node for node in exposed if not effects.is_private(node, nodes)}
+    exposed[source] = _witness(links[0])
+    return {node: exposed[node] for node in exposed if not effects.is_private(node, nodes)}
+
+
+def _witness(link: Link) -> Node | Derived | None:
+    """The tensor for whose gradient eager PyTorch keeps the link's input."""
+    step = link.steps[0]
+    if len(link.nodes) > 1 or _name(step) in (*_NEED_NO_VALUE, *_KEEP_THEIR_RESULT, "div_reverse"):
+        return None
+    return tensor_operand(step) if _name(step) in _PRODUCTS else link.value
 
 
 def _last_value_needed(links: Sequence[Link], chain: Sequence[Step]) -> int | None:
     if not example(links[-1].nodes[-1]).requires_grad:
         return None
-    return max((k for k, step in enumerate(chain) if _needs_value(step)), default=None)
+    needy = [k for k, step in enumerate(chain) if _needs_value(step)]
+    if needy == [len(chain) - 1] and _name(chain[-1]) in _KEEP_THEIR_RESULT:
+        return None
+    return max(needy, default=None)
 
 
 def _needs_value(step: Step) -> bool:
     if _name(step) in _PRODUCTS:
-        return _requires_grad(tensor_operand(step))
+        return any(tensor.requires_grad for tensor in _tensors_in(tensor_operand(step)))
     return _name(step) not in _NEED_NO_VALUE
 
 
-def _requires_grad(operand: object) -> bool:
+def _tensors_in(operand: object) -> list[Tensor]:
     if isinstance(operand, Derived):
-        return any(map(_requires_grad, operand.args))
-    return getattr(example(operand), "requires_grad", False)
+        return [tensor for arg in operand.args for tensor in _tensors_in(arg)]
+    return [example(operand)] if is_tensor(operand) else []
+
+
+def _meets_reshaped(node: Node, effects: Effects) -> bool:
+    return any(map(effects.is_reshaped, (node, *node.all_input_nodes)))
 
 
 def _why_not_result(value: Tensor, result: Tensor) -> str | None:
@@ -152,9 +193,24 @@ def _why_not_result(value: Tensor, result: Tensor) -> str | None:
     if not _same(result.shape, value.shape):
         return f"it enlarges {list(value.shape)} to {list(result.shape)}"
     # A later `view` may depend on them.
-    if not _same(result.stride(), torch.empty_like(value).stride()):
+    if not _same(result.stride(), torch.empty_like(value).stride()) or _has_odd_strides(value):
         return "its result would have other strides"
     return None
+
+
+def _has_odd_strides(tensor: Tensor) -> bool:
+    """Eager may reset the stride of a dimension of size 1, which Dynamo's examples do not show.
+
+    Such a stride decides whether the next convolution gives a channels-last result.
+    """
+    for layout, strides_for in (
+        (torch.contiguous_format, make_contiguous_strides_for),
+        (torch.channels_last, make_channels_last_2d_strides_for),
+    ):
+        if is_contiguous_for_memory_format_or_false(tensor, memory_format=layout):
+            dims = zip(tensor.shape, tensor.stride(), strides_for(tensor.shape), strict=True)
+            return any(_same([size], [1]) and not _same([a], [b]) for size, a, b in dims)
+    return False
 
 
 def _has_standard_layout(tensor: Tensor) -> bool:
