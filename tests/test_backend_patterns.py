@@ -157,16 +157,13 @@ def test_the_bias_of_a_linear_layer(device, shape, grad):
         return F.linear(x, weight, bias=bias).relu() * 2
 
     inputs = [randn(*s, device=device, grad=grad) for s in (shape, (4, 6), (4,))]
-    expected = "bias, relu, mul" if device.type == "cpu" else "relu, mul"
+    expected = "bias, relu, mul" if grad or device.type == "cpu" else "relu, mul"
     assert check(function, inputs).chains == [expected]
 
 
 @pytest.mark.parametrize("batch", [(), (2,)])
 @pytest.mark.parametrize("name", ["conv1d", "conv2d", "conv3d", "conv_transpose2d"])
-def test_the_bias_of_a_convolution(device, name, batch, monkeypatch):
-    from torch_postops._backend.patterns import PRODUCERS, Producer
-
-    monkeypatch.setitem(PRODUCERS, name, Producer(PRODUCERS[name].dim, (device.type,)))
+def test_the_bias_of_a_convolution(device, name, batch):
     rank = int(name[-2])
     shapes = [(*batch, 3, *[4] * rank), (3, 3, *[2] * rank), (3,)]
     inputs = [randn(*s, device=device, dtype=torch.float64, grad=True) for s in shapes]

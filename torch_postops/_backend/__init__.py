@@ -8,6 +8,7 @@ each call, and double backward works.
     matching     finds the table's rows in a graph
     effects      what each node may write, and who can reach a tensor
     safety       the rules that keep a program's meaning
+    buffers      the rules for what may be overwritten, and kept for backward
     chains       grows the longest chains that the rules allow
     rewriting    puts `fused_postops` in their place
 """

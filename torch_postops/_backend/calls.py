@@ -2,13 +2,14 @@
 
 import inspect
 import operator
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 import torch
 from torch import Tensor
 from torch.fx import Node
+from torch.fx.experimental.symbolic_shapes import statically_known_true, sym_eq
 
 _NAMESPACES = (torch, torch.nn.functional, torch.special, torch.linalg, Tensor, torch._C._nn)
 
@@ -61,6 +62,11 @@ def example(value: object) -> Any:
 
 def is_tensor(value: object) -> bool:
     return isinstance(example(value), Tensor)
+
+
+def same_sizes(these: Sequence[Any], those: Sequence[Any]) -> bool:
+    """For every size that this graph will serve, without adding a guard."""
+    return len(these) == len(those) and statically_known_true(sym_eq(tuple(these), tuple(those)))
 
 
 def read_call(node: Node) -> Call | None:

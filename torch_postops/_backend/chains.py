@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 from torch.fx import Graph, Node
 
-from torch_postops._backend import safety
+from torch_postops._backend import buffers, safety
 from torch_postops._backend.calls import example
 from torch_postops._backend.effects import Effects
 from torch_postops._backend.matching import (
@@ -14,9 +14,10 @@ from torch_postops._backend.matching import (
     match_bias,
     match_call,
     match_formulas,
+    name_of,
     tensor_operand,
 )
-from torch_postops.steps import _NAMES, Step
+from torch_postops.steps import Step
 
 _log = logging.getLogger("torch_postops")
 
@@ -34,10 +35,10 @@ class Fusion:
     steps: tuple[Step, ...]
     takes_bias: bool  # the first step adds it, and the source no longer does
     inplace: bool
-    copied: safety.Copies
+    copied: buffers.Copies
 
     def __str__(self) -> str:
-        names = [_NAMES[step._spec[0]] for step in self.steps]
+        names = [name_of(step) for step in self.steps]
         if self.takes_bias:
             names[0] = "bias"
         where = f"{self.source} {list(example(self.source).shape)}"
@@ -111,8 +112,8 @@ def _plan(links: Sequence[Link], effects: Effects) -> Fusion | None:
     if len(chain) == 1 and not links[0].pays_alone:
         _log.debug("did not fuse %s: alone, it would gain nothing", nodes[0])
         return None
-    inplace = safety.may_overwrite(links, chain, effects)
-    copied = safety.needs_copies(links, chain, effects)
+    inplace = buffers.may_overwrite(links, chain, effects)
+    copied = buffers.needs_copies(links, chain, effects)
     return Fusion(source, nodes, chain, takes_bias, inplace, copied)
 
 

@@ -9,13 +9,14 @@ from dataclasses import dataclass
 from typing import Any
 
 import torch
+from torch import Tensor
 from torch.fx import Node
 
 from torch_postops import _entries, steps
 from torch_postops._backend.calls import Call, example, is_tensor
 from torch_postops._backend.patterns import FORMULAS, GATES, PATTERNS, PRODUCERS, Derived
 from torch_postops._backend.polynomial import NotPolynomial, Polynomial, X
-from torch_postops.steps import Step
+from torch_postops.steps import _NAMES, Step
 
 _log = logging.getLogger("torch_postops")
 
@@ -48,6 +49,16 @@ def tensor_operand(step: Step) -> Node | Derived | None:
     return None
 
 
+def tensors_in(operand: object) -> list[Tensor]:
+    if isinstance(operand, Derived):
+        return [tensor for arg in operand.args for tensor in tensors_in(arg)]
+    return [example(operand)] if is_tensor(operand) else []
+
+
+def name_of(step: Step) -> str:
+    return _NAMES[step._spec[0]]
+
+
 def match_call(node: Node, call: Call) -> Iterator[Link]:
     """Each way to read one call as steps: a binary one has a way for either side."""
     # With a tensor for `other`, and only then, max and min are elementwise.
@@ -76,9 +87,11 @@ def match_bias(producer: Node, call: Call | None) -> Step | None:
         return None
     row, result = PRODUCERS[call.name], example(producer)
     bias = call.argument(2, "bias")
-    if not is_tensor(bias) or example(bias).dim() != 1 or result.device.type not in row.pays_on:
+    if not is_tensor(bias) or example(bias).dim() != 1 or result.dim() < -row.dim:
         return None
-    return steps.add(bias, dim=row.dim) if result.dim() >= -row.dim else None
+    # Its gradient costs PyTorch a pass on any device.
+    learns = example(bias).requires_grad and result.requires_grad
+    return steps.add(bias, dim=row.dim) if learns or result.device.type in row.pays_on else None
 
 
 def match_formulas(calls: Calls) -> dict[Node, Link]:

@@ -2,7 +2,6 @@
 
 import operator
 from collections.abc import Sequence
-from typing import Any
 
 import torch
 from torch import Tensor
@@ -16,15 +15,14 @@ from torch.fx import Node
 from torch.fx.experimental.symbolic_shapes import (
     has_free_unbacked_symbols,
     statically_known_true,
-    sym_eq,
 )
 
-from torch_postops._backend.calls import example, is_tensor
+from torch_postops._backend.calls import example, is_tensor, same_sizes
 from torch_postops._backend.effects import Effects
-from torch_postops._backend.matching import Link, tensor_operand
+from torch_postops._backend.matching import Link, name_of, tensor_operand, tensors_in
 from torch_postops._backend.patterns import Derived
 from torch_postops._extension import _C
-from torch_postops.steps import _NAMES, Step
+from torch_postops.steps import Step
 
 _FLOATS = (torch.float64, torch.float32, torch.float16, torch.bfloat16)
 
@@ -32,20 +30,8 @@ _CLAMPS = ("clamp", "clamp_min", "clamp_max")
 # Before 2.14, torch.clamp's gradient on a bound is 1. Ours is 0.
 _CLAMP_KINK_DIFFERS = torch.__version__ < "2.14.0a0"
 
-# Backward needs the running value at every other step: for the products, only to differentiate
-# their operand.
-_NEED_NO_VALUE = frozenset(
-    ("relu", "relu6", "leaky_relu", "hardtanh", "hardsigmoid", "abs", *_CLAMPS)
-) | {"add", "sub", "sub_reverse", "minimum", "maximum"}
-_PRODUCTS = ("mul", "div", "prelu")
-# Eager PyTorch keeps the result of these, and not their input. So do we, at a chain's end.
-_KEEP_THEIR_RESULT = ("sigmoid", "tanh", "sqrt", "exp")
-
 _ROUNDINGS = ("floor", "ceil", "round", "trunc", "fix", "floordiv", "floor_divide")
 _CASTS = ("to", "type", "type_as", "long", "int", "short", "char", "byte")
-
-# Tensors to copy. Each may have a witness: if that needs a gradient, eager keeps the tensor too.
-Copies = dict[Node, Node | Derived | None]
 
 
 def why_not_link(link: Link, effects: Effects) -> str | None:
@@ -77,11 +63,11 @@ def why_not_step(step: Step, result: Tensor) -> str | None:
     numbers = step._spec[1:3] if operand is None else step._spec[2:3]
     if not all(type(example(n)) in (int, float, torch.SymInt, torch.SymFloat) for n in numbers):
         return "a parameter is not a real number"
-    if _CLAMP_KINK_DIFFERS and result.requires_grad and _name(step) in _CLAMPS:
+    if _CLAMP_KINK_DIFFERS and result.requires_grad and name_of(step) in _CLAMPS:
         return "this PyTorch's clamp has another gradient on a bound"
-    if _name(step) == "hardtanh" and statically_known_true(operator.gt(*map(example, numbers))):
+    if name_of(step) == "hardtanh" and statically_known_true(operator.gt(*map(example, numbers))):
         return "its bounds are reversed"
-    if isinstance(operand, Derived) and any(t.dim() != 1 for t in _tensors_in(operand)):
+    if isinstance(operand, Derived) and any(t.dim() != 1 for t in tensors_in(operand)):
         return "its statistics and weights are not all vectors"
     if not isinstance(operand, Node):
         return None
@@ -123,64 +109,6 @@ def may_take_bias(links: Sequence[Link], effects: Effects) -> bool:
     )
 
 
-def may_overwrite(links: Sequence[Link], chain: Sequence[Step], effects: Effects) -> bool:
-    """Whether the chain's input is dead, for backward too."""
-    source = links[0].value
-    if not effects.is_private(source, links[0].nodes):
-        return False
-    if example(source).requires_grad and not effects.forgets_result(source):
-        return False
-    return _last_value_needed(links, chain) is None
-
-
-def needs_copies(links: Sequence[Link], chain: Sequence[Step], effects: Effects) -> Copies:
-    """The tensors that our backward may keep though PyTorch's does not, and that others can reach.
-
-    The program is free to overwrite those before backward, so the chain gets copies.
-    """
-    last = _last_value_needed(links, chain)
-    if last is None:
-        return {}
-    source, nodes = links[0].value, [node for link in links for node in link.nodes]
-    # Backward recomputes through small operands, and never through one as large as the input.
-    exposed: Copies = {
-        operand: None
-        for operand in map(tensor_operand, chain[:last])
-        if isinstance(operand, Node) and not _same(example(operand).shape, example(source).shape)
-    }
-    exposed[source] = _witness(links[0])
-    return {node: exposed[node] for node in exposed if not effects.is_private(node, nodes)}
-
-
-def _witness(link: Link) -> Node | Derived | None:
-    """The tensor for whose gradient eager PyTorch keeps the link's input."""
-    step = link.steps[0]
-    if len(link.nodes) > 1 or _name(step) in (*_NEED_NO_VALUE, *_KEEP_THEIR_RESULT, "div_reverse"):
-        return None
-    return tensor_operand(step) if _name(step) in _PRODUCTS else link.value
-
-
-def _last_value_needed(links: Sequence[Link], chain: Sequence[Step]) -> int | None:
-    if not example(links[-1].nodes[-1]).requires_grad:
-        return None
-    needy = [k for k, step in enumerate(chain) if _needs_value(step)]
-    if needy == [len(chain) - 1] and _name(chain[-1]) in _KEEP_THEIR_RESULT:
-        return None
-    return max(needy, default=None)
-
-
-def _needs_value(step: Step) -> bool:
-    if _name(step) in _PRODUCTS:
-        return any(tensor.requires_grad for tensor in _tensors_in(tensor_operand(step)))
-    return _name(step) not in _NEED_NO_VALUE
-
-
-def _tensors_in(operand: object) -> list[Tensor]:
-    if isinstance(operand, Derived):
-        return [tensor for arg in operand.args for tensor in _tensors_in(arg)]
-    return [example(operand)] if is_tensor(operand) else []
-
-
 def _meets_reshaped(node: Node, effects: Effects) -> bool:
     return any(map(effects.is_reshaped, (node, *node.all_input_nodes)))
 
@@ -190,10 +118,10 @@ def _why_not_result(value: Tensor, result: Tensor) -> str | None:
         return f"there are no kernels for {result.device}"
     if result.dtype != value.dtype or result.device != value.device:
         return f"it promotes {value.dtype} on {value.device} to {result.dtype} on {result.device}"
-    if not _same(result.shape, value.shape):
+    if not same_sizes(result.shape, value.shape):
         return f"it enlarges {list(value.shape)} to {list(result.shape)}"
     # A later `view` may depend on them.
-    if not _same(result.stride(), torch.empty_like(value).stride()) or _has_odd_strides(value):
+    if not same_sizes(result.stride(), torch.empty_like(value).stride()) or _has_odd_strides(value):
         return "its result would have other strides"
     return None
 
@@ -209,7 +137,7 @@ def _has_odd_strides(tensor: Tensor) -> bool:
     ):
         if is_contiguous_for_memory_format_or_false(tensor, memory_format=layout):
             dims = zip(tensor.shape, tensor.stride(), strides_for(tensor.shape), strict=True)
-            return any(_same([size], [1]) and not _same([a], [b]) for size, a, b in dims)
+            return any(same_sizes([size], [1]) and not same_sizes([a], [b]) for size, a, b in dims)
     return False
 
 
@@ -227,12 +155,3 @@ def _is_plain(tensor: object) -> bool:
         and not tensor.is_nested
         and not has_free_unbacked_symbols(tensor)
     )
-
-
-def _same(these: Sequence[Any], those: Sequence[Any]) -> bool:
-    """For every size that this graph will serve, without adding a guard."""
-    return len(these) == len(those) and statically_known_true(sym_eq(tuple(these), tuple(those)))
-
-
-def _name(step: Step) -> str:
-    return _NAMES[step._spec[0]]
