@@ -47,14 +47,14 @@ def measure(case: Case) -> Result:
         # Past its recompile limit Dynamo runs eagerly, so each row starts with an empty cache.
         torch.compiler.reset()
 
-    calls = {name: _contender(name, case, inputs) for name in ("ours", *case.peers)}
-    errors = _check_all(calls, _bind(work.plain, work.mode, [t.float() for t in inputs])())
+    calls = {name: contender(name, case, inputs) for name in ("ours", *case.peers)}
+    errors = _check_all(calls, bind(work.plain, work.mode, [t.float() for t in inputs])())
     correct = {name: call for name, call in calls.items() if name not in errors}
     seconds = time_interleaved(correct, case.device)
     return Result(case, tuple(x.shape), work.passes * x.nbytes, seconds, errors)
 
 
-def _contender(name: str, case: Case, inputs: Sequence[Tensor]) -> Callable[[], Outputs]:
+def contender(name: str, case: Case, inputs: Sequence[Tensor]) -> Callable[[], Outputs]:
     work = WORKS[case.work]
     x = inputs[0]
     if name == "copy":
@@ -67,10 +67,10 @@ def _contender(name: str, case: Case, inputs: Sequence[Tensor]) -> Callable[[], 
         chain = torch.compile(chain, fullgraph=True, dynamic=False)
     if work.mode == "out":
         chain = partial(chain, out=torch.empty_like(x))
-    return _bind(chain, work.mode, inputs)
+    return bind(chain, work.mode, inputs)
 
 
-def _bind(chain: Chain, mode: str, inputs: Sequence[Tensor]) -> Callable[[], Outputs]:
+def bind(chain: Chain, mode: str, inputs: Sequence[Tensor]) -> Callable[[], Outputs]:
     if mode in ("forward", "out"):
         return partial(chain, *inputs)
     leaves = [t.detach().requires_grad_() for t in inputs[:-1]]
@@ -94,16 +94,16 @@ def _check_all(calls: dict[str, Callable[[], Outputs]], expected: Outputs) -> di
         if name in ("copy", "add"):
             continue  # Yardsticks, which compute something else.
         try:
-            _check(_as_tuple(call()), _as_tuple(expected))
+            check(call(), expected)
         except Exception as error:  # One broken contender should not cost the rest of the table.
             errors[name] = f"{type(error).__name__}: {error}"
     return errors
 
 
 @torch.no_grad()
-def _check(actual: Sequence[Tensor], expected: Sequence[Tensor]) -> None:
+def check(actual: Outputs, expected: Outputs) -> None:
     """Compare with the float32 formula, on the device. Loose enough for eager's roundings."""
-    for index, (got, want) in enumerate(zip(actual, expected, strict=True)):
+    for index, (got, want) in enumerate(zip(_as_tuple(actual), _as_tuple(expected), strict=True)):
         if got.shape != want.shape:
             raise AssertionError(f"output {index} has shape {got.shape}, not {want.shape}")
         is_sum = got.dim() == 1

@@ -16,7 +16,10 @@ MIN_ROUNDS = 5
 
 
 def time_interleaved(
-    calls: Mapping[str, Call], device: str, min_rounds: int = MIN_ROUNDS
+    calls: Mapping[str, Call],
+    device: str,
+    min_rounds: int = MIN_ROUNDS,
+    budget: float | None = None,
 ) -> dict[str, list[float]]:
     """Seconds per call for each contender: one sample, a batch of calls, in each round."""
     names = list(calls)
@@ -24,7 +27,9 @@ def time_interleaved(
     gc.disable()
     try:
         counts = {name: _batch_size(calls[name], device) for name in names}
-        deadline = time.perf_counter() + BUDGET_SECONDS[device] * len(names)
+        deadline = time.perf_counter() + (
+            BUDGET_SECONDS[device] if budget is None else budget
+        ) * len(names)
         rounds = 0
         while rounds < min_rounds or time.perf_counter() < deadline:
             # Reversing changes whose leftovers each contender finds in the cache and the heap.
@@ -34,6 +39,12 @@ def time_interleaved(
     finally:
         gc.enable()
     return samples
+
+
+def medians(calls: Mapping[str, Call], budget: float | None = None) -> dict[str, float]:
+    """On the CPU, in seconds."""
+    samples = time_interleaved(calls, "cpu", budget=budget)
+    return {name: statistics.median(seconds) for name, seconds in samples.items()}
 
 
 def spread(samples: Sequence[float]) -> float:

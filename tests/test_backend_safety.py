@@ -192,7 +192,7 @@ def a_hook(x, y):
 
 LEFT_ALONE = [
     another_reader,
-    a_reader_inside_a_formula,
+    
     a_write_to_the_input_in_between,
     a_write_to_an_operand_through_a_view,
     a_write_by_out,
@@ -237,6 +237,10 @@ def test_left_alone(device, function):
 
 def test_a_hook_on_a_value_still_runs(device):
     assert check(a_hook, squares(device), fullgraph=False).chains == []
+
+
+def test_a_reader_inside_a_formula(device):
+    assert check(a_reader_inside_a_formula, squares(device)).chains == ["sigmoid"]
 
 
 def test_a_write_inside_a_formula(device):
