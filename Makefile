@@ -6,6 +6,7 @@
 #   make test-download  the tests that download a pretrained model
 #   make bench       the CPU benchmark
 #   make bench-models   whole models through torch.compile, on the CPU
+#   make figures     every CPU benchmark, written into the performance page and the chart
 #   make lint        formatting, lints and types; `make format` fixes the first
 #   make gpu-check   on a GPU: build, tests, compute-sanitizer and the benchmark
 
@@ -24,7 +25,7 @@ export PYTHONPATH := $(CURDIR)$(if $(PYTHONPATH),:$(PYTHONPATH))
 
 .NOTPARALLEL:
 .PHONY: build venv demo test test-large bench lint format clean
-.PHONY: test-download bench-models
+.PHONY: test-download bench-models figures
 .PHONY: gpu-check gpu-build gpu-test gpu-sanitize gpu-bench
 
 # egg_info is what tells torch.compile of the backend.
@@ -74,6 +75,9 @@ bench: build
 
 bench-models: $(STAMPS)/extra-bench build
 	$(BIN)/python -m benchmarks.models
+
+figures: $(STAMPS)/extra-bench build
+	$(BIN)/python -m benchmarks.figures
 
 lint: $(STAMPS)/extra-lint
 	$(BIN)/ruff check .

@@ -1,6 +1,7 @@
 #include "autograd.h"
 
 #include <ATen/TensorOperators.h>
+#include <c10/util/bit_cast.h>
 #include <torch/csrc/autograd/VariableTypeUtils.h>
 #include <torch/csrc/autograd/custom_function.h>
 #include <torch/csrc/autograd/functions/tensor.h>
@@ -33,30 +34,38 @@ bool any_requires_grad(at::TensorList tensors) {
 
 // All that a node keeps besides tensors.
 struct Notes {
-  std::vector<int64_t> codes;
-  std::vector<double> numbers;
-  std::vector<int64_t> geometry;
+  static constexpr size_t kHeader = 4;
+
+  c10::SmallVector<int64_t, kCodesPerStep * kMaxPassSteps> codes;
+  c10::SmallVector<double, kNumbersPerStep * kMaxPassSteps> numbers;
+  Geometry::Packed geometry;
   int64_t request;
   int64_t rank;
   int64_t cpu_scalars;  // a bit for each operand that lives on the CPU, apart from the input
 
-  // Compiled autograd takes lists as constants, but bare integers as inputs.
+  // One list, since each entry costs a small tensor's whole pass. Compiled autograd takes a list as
+  // a constant, but a bare integer as an input.
   void save(AutogradContext* ctx) const {
-    ctx->saved_data["codes"] = codes;
-    ctx->saved_data["numbers"] = numbers;
-    ctx->saved_data["geometry"] = geometry;
-    ctx->saved_data["call"] = std::vector<int64_t>{request, rank, cpu_scalars};
+    c10::List<int64_t> list;
+    list.reserve(kHeader + codes.size() + numbers.size() + geometry.size());
+    for (const int64_t n : {request, rank, cpu_scalars, int64_t(codes.size())}) list.push_back(n);
+    for (const int64_t n : codes) list.push_back(n);
+    for (const double n : numbers) list.push_back(c10::bit_cast<int64_t>(n));
+    for (const int64_t n : geometry) list.push_back(n);
+    ctx->saved_data["notes"] = std::move(list);
   }
 
   static Notes load(AutogradContext* ctx) {
-    auto& data = ctx->saved_data;
-    const at::DimVector call = data["call"].toDimVector();
-    return {data["codes"].toIntVector(),
-            data["numbers"].toDoubleVector(),
-            data["geometry"].toIntVector(),
-            call[0],
-            call[1],
-            call[2]};
+    const c10::ArrayRef<c10::IValue> list = ctx->saved_data["notes"].toListRef();
+    Notes notes{{}, {}, {}, list[0].toInt(), list[1].toInt(), list[2].toInt()};
+    const size_t steps = list[3].toInt() / kCodesPerStep;
+    auto next = list.begin() + kHeader;
+    while (notes.codes.size() < steps * kCodesPerStep) notes.codes.push_back(next++->toInt());
+    while (notes.numbers.size() < steps * kNumbersPerStep) {
+      notes.numbers.push_back(c10::bit_cast<double>(next++->toInt()));
+    }
+    while (next != list.end()) notes.geometry.push_back(next++->toInt());
+    return notes;
   }
 
   Recorded with_saved(AutogradContext* ctx) const {
@@ -235,8 +244,8 @@ struct FusedPostops : torch::autograd::Function<FusedPostops> {
     for (size_t i = 0; i < operands.size(); ++i) {
       cpu_scalars |= int64_t(operands[i].device() != input.device()) << i;
     }
-    Notes{call->encoded.codes.vec(),
-          call->encoded.numbers.vec(),
+    Notes{{call->encoded.codes.begin(), call->encoded.codes.end()},
+          {call->encoded.numbers.begin(), call->encoded.numbers.end()},
           Geometry::of(call->chain, outputs[0], operands).pack(),
           call->request.pack(),
           input.dim(),

@@ -32,10 +32,8 @@ Geometry Geometry::of(const Chain& chain, const at::Tensor& result, at::TensorLi
   return geometry;
 }
 
-std::vector<int64_t> Geometry::pack() const {
-  std::vector<int64_t> packed;
-  packed.reserve(order.size() + kIntegersPerOperand * operands.size());
-  packed.assign(order.begin(), order.end());
+Geometry::Packed Geometry::pack() const {
+  Packed packed(order.begin(), order.end());
   for (const auto& [placement, dtype] : operands) {
     packed.insert(packed.end(),
                   {placement.rank, placement.first_dim, int64_t(placement.varies), int64_t(dtype)});
@@ -44,7 +42,7 @@ std::vector<int64_t> Geometry::pack() const {
 }
 
 Geometry Geometry::unpack(at::IntArrayRef packed, int64_t rank) {
-  std::vector<int64_t> dims(rank);
+  at::DimVector dims(rank);
   std::iota(dims.begin(), dims.end(), 0);
   TORCH_CHECK_VALUE(packed.size() >= dims.size() &&
                         (packed.size() - rank) % kIntegersPerOperand == 0 &&

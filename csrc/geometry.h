@@ -16,7 +16,8 @@ struct Geometry {
   static Geometry of(const Chain& chain, const at::Tensor& result, at::TensorList operands);
   // Refuses integers that describe no tensors of this rank.
   static Geometry unpack(at::IntArrayRef packed, int64_t rank);
-  std::vector<int64_t> pack() const;
+  using Packed = c10::SmallVector<int64_t, 24>;
+  Packed pack() const;
   c10::SymDimVector shape_of(int operand, c10::SymIntArrayRef input_sizes) const;
 };
 

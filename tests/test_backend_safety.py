@@ -192,7 +192,6 @@ def a_hook(x, y):
 
 LEFT_ALONE = [
     another_reader,
-    
     a_write_to_the_input_in_between,
     a_write_to_an_operand_through_a_view,
     a_write_by_out,

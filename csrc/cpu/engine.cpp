@@ -16,8 +16,10 @@
 namespace postops::cpu {
 namespace {
 
-// Below this many elements each, waking another thread costs more than it gains.
-constexpr int64_t kElementsPerThread = 16 * 1024;
+// Another thread pays for waking it from this many bytes of a cheap chain. An exponential or a
+// division costs several times as much as moving its element.
+constexpr int64_t kBytesPerThread = 128 * 1024;
+constexpr int64_t kCostOfFunctions = 4;
 
 // Sums are taken chunk by chunk, and the chunks added in order. Their size depends on the shapes
 // alone, so the bits do not depend on the number of threads.
@@ -32,12 +34,26 @@ constexpr int64_t kShortRun = 256;
 constexpr int64_t kMaxTableBytes = 256 * 1024;
 constexpr int64_t kMinRepeats = 8;
 
+DType computed(DType dtype) {
+  return dtype == DType::f16 || dtype == DType::bf16 ? DType::f32 : dtype;
+}
+
+int64_t elements_per_thread(const Pass& pass) {
+  const int64_t bytes = element_bytes(computed(pass.views[kSource].dtype));
+  bool has_function = false;
+  for (int k = 0; k < pass.program.count; ++k) {
+    visit(pass.program.steps[k].code,
+          [&](auto formula) { has_function |= !formula.kIntegers && formula.kMaskBits == 0; });
+  }
+  return kBytesPerThread / bytes / (has_function ? kCostOfFunctions : 1);
+}
+
 template <class Function>
-void for_ranges(int64_t numel, const Function& function) {
-  at::parallel_for(0, at::ceil_div(numel, kRangeAlignment), kElementsPerThread / kRangeAlignment,
-                   [&](int64_t begin, int64_t end) {
-                     function(begin * kRangeAlignment, std::min(end * kRangeAlignment, numel));
-                   });
+void for_ranges(const Pass& pass, const Function& function) {
+  const int64_t numel = pass.numel, grain = elements_per_thread(pass) / kRangeAlignment;
+  at::parallel_for(0, at::ceil_div(numel, kRangeAlignment), grain, [&](int64_t begin, int64_t end) {
+    function(begin * kRangeAlignment, std::min(end * kRangeAlignment, numel));
+  });
 }
 
 using Tables = c10::SmallVector<c10::DataPtr, kMaxPassOperands>;
@@ -49,8 +65,7 @@ Tables tabulate_short_runs(Pass& pass) {
   for (int i = kSource + 1; i < pass.view_count; ++i) {
     View& view = pass.views[i];
     const int64_t period = period_of(view.layout);
-    const bool is_half = view.dtype == DType::f16 || view.dtype == DType::bf16;
-    const DType dtype = is_half ? DType::f32 : view.dtype;
+    const DType dtype = computed(view.dtype);
     const int64_t bytes = period * element_bytes(dtype);
     if (view.written || bytes <= kBufferBytes || bytes > kMaxTableBytes) continue;
     const bool spreads = view.layout.stride[0] == 0 && (dtype == DType::f32 || dtype == DType::f64);
@@ -65,8 +80,7 @@ Tables tabulate_short_runs(Pass& pass) {
 void forward(const Pass& planned) {
   Pass pass = planned;
   const Tables tables = tabulate_short_runs(pass);
-  for_ranges(pass.numel,
-             [&](int64_t begin, int64_t end) { best_kernel().forward(pass, begin, end); });
+  for_ranges(pass, [&](int64_t begin, int64_t end) { best_kernel().forward(pass, begin, end); });
 }
 
 struct Sum {
@@ -138,7 +152,7 @@ void backward(const Pass& planned, c10::ArrayRef<at::TensorBase> results) {
   }
 
   if (sums.empty()) {
-    for_ranges(pass.numel, [&](int64_t begin, int64_t end) {
+    for_ranges(pass, [&](int64_t begin, int64_t end) {
       best_kernel().backward(pass, begin, end, nullptr);
     });
   } else {

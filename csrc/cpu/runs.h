@@ -81,11 +81,29 @@ POSTOPS_INLINE void fill(E* buffer, int64_t count, E value) {
 }
 constexpr int kFillOverrunBytes = 4 * kVectorBytes;
 
+// In pieces of the widest size that fits, of which the last may overlap the one before. A call of
+// memcpy would cost more than a short run.
+template <int kPiece = kVectorBytes>
+POSTOPS_INLINE void copy_bytes(char* to, const char* from, int64_t bytes) {
+  using Piece = NativeVector<char, kPiece>;
+  if constexpr (kPiece > 1) {
+    if (bytes < kPiece) return copy_bytes<kPiece / 2>(to, from, bytes);
+  }
+  const int64_t last = bytes - kPiece;
+  if constexpr (kPiece == kVectorBytes) {
+    for (int64_t i = 0; i < last; i += kPiece) write(to + i, read<Piece>(from + i));
+  } else {
+    write(to, read<Piece>(from));
+  }
+  write(to + last, read<Piece>(from + last));
+}
+
 template <class E>
 POSTOPS_INLINE void copy_run(E* to, int64_t to_stride, const E* from, int64_t from_stride,
                              int64_t length) {
-  if (to_stride == 1 && from_stride == 1 && length >= 8) {
-    std::memcpy(to, from, length * sizeof(E));
+  if (to_stride == 1 && from_stride == 1) {
+    copy_bytes(reinterpret_cast<char*>(to), reinterpret_cast<const char*>(from),
+               length * sizeof(E));
   } else {
     for (int64_t i = 0; i < length; ++i) write(to + i * to_stride, read<E>(from + i * from_stride));
   }
