@@ -42,7 +42,7 @@ Geometry::Packed Geometry::pack() const {
 }
 
 Geometry Geometry::unpack(at::IntArrayRef packed, int64_t rank) {
-  at::DimVector dims(rank);
+  std::vector<int64_t> dims(rank);
   std::iota(dims.begin(), dims.end(), 0);
   TORCH_CHECK_VALUE(packed.size() >= dims.size() &&
                         (packed.size() - rank) % kIntegersPerOperand == 0 &&

@@ -56,6 +56,19 @@ template <class T, class Source>
   }
 }
 
+// The same for a lone step and its store, where the jumps would be a tenth of the time.
+template <class T, class Body>
+[[gnu::flatten]] void run_alone(const Stream& stream, const Action<T>* actions, uint32_t count) {
+  const Action<T> step = actions[0];
+  const Stream source = stream, result = *actions[1].stream;
+  for (uint32_t position = 0; position < count; position += kTileSize<T>) {
+    Tile<T> tile;
+    Elements<T>::load(source, position, tile);
+    Body::run(step, position, tile);
+    Elements<T>::store(result, position, tile);
+  }
+}
+
 #define POSTOPS_ACTION \
   template <class T>   \
   static POSTOPS_INLINE void run(const Action<T>& action, uint32_t position, Tile<T>& tile)

@@ -37,12 +37,17 @@ POSTOPS_INLINE void for_each_run(const Layout& layout, Cursor at, int64_t count,
   const int64_t row_stride = layout.rank > 1 ? layout.stride[1] : 0;
   int64_t row = layout.rank > 1 ? at.index[1] : 0;
   int64_t row_offset = at.offset - at.index[0] * layout.stride[0];
-  int64_t offset = at.offset, length = run - at.index[0];
-  for (int64_t position = 0; position < count; offset = row_offset, length = run) {
-    function(offset, position, smaller(length, count - position));
-    position += length;
-    row_offset += row_stride;
-    if (++row < rows) continue;
+  int64_t position = smaller(run - at.index[0], count);
+  function(at.offset, 0, position);
+  ++row, row_offset += row_stride;
+  while (position < count) {
+    // Whole runs have a loop of their own, out of which the tests of their length can move.
+    for (; row < rows && position + run <= count; ++row) {
+      function(row_offset, position, run);
+      position += run, row_offset += row_stride;
+    }
+    if (position == count) return;
+    if (row < rows) return function(row_offset, position, count - position);
     row = 0;
     row_offset -= rows * row_stride;
     for (int d = 2; d < layout.rank; ++d) {
@@ -83,30 +88,26 @@ constexpr int kFillOverrunBytes = 4 * kVectorBytes;
 
 // In pieces of the widest size that fits, of which the last may overlap the one before. A call of
 // memcpy would cost more than a short run.
-template <int kPiece = kVectorBytes>
-POSTOPS_INLINE void copy_bytes(char* to, const char* from, int64_t bytes) {
-  using Piece = NativeVector<char, kPiece>;
+template <class E, int kPiece = kLanes<E>>
+POSTOPS_INLINE void copy_run(E* to, const E* from, int64_t length) {
+  using Piece = NativeVector<E, kPiece * sizeof(E)>;
   if constexpr (kPiece > 1) {
-    if (bytes < kPiece) return copy_bytes<kPiece / 2>(to, from, bytes);
+    if (length < kPiece) return copy_run<E, kPiece / 2>(to, from, length);
   }
-  const int64_t last = bytes - kPiece;
-  if constexpr (kPiece == kVectorBytes) {
+  const int64_t last = length - kPiece;
+  if constexpr (kPiece == kLanes<E>) {
     for (int64_t i = 0; i < last; i += kPiece) write(to + i, read<Piece>(from + i));
-  } else {
+  } else if (last > 0) {
     write(to, read<Piece>(from));
   }
   write(to + last, read<Piece>(from + last));
 }
 
 template <class E>
-POSTOPS_INLINE void copy_run(E* to, int64_t to_stride, const E* from, int64_t from_stride,
-                             int64_t length) {
-  if (to_stride == 1 && from_stride == 1) {
-    copy_bytes(reinterpret_cast<char*>(to), reinterpret_cast<const char*>(from),
-               length * sizeof(E));
-  } else {
-    for (int64_t i = 0; i < length; ++i) write(to + i * to_stride, read<E>(from + i * from_stride));
-  }
+POSTOPS_INLINE void copy_strided(E* to, int64_t to_stride, const E* from, int64_t from_stride,
+                                 int64_t length) {
+#pragma GCC unroll 4
+  for (int64_t i = 0; i < length; ++i) write(to + i * to_stride, read<E>(from + i * from_stride));
 }
 
 void gather(const View& view, const Layout& layout, const Cursor& at, int64_t count, void* buffer) {
@@ -115,10 +116,18 @@ void gather(const View& view, const Layout& layout, const Cursor& at, int64_t co
     const E* data = static_cast<const E*>(view.data);
     E* dense = static_cast<E*>(buffer);
     const int64_t stride = layout.stride[0];
-    for_each_run(layout, at, count, [=](int64_t offset, int64_t position, int64_t length) {
-      if (stride == 0) return fill(dense + position, length, read<E>(data + offset));
-      copy_run(dense + position, 1, data + offset, stride, length);
-    });
+    const auto each_run = [&](auto copy) {
+      for_each_run(layout, at, count, [=](int64_t offset, int64_t position, int64_t length) {
+        copy(dense + position, data + offset, length);
+      });
+    };
+    if (stride == 0) {
+      each_run([](E* to, const E* from, int64_t length) { fill(to, length, read<E>(from)); });
+    } else if (stride == 1) {
+      each_run([](E* to, const E* from, int64_t length) { copy_run(to, from, length); });
+    } else {
+      each_run([=](E* to, const E* from, int64_t n) { copy_strided(to, 1, from, stride, n); });
+    }
   });
 }
 
@@ -130,7 +139,8 @@ void scatter(const View& view, const Layout& layout, const Cursor& at, int64_t c
     const E* dense = static_cast<const E*>(buffer);
     const int64_t stride = layout.stride[0];
     for_each_run(layout, at, count, [=](int64_t offset, int64_t position, int64_t length) {
-      copy_run(data + offset, stride, dense + position, 1, length);
+      if (stride == 1) return copy_run(data + offset, dense + position, length);
+      copy_strided(data + offset, stride, dense + position, 1, length);
     });
   });
 }

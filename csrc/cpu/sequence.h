@@ -22,6 +22,7 @@ class Sequence {
       evaluate(step, /*records=*/step.mask != kNone);
     }
     store</*kLast=*/true>(program_.result);
+    if (alone_ && end_ == actions_ + 2 && is_computed(*first_loaded_)) send_tiles_ = alone_;
   }
 
   void plan_backward() {
@@ -148,7 +149,9 @@ class Sequence {
         return void(append<Evaluate<F, Source, Variant::kSaturating>>(step, operand));
       }
     }
-    append<Evaluate<F, Source, Variant::kPlain>>(step, operand);
+    using Body = Evaluate<F, Source, Variant::kPlain>;
+    append<Body>(step, operand);
+    if constexpr (std::is_base_of_v<Piecewise, F>) alone_ = run_alone<T, Body>;
   }
 
   static bool is_computed(const Stream& stream) {
@@ -213,7 +216,9 @@ class Sequence {
   Action<T> actions_[6 * kMaxPassSteps + kMaxViews + 3];
   Action<T>* end_ = actions_;
   const Stream* first_loaded_ = nullptr;
-  void (*send_tiles_)(const Stream&, const Action<T>*, uint32_t) = nullptr;
+  using Loop = void (*)(const Stream&, const Action<T>*, uint32_t);
+  Loop send_tiles_ = nullptr;
+  Loop alone_ = nullptr;  // would do, if the last piecewise step were the only one
   uint32_t prefetched_ = 0;
   Scratch values_[kMaxPassSteps], operand_;
 };
