@@ -28,6 +28,8 @@ LINES = {
 def draw_panel(axes: Axes, work: str) -> None:
     title, peers = PANELS[work]
     results = [measure(Case("cpu", work, size, "float32", "nchw", "warm", peers)) for size in SIZES]
+    if errors := [result.errors for result in results if result.errors]:
+        raise RuntimeError(f"{work} gave a wrong result or none: {errors}")
     for contender in ("ours", *peers):
         speeds = [math.prod(result.shape) / result.median(contender) / 1e9 for result in results]
         axes.plot(SIZES, speeds, markersize=4, **LINES[contender])

@@ -1,6 +1,5 @@
 """Times `tp.linear` and `tp.conv2d` beside oneDNN's own post-ops, which run inside the product."""
 
-from collections.abc import Iterator
 from functools import partial
 
 import torch
@@ -80,11 +79,10 @@ ROWS = {
 PEERS = ("eager", "oneDNN", "oneDNN, packed")
 
 
-def table() -> Iterator[str]:
-    """The lines of a Markdown table. The allocator stays warm afterwards."""
+def main() -> None:
     machine.warm_allocator()
     title = "Products with a bias and a chain, our speed over the peer's"
-    yield report.heading(title, ["product; chain", "ours, µs", *PEERS])
+    print(report.heading(title, ["product; chain", "ours, µs", *PEERS]), flush=True)
     for name, make in ROWS.items():
         torch.manual_seed(0)
         calls = make()
@@ -92,9 +90,8 @@ def table() -> Iterator[str]:
             check(call(), calls["eager"]())
         seconds = medians(calls)
         ratios = [f"{seconds[peer] / seconds['ours']:.2f}" for peer in PEERS]
-        yield report.row([name, f"{seconds['ours'] * 1e6:.0f}", *ratios])
+        print(report.row([name, f"{seconds['ours'] * 1e6:.0f}", *ratios]), flush=True)
 
 
 if __name__ == "__main__":
-    for line in table():
-        print(line, flush=True)
+    main()

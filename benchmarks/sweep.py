@@ -118,17 +118,18 @@ def speedup(row: Row, size: int, mode: str) -> float | None:
     return seconds["eager"] / seconds["ours"]
 
 
-def table(sizes: tuple[int, ...] = SIZES, only: str = "") -> Iterator[str]:
-    """The lines of a Markdown table. The allocator stays warm afterwards."""
+def print_table(sizes: list[int], only: str) -> None:
     machine.warm_allocator()
     columns = [(size, mode) for mode in ("forward", "train") for size in sizes]
     names = [f"{mode} {size_name(size)}" for size, mode in columns]
-    yield report.heading("Other shapes and steps, speed over eager's", ["case", *names])
+    print(
+        report.heading("Other shapes and steps, speed over eager's", ["case", *names]), flush=True
+    )
     for row in rows():
         if only in row.name:
             ratios = map(partial(speedup, row), *zip(*columns, strict=True))
             cells = ["" if x is None else f"{x:.1f}" + "!" * (x < 0.95) for x in ratios]
-            yield report.row([row.name, *cells])
+            print(report.row([row.name, *cells]), flush=True)
 
 
 if __name__ == "__main__":
@@ -136,5 +137,4 @@ if __name__ == "__main__":
     parser.add_argument("--size", nargs="+", type=parse_size, default=SIZES)
     parser.add_argument("--case", default="", help="only the cases whose name has this in it")
     args = parser.parse_args()
-    for line in table(tuple(args.size), args.case):
-        print(line, flush=True)
+    print_table(args.size, args.case)

@@ -8,10 +8,9 @@
 #include <torch/library.h>
 
 #include "overlap.h"
-#include "plain.h"
 #include "plain_backward.h"
 #include "private_ops.h"
-#include "tracing.h"
+#include "tensor_kinds.h"
 #include "zero_curvature.h"
 
 namespace postops {
@@ -188,17 +187,18 @@ variable_list gradients(const Notes& notes, const Recorded& forward, const varia
   }
   if (!grad.defined()) return variable_list(count);
 
-  const bool recorded = at::GradMode::is_enabled();
+  const bool creates_graph = at::GradMode::is_enabled();
   const bool linear = forward.recording.checkpoints.empty() && !any_requires_grad(forward.saved);
   const auto all = [&](bool (*test)(const at::Tensor&)) {
     return test(grad) && std::all_of(forward.saved.begin(), forward.saved.end(), test);
   };
-  const bool on_engine = all(is_ordinary) ? !recorded || linear : !recorded && all(is_stand_in);
+  const bool on_engine =
+      all(is_ordinary) ? !creates_graph || linear : !creates_graph && all(is_stand_in);
   if (!on_engine) return plain_backward(forward, arriving, wanted);
   const SharedGradients shared(forward, grad, wanted);
   variable_list computed;
   if (shared.computed().bits != 0) {
-    computed = recorded && grad.requires_grad()
+    computed = creates_graph && grad.requires_grad()
                    ? LinearBackward::apply(grad, notes, forward, shared.computed())
                    : backward_on_engine(notes, forward, grad, shared.computed());
   }

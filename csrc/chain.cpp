@@ -39,7 +39,11 @@ Traits Step::traits() const {
 std::string Step::name() const {
   // Variants, such as sub_reverse, are named after their function.
   const std::string name = table_name(int64_t(code));
-  return code == Code::leaky_relu ? name : name.substr(0, name.find('_'));
+  const size_t last = name.rfind('_');
+  for (const char* suffix : {"_reverse", "_tanh", "_min", "_max"}) {
+    if (last != std::string::npos && name.substr(last) == suffix) return name.substr(0, last);
+  }
+  return name;
 }
 
 Chain decode(const char* op, Encoded encoded, size_t operand_count) {

@@ -4,7 +4,7 @@
 
 #include <algorithm>
 
-#include "tracing.h"
+#include "tensor_kinds.h"
 
 namespace postops {
 namespace {

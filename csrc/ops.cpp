@@ -8,7 +8,7 @@
 #include "overlap.h"
 #include "plain.h"
 #include "private_ops.h"
-#include "tracing.h"
+#include "tensor_kinds.h"
 
 namespace postops {
 namespace {

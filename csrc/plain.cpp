@@ -1,18 +1,14 @@
 #include "plain.h"
 
 #include <ATen/TensorOperators.h>
-#include <ATen/TensorSubclassLikeUtils.h>
 #include <ATen/ops/elu.h>
 #include <ATen/ops/empty_like.h>
 #include <ATen/ops/gelu.h>
-
 #include <ATen/ops/leaky_relu.h>
 #include <ATen/ops/mish.h>
 #include <ATen/ops/silu.h>
 #include <ATen/ops/softplus.h>
 #include <ATen/ops/where.h>
-
-#include "engine/engine.h"
 
 namespace postops {
 namespace {
@@ -156,19 +152,6 @@ at::Tensor cast(const at::Tensor& tensor, at::ScalarType dtype) {
 }
 
 }  // namespace
-
-bool is_transformed(const at::Tensor& tensor) {
-  using Key = c10::DispatchKey;
-  constexpr c10::DispatchKeySet kKeys =
-      at::kFunctorchWrappedTensors |
-      c10::DispatchKeySet({Key::Batched, Key::Negative, Key::ZeroTensor});
-  return tensor.key_set().has_any(kKeys) || tensor._fw_grad(0).defined();
-}
-
-bool is_ordinary(const at::Tensor& tensor) {
-  return !tensor.key_set().has(c10::DispatchKey::Python) && engine_for(tensor.device().type()) &&
-         !is_transformed(tensor);
-}
 
 at::Tensor plain_step(const Step& step, const at::Tensor& value, const at::Tensor& operand,
                       Derivatives derivatives) {

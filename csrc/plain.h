@@ -6,13 +6,6 @@
 
 namespace postops {
 
-// Whether the tensor is batched, dual, or otherwise not just the values in its memory.
-bool is_transformed(const at::Tensor& tensor);
-
-// Whether the engines can read this tensor, and our autograd nodes differentiate it. This looks at
-// the tensor alone: a dispatch mode must not move a checkpoint's recomputation to the other path.
-bool is_ordinary(const at::Tensor& tensor);
-
 // The selections that fix a gradient at a kink cost time, and change no value.
 enum class Derivatives { possible, never };
 

@@ -192,13 +192,13 @@ int8_t Planner::read(const at::Tensor& tensor, const Placement& placement) {
   return add_view(tensor, *layout, /*written=*/false, /*summed=*/false);
 }
 
-at::Tensor Planner::stand_in_for(const at::Tensor& target, const Placement& placement) {
+at::Tensor Planner::substitute_for(const at::Tensor& target, const Placement& placement) {
   const at::ScalarType dtype =
       placement.varies == whole_.varies && engines_take(target.scalar_type())
           ? target.scalar_type()
           : computed_type(source_.scalar_type());
-  stand_ins_.push_back({empty_dense(dtype), target, placement});
-  return stand_ins_.back().dense;
+  substitutes_.push_back({empty_dense(dtype), target, placement});
+  return substitutes_.back().dense;
 }
 
 int8_t Planner::write(const at::Tensor& tensor) { return write_operand_grad(tensor, whole_); }
@@ -207,7 +207,7 @@ int8_t Planner::write_operand_grad(const at::Tensor& grad, const Placement& plac
   const std::optional<Layout> layout = layout_of(grad, placement);
   const bool summed = placement.varies != whole_.varies;
   if (!layout || !(summed || engines_take(grad.scalar_type()))) {
-    return write(stand_in_for(grad, placement));
+    return write(substitute_for(grad, placement));
   }
   if (summed) sums_.push_back(grad);
   return add_view(grad, *layout, /*written=*/true, summed);
@@ -232,8 +232,8 @@ void Planner::bind_masks(const at::Tensor& masks) {
   pass_.plane_bytes = masks.size(1);
 }
 
-void Planner::deliver_stand_ins() const {
-  for (const auto& [dense, target, placement] : stand_ins_) {
+void Planner::deliver_substitutes() const {
+  for (const auto& [dense, target, placement] : substitutes_) {
     const at::Tensor view = aligned(target, placement, source_.dim());
     view.copy_(dense.sum_to_size(view.sizes()));
   }
@@ -242,13 +242,13 @@ void Planner::deliver_stand_ins() const {
 void Planner::run_forward() {
   const c10::DeviceGuard guard(source_.device());
   engine_of(source_).forward(pass_);
-  deliver_stand_ins();
+  deliver_substitutes();
 }
 
 void Planner::run_backward() {
   const c10::DeviceGuard guard(source_.device());
   engine_of(source_).backward(pass_, sums_);
-  deliver_stand_ins();
+  deliver_substitutes();
 }
 
 }  // namespace postops

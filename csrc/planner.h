@@ -37,8 +37,8 @@ class Planner {
   bool would_be_overwritten(const at::Tensor& tensor, const Layout& layout) const;
   bool engines_take(at::ScalarType dtype) const;
   at::Tensor empty_dense(at::ScalarType dtype) const;
-  at::Tensor stand_in_for(const at::Tensor& target, const Placement& placement);
-  void deliver_stand_ins() const;
+  at::Tensor substitute_for(const at::Tensor& target, const Placement& placement);
+  void deliver_substitutes() const;
 
   const at::Tensor& source_;
   at::IntArrayRef order_;
@@ -49,11 +49,11 @@ class Planner {
   std::vector<at::Tensor> copies_;
 
   // The engine writes a dense tensor in the place of one that it cannot reach.
-  struct StandIn {
+  struct Substitute {
     at::Tensor dense, target;
     Placement placement;
   };
-  std::vector<StandIn> stand_ins_;
+  std::vector<Substitute> substitutes_;
 };
 
 }  // namespace postops

@@ -6,7 +6,7 @@
 #include <torch/library.h>
 
 #include "passes.h"
-#include "tracing.h"
+#include "tensor_kinds.h"
 
 namespace postops::private_ops {
 namespace {

@@ -157,6 +157,18 @@ pybind11::dict step_codes() {
   return codes;
 }
 
+// The codes of the steps for which `holds(traits)`.
+template <class Predicate>
+pybind11::frozenset codes_where(Predicate holds) {
+  pybind11::set codes;
+  for (const auto [name, code] : step_codes()) {
+    Step step{};
+    step.code = Code(code.template cast<int>());
+    if (holds(step.traits())) codes.add(code);
+  }
+  return codes;
+}
+
 }  // namespace
 
 PYBIND11_MODULE(_C, module) {
@@ -164,6 +176,15 @@ PYBIND11_MODULE(_C, module) {
   if (PyModule_AddFunctions(module.ptr(), entries) != 0) throw pybind11::error_already_set();
   module.def("set_step_type", [](pybind11::type type) { step_type = type.release().ptr(); });
   module.def("step_codes", step_codes);
+  module.attr("BINARY") = codes_where([](Traits t) { return t.binary; });
+  module.attr("FROM_OUTPUT") = codes_where([](Traits t) { return t.from_output; });
+  module.attr("GRAD_READS_VALUE") = codes_where([](Traits t) { return t.grad_reads & kValue; });
+  module.attr("OPERAND_GRAD_READS_VALUE") =
+      codes_where([](Traits t) { return t.operand_grad_reads & kValue; });
+  module.attr("MAX_ENTRIES") = kMaxEntries;
+  module.attr("MAX_STEPS") = kMaxSteps;
+  module.attr("MAX_PASS_STEPS") = kMaxPassSteps;
+  module.attr("MAX_PASS_OPERANDS") = kMaxPassOperands;
   module.def("instruction_set", [] { return cpu::best_kernel().instruction_set; });
   module.def("has_cuda_kernels", [] { return engine_for(c10::DeviceType::CUDA) != nullptr; });
 }

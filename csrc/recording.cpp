@@ -2,7 +2,7 @@
 
 #include <algorithm>
 
-#include "tracing.h"
+#include "tensor_kinds.h"
 
 namespace postops {
 namespace {

@@ -3,7 +3,7 @@
 #include <ATen/ops/empty_strided.h>
 #include <ATen/ops/zeros.h>
 
-#include "plain.h"
+#include "tensor_kinds.h"
 
 namespace postops {
 namespace {
@@ -13,19 +13,10 @@ using torch::autograd::variable_list;
 
 // PyTorch leaves clamp, minimum and maximum out of the graph.
 bool has_zero_curvature(const Step& step) {
-  switch (step.code) {
-    case Code::relu:
-    case Code::relu6:
-    case Code::leaky_relu:
-    case Code::hardtanh:
-    case Code::hardsigmoid:
-    case Code::abs:
-    case Code::prelu:
-    case Code::prelu_reverse:
-      return true;
-    default:
-      return false;
-  }
+  constexpr Code kLeftOut[] = {Code::clamp, Code::clamp_min, Code::clamp_max, Code::minimum,
+                               Code::maximum};
+  const bool piecewise = step.traits().mask_bits > 0 || step.code == Code::prelu_reverse;
+  return piecewise && std::count(std::begin(kLeftOut), std::end(kLeftOut), step.code) == 0;
 }
 
 // Has a forward tensor's shape and place in the graph, and none of its memory. It is never read.

@@ -34,7 +34,7 @@ def pytest_addoption(parser):
 
 def pytest_configure(config):
     config.addinivalue_line("markers", "slow: left out by --quick")
-    # Inductor's disk cache does not notice a change in a composite op's body.
+    # Keeps the tests out of the user's own cache.
     cache = tempfile.mkdtemp(prefix="postops-inductor-")
     os.environ["TORCHINDUCTOR_CACHE_DIR"] = cache
     config.add_cleanup(lambda: shutil.rmtree(cache, ignore_errors=True))

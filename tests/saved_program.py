@@ -1,7 +1,7 @@
 """The exported program that lies in data/, for every later release to load.
 
 Run this file, on the oldest supported PyTorch, to save a program that is missing. It never replaces
-a file: the old bytes are the test, so a new step needs a new program.
+a file: the old bytes are the test.
 """
 
 from pathlib import Path
@@ -60,7 +60,7 @@ def _cases(bias, skip):
 
 
 class Program(nn.Module):
-    """Every step code, every flag and every overload of the three operators."""
+    """Step codes 1 to 33, every flag and every overload of the three operators."""
 
     def __init__(self):
         super().__init__()

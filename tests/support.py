@@ -1,5 +1,7 @@
 """Dtypes, tensors and assertions that several test files use."""
 
+import inspect
+
 import pytest
 import torch
 from torch.overrides import TorchFunctionMode
@@ -105,10 +107,23 @@ def operator_call(function, *args, **kwargs):
     return call
 
 
+def upstream_for(y):
+    """A gradient that is exact, and differs along the rows."""
+    return (torch.arange(y.numel()) % 5 - 2).view(y.shape).to(y)
+
+
 def with_gradients(y, inputs):
-    """`y` and its gradients, for an upstream gradient that is exact and differs along the rows."""
-    upstream = (torch.arange(y.numel()) % 5 - 2).view(y.shape).to(y)
-    return y, *torch.autograd.grad(y, list(inputs), upstream)
+    return y, *torch.autograd.grad(y, list(inputs), upstream_for(y))
+
+
+def our_nodes(traced):
+    nodes = traced.graph.nodes
+    return [node for node in nodes if getattr(node.target, "namespace", "") == "torch_postops"]
+
+
+def bare_signature(function):
+    parameters = inspect.signature(function).parameters.values()
+    return str(inspect.Signature([p.replace(annotation=p.empty) for p in parameters]))
 
 
 def freshly_compiled(function, compiler="aot_eager", **options):

@@ -5,7 +5,7 @@ import functools
 import forms
 import pytest
 import torch
-from support import assert_equal, with_gradients
+from support import assert_equal, upstream_for, with_gradients
 from torch.autograd.graph import save_on_cpu, saved_tensors_hooks
 from torch.multiprocessing.reductions import StorageWeakRef
 from torch.testing import assert_close
@@ -20,7 +20,7 @@ each_form = pytest.mark.parametrize("name", forms.FORMS)
 
 def gradients_by_backward(y, module, inputs):
     """As `forms.trained`, for features that refuse `torch.autograd.grad`."""
-    y.backward((torch.arange(y.numel()) % 5 - 2).view(y.shape).to(y))
+    y.backward(upstream_for(y))
     return y, *(tensor.grad for tensor in (*inputs, *module.parameters()))
 
 

@@ -9,6 +9,7 @@ import torch.nn.functional as F
 from backend_support import check
 from support import randn
 
+from torch_postops._backend.calls import read_call
 from torch_postops._backend.patterns import PATTERNS
 
 pytestmark = pytest.mark.slow
@@ -94,6 +95,7 @@ CLAMPS = {
     "torch.clamp(v, None, 1)": "clamp_max",
     "v.clamp_max(6)": "clamp_max",
 }
+IDLE_CAST = "v.float().relu()"
 
 
 def function_of(spelling):
@@ -125,9 +127,20 @@ def test_clamp_is_fused_only_where_its_kink_agrees(device, spelling):
     assert log.chains == ([] if slope else chains)
 
 
+def test_a_cast_to_float32_that_changes_nothing(device):
+    assert check(function_of(IDLE_CAST), [randn(5, device=device)] * 2).chains == ["add, relu"]
+
+
 def test_every_pattern_has_a_spelling():
-    text = " ".join([*SPELLINGS, *CLAMPS, *SPELLINGS.values(), "pow neg float"])
-    assert [pattern.name for pattern in PATTERNS if pattern.name not in text] == []
+    names = set()
+
+    def note_names(module, inputs):
+        names.update(call.name for call in map(read_call, module.graph.nodes) if call)
+        return module
+
+    for spelling in [*SPELLINGS, *CLAMPS, IDLE_CAST]:
+        torch.compile(function_of(spelling), backend=note_names)(*on_every_kink("cpu", grad=False))
+    assert {pattern.name for pattern in PATTERNS} - names == set()
 
 
 @pytest.mark.parametrize(

@@ -181,7 +181,8 @@ def a_cast_that_copies(x, y):
 
 
 def buckets_as_in_t5(x, y):
-    return (x.abs().log() / 2).to(torch.long), (y.exp() * 3).floor()
+    halves = torch.div(x.exp() * 3, 0.5, rounding_mode="floor")
+    return (x.abs().log() / 2).to(torch.long), (y.exp() * 3).floor(), halves
 
 
 def a_hook(x, y):

@@ -8,17 +8,12 @@ import forms
 import pytest
 import saved_program
 import torch
-from support import with_gradients
+from support import our_nodes, with_gradients
 from torch.testing import assert_close
 
 pytestmark = pytest.mark.slow
 
 FUNCTIONAL = {"relu.default", "leaky_relu.default", "fused_postops.default"}
-
-
-def our_nodes(program):
-    nodes = program.graph.nodes
-    return [node for node in nodes if getattr(node.target, "namespace", "") == "torch_postops"]
 
 
 def our_operators(program):

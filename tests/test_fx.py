@@ -6,17 +6,12 @@ import pickle
 import forms
 import pytest
 import torch
-from support import assert_equal, randn
+from support import assert_equal, our_nodes, randn
 from torch.fx import symbolic_trace
 from torch.testing import assert_close
 
 import torch_postops as tp
 from torch_postops import steps
-
-
-def our_nodes(traced):
-    nodes = traced.graph.nodes
-    return [node for node in nodes if getattr(node.target, "namespace", "") == "torch_postops"]
 
 
 @pytest.mark.parametrize("name", forms.FORMS)

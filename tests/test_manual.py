@@ -1,11 +1,11 @@
 """The manual's Python blocks run, its signatures are the real ones, and its links work."""
 
-import inspect
 import re
 from pathlib import Path
 
 import pytest
 import torch
+from support import bare_signature
 
 import torch_postops as tp
 
@@ -22,11 +22,6 @@ def each_page(pages):
     return pytest.mark.parametrize("page", pages, ids=lambda page: page.name)
 
 
-def without_annotations(function):
-    parameters = inspect.signature(function).parameters.values()
-    return inspect.Signature([p.replace(annotation=p.empty) for p in parameters])
-
-
 @pytest.mark.slow
 @pytest.mark.usefixtures("own_aidge_registries")
 @each_page([page for page in PAGES if python_blocks(page)])
@@ -39,7 +34,7 @@ def test_blocks_run_in_order(page):
             continue
         for line in block.splitlines():
             name, parameters = SIGNATURE.fullmatch(line).groups()
-            assert f"({parameters})" == str(without_annotations(getattr(tp, name)))
+            assert f"({parameters})" == bare_signature(getattr(tp, name))
 
 
 def test_the_reference_lists_every_step():

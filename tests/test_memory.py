@@ -1,6 +1,7 @@
 """What is saved for backward, and what a call allocates."""
 
 import gc
+import threading
 import weakref
 
 import pytest
@@ -179,3 +180,19 @@ def test_only_a_tensor_that_overlaps_out_is_copied(device):
     assert copies(x, out, out) == 0
     assert copies(x, skip, x.t()) == 1
     assert copies(x, out.t(), out) == 1
+
+
+def test_a_thread_with_a_small_stack():
+    x, results = torch.ones(3, 5, requires_grad=True), []
+
+    def work():
+        results.extend(torch.autograd.grad(tp.leaky_relu(-x, 0.5).sum(), x))
+
+    usual = threading.stack_size(128 * 1024)
+    try:
+        thread = threading.Thread(target=work)
+        thread.start()
+    finally:
+        threading.stack_size(usual)
+    thread.join()
+    assert results[0].eq(-0.5).all()

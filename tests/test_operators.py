@@ -60,6 +60,7 @@ def test_step_codes_never_change():
         "softplus sigmoid tanh abs square sqrt exp log clamp clamp_min clamp_max swish add sub "
         "sub_reverse mul div div_reverse minimum maximum prelu prelu_reverse"
     )
+    assert names.split() == list(steps._CODES)
     variants = {
         "gelu_tanh": Call("gelu", approximate="tanh"),
         "clamp": Call("clamp", min=0, max=1),

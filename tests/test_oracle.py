@@ -20,11 +20,13 @@ def test_every_public_step_has_a_formula():
         for name, member in vars(steps).items()
         if inspect.isfunction(member) and member.__module__ == steps.__name__ and name[0] != "_"
     }
-    assert public == set(FLOATING)
+    assert public == set(FLOATING) == set(steps.__all__) - {"INPUT", "Step"}
     assert public == {call.name for call in ACTIVATIONS} | set(BINARY)
 
 
-@pytest.mark.parametrize("call", [c for c in ACTIVATIONS if c.name != "swish"], ids=repr)
+@pytest.mark.parametrize(
+    "call", [c for c in ACTIVATIONS if hasattr(F, c.name) or hasattr(torch, c.name)], ids=repr
+)
 def test_formula_agrees_with_pytorch(call):
     x = torch.linspace(-30, 30, 1201, dtype=torch.float64)
     function = getattr(F, call.name, None) or getattr(torch, call.name)

@@ -1,13 +1,12 @@
 """Steps as objects: signatures, reprs, copies, and how they find their operands."""
 
 import copy
-import inspect
 import pickle
 
 import pytest
 import torch
 from formulas import ACTIVATIONS, Call
-from support import assert_equal, assert_same_bits, operator_call, randn
+from support import assert_equal, assert_same_bits, bare_signature, operator_call, randn
 
 import torch_postops as tp
 from torch_postops import steps
@@ -54,9 +53,7 @@ SIGNATURES = {
 
 @pytest.mark.parametrize("function", SIGNATURES, ids=lambda function: function.__name__)
 def test_signature_is_as_promised(function):
-    parameters = inspect.signature(function).parameters.values()
-    bare = inspect.Signature([p.replace(annotation=p.empty) for p in parameters])
-    assert str(bare) == SIGNATURES[function]
+    assert bare_signature(function) == SIGNATURES[function]
 
 
 def test_repr_reads_like_the_call():

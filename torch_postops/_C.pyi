@@ -2,6 +2,17 @@ from types import NotImplementedType
 
 from torch import Tensor
 
+# Step codes, by the traits in csrc/engine/formulas.h.
+BINARY: frozenset[int]
+FROM_OUTPUT: frozenset[int]
+GRAD_READS_VALUE: frozenset[int]
+OPERAND_GRAD_READS_VALUE: frozenset[int]
+
+MAX_ENTRIES: int
+MAX_STEPS: int
+MAX_PASS_STEPS: int
+MAX_PASS_OPERANDS: int
+
 def step_codes() -> dict[str, int]: ...
 def instruction_set() -> str: ...
 def has_cuda_kernels() -> bool: ...

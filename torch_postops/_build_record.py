@@ -11,7 +11,7 @@ HOW_TO_BUILD = """\
 In a checkout of torch_postops, build and install it for this PyTorch with
     pip install --no-build-isolation --no-deps --no-cache-dir --force-reinstall .
 or, to import it from the checkout itself,
-    python setup.py build_ext --inplace"""
+    python setup.py egg_info build_ext --inplace"""
 
 
 class BuildRecord(NamedTuple):

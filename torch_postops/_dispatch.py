@@ -111,7 +111,7 @@ def _trace_write(
     input = tensors[0]
     training = torch.is_grad_enabled() and any(tensor.requires_grad for tensor in tensors)
     if out is None:
-        _check_not_expanded(op, "the input of inplace=True", input)
+        _check_not_expanded(op, "input", input)
         # An exported program may be trained later.
         if training or torch.compiler._is_exporting_flag:
             # Backward needs the values from before the write, and any operand may alias the input.
@@ -133,8 +133,7 @@ def _trace_write(
     _check_not_expanded(op, "out", out)
     if training or (torch.is_grad_enabled() and out.requires_grad):
         raise RuntimeError(
-            f"{op}: out= does not support automatic differentiation, "
-            "got a tensor that requires grad"
+            f"{op}: out= does not support autograd, got a tensor that needs a gradient"
         )
     return out.copy_(functional(*tensors))
 
@@ -143,6 +142,6 @@ def _check_not_expanded(op: str, role: str, tensor: Tensor) -> None:
     for size, stride in zip(tensor.shape, tensor.stride(), strict=True):
         if stride == 0 and size > 1 and tensor.numel() > 0:
             raise ValueError(
-                f"{op}: no two elements of {role} may share an address, "
+                f"{op}: {role} is written, so no two of its elements may share an address, "
                 f"got shape {list(tensor.shape)} with strides {list(tensor.stride())}"
             )

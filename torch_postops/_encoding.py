@@ -14,7 +14,8 @@ from typing import Any, TypeGuard
 from torch import SymFloat, SymInt, Tensor
 from torch.fx import Proxy
 
-from torch_postops.steps import _CODES, INPUT, Step, _arguments, _Spec
+from torch_postops._extension import _C
+from torch_postops.steps import INPUT, Step, _arguments, _Spec
 
 # The bits of a step's `flags`.
 _HAS_TENSOR = 1
@@ -28,12 +29,7 @@ _INT64_MAX = 2**63 - 1
 _BELOW_INT64 = math.nextafter(_INT64_MIN, -math.inf)
 _FLOAT_MAX = int(sys.float_info.max)
 
-# A compiled call checks a tuple item by item, and a frozenset at once.
-_TAKES_TENSOR = frozenset(
-    code
-    for name, code in _CODES.items()
-    if name.removesuffix("_reverse") in ("add", "sub", "mul", "div", "minimum", "maximum", "prelu")
-)
+_TAKES_TENSOR = _C.BINARY
 
 
 def is_tensor(value: object) -> TypeGuard[Tensor]:

@@ -17,10 +17,6 @@ from torch_postops._encoding import _TAKES_TENSOR, describe, encode
 from torch_postops._extension import _C
 from torch_postops.steps import Step
 
-# As in csrc/chain.h.
-MAX_ENTRIES = 32
-MAX_STEPS = 3 * MAX_ENTRIES
-
 
 class Compound(ABC):
     """An entry that is not itself a step. It has at most one operand."""
@@ -53,8 +49,8 @@ def checked(op: str, post_ops: PostOps) -> Sequence[Entry]:
         raise TypeError(
             f"{op}: post_ops must be a sequence of steps or a PostOpList, got {describe(post_ops)}"
         )
-    if len(entries) > MAX_ENTRIES:
-        raise ValueError(f"{op}: a chain has at most {MAX_ENTRIES} entries, got {len(entries)}")
+    if len(entries) > _C.MAX_ENTRIES:
+        raise ValueError(f"{op}: a chain has at most {_C.MAX_ENTRIES} entries, got {len(entries)}")
     for position, entry in enumerate(entries):
         if not isinstance(entry, (Step, Compound)):
             raise TypeError(
@@ -99,7 +95,7 @@ def run(
     """Runs `bias`, then the checked `entries`. Errors name `op`, and count in entries."""
     chain = _lower(entries)
     if bias is not None:
-        if len(chain) == MAX_STEPS:
+        if len(chain) == _C.MAX_STEPS:
             return run(op, run(op, input, (), inplace, None, bias), entries, inplace, out)
         chain = [bias, *chain]
     if is_dynamo_compiling():

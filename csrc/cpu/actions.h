@@ -112,14 +112,14 @@ struct Prefetch {
 };
 
 // The source of an operand that is a number.
-struct Number {};
+struct NoTensor {};
 
 enum class Variant { kPlain, kRecording, kSaturating };
 
 template <class F, class Source, Variant kVariant>
 struct Evaluate {
   POSTOPS_ACTION {
-    constexpr bool kTensor = !std::is_same_v<Source, Number>;
+    constexpr bool kTensor = !std::is_same_v<Source, NoTensor>;
     At<Vec<T>> x = action.parameters();
     [[maybe_unused]] Tile<T> operand;
     if constexpr (kTensor) Source::load(*action.operand, position, operand);

@@ -30,7 +30,7 @@ constexpr int64_t kMinTermsPerAccumulator = 32;
 // A kernel keeps some sums in the computed type while it runs. Short ranges keep those accurate.
 constexpr int64_t kMaxSummedRange = 64 * 1024;
 
-constexpr int64_t kShortRun = 256;
+constexpr int64_t kShortestWalkedRun = 256;
 constexpr int64_t kMaxTableBytes = 256 * 1024;
 constexpr int64_t kMinRepeats = 8;
 
@@ -69,7 +69,7 @@ Tables tabulate_short_runs(Pass& pass) {
     const int64_t bytes = period * element_bytes(dtype);
     if (view.written || bytes <= kBufferBytes || bytes > kMaxTableBytes) continue;
     const bool spreads = view.layout.stride[0] == 0 && (dtype == DType::f32 || dtype == DType::f64);
-    if (view.layout.size[0] >= (spreads ? kShortestRun : kShortRun)) continue;
+    if (view.layout.size[0] >= (spreads ? kShortestRun : kShortestWalkedRun)) continue;
     if (period * kMinRepeats > pass.numel) continue;
     tables.push_back(c10::GetCPUAllocator()->allocate(bytes));
     best_kernel().forward(tabulate(view, period, tables.back().get(), dtype), 0, period);

@@ -1,6 +1,8 @@
 // The loop over blocks. Each kernels_*.cpp compiles it for one instruction set.
 #pragma once
 
+#include <memory>
+
 #include "cpu/kernel.h"
 #include "cpu/sequence.h"
 
@@ -26,9 +28,16 @@ void run_tail(const Sequence<T>& sequence, uint8_t** masks, int planes, int64_t 
   for (int p = 0; p < planes && writes_masks; ++p) std::memcpy(real[p], padded[p], bytes);
 }
 
+// A quarter of a megabyte, which a thread with a small stack would not have.
+template <class T>
+Stage<T>* own_stages() {
+  thread_local const std::unique_ptr<Stage<T>[]> stages(new Stage<T>[kMaxViews]);
+  return stages.get();
+}
+
 template <class T, bool kForward>
 void run_blocks(const Pass& pass, int64_t begin, int64_t end, double* const* sums) {
-  Stage<T> stages[kMaxViews];
+  Stage<T>* const stages = own_stages<T>();
   for (int i = 0; i < pass.view_count; ++i) {
     const View& view = pass.views[i];
     stages[i].start(pass, view, end - begin, view.summed ? sums[i] : nullptr);

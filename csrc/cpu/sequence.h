@@ -134,7 +134,7 @@ class Sequence {
             });
           }
         }
-        evaluate_as<F, Number>(step, operand, records);
+        evaluate_as<F, NoTensor>(step, operand, records);
       }
     });
   }

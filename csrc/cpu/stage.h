@@ -164,7 +164,8 @@ class Stage {
     const int64_t longest = smaller(length, kBufferSize<T>);
     cycle_ = period_;
     while ((cycle_ % kLanes<T> != 0 || view_->summed) && 2 * cycle_ <= longest) cycle_ *= 2;
-    if (cycle_ == 1) cycle_ = 2;  // Its reciprocal must fit 32 bits.
+    if (cycle_ == 1) cycle_ = 2;
+    stream_.set_period(cycle_);
     table_size_ = cycle_ + kTileSize<T>;
     if (view_->summed) {
       std::memset(table_, 0, table_size_ * sizeof(T));
@@ -181,7 +182,6 @@ class Stage {
     buffered_ = view_->summed && count < kTileSize<T>;
     if (buffered_) std::memset(buffer_, 0, kTileSize<T> * sizeof(T));
     point_at(buffered_ ? buffer_ : table_);
-    stream_.set_period(cycle_);
     stream_.phase = buffered_ ? 0 : begin_ % cycle_;
   }
 

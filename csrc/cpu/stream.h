@@ -30,9 +30,10 @@ struct Stream {
   Kind kind;
   bool past_cache;
 
+  // At least 2, so that its reciprocal fits.
   POSTOPS_INLINE void set_period(uint32_t length) {
     period = length;
-    reciprocal = length == 0 ? 0 : UINT32_MAX / length + 1;
+    reciprocal = UINT32_MAX / length + 1;
   }
 
   struct Place {

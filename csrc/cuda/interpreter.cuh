@@ -6,7 +6,7 @@
 //   Operand, load_operand            a view of any dtype that the engine takes, read by index
 //   store_operand_grad               such a view, or a sum
 //   Bits, set_bit, get_bit           one mask bit for each value of the tile
-//   start_mask, store_mask, load_mask  those bits in a plane
+//   store_mask, load_mask            those bits in a plane
 #pragma once
 
 #include "engine/pass.h"
@@ -39,8 +39,7 @@ POSTOPS_INLINE void evaluate(const Instruction& step, Tile& tile, V (&v)[kCount]
     if constexpr ((F::kBinary || !kTensorOperand) && (F::kIntegers || !kInteger)) {
       if constexpr (kRecords && F::kMaskBits > 0) {
         if (step.mask != kNone) {
-          auto bit0 = tile.start_mask(step.mask);
-          [[maybe_unused]] auto bit1 = tile.start_mask(step.mask + F::kMaskBits - 1);
+          [[maybe_unused]] typename Tile::Bits bit0 = 0, bit1 = 0;
           POSTOPS_UNROLL
           for (int i = 0; i < kCount; ++i) {
             Tile::set_bit(bit0, i, F::bit0(at(i)));

@@ -55,8 +55,6 @@ class Tile {
     return bits & (1u << (i / N * 8 + i % N));
   }
 
-  POSTOPS_INLINE Bits start_mask(int) const { return 0; }
-
   // The whole warp must arrive here.
   POSTOPS_INLINE void store_mask(int plane, Bits bits) const {
     bits <<= start_ % 8;

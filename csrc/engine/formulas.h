@@ -1,5 +1,9 @@
 // Every step's value and derivative, written once for CPU vectors, CUDA threads and, in
 // higher-order backward, whole tensors.
+//
+// A formula may use arithmetic, comparisons, select, at_least, at_most, fma, exp, sqrt, tanh,
+// sigmoid, normal_cdf and reciprocal (of 1 or more). A `value` may also use minimum, maximum, log,
+// expm1 (up to 88) and log1p (from -0.5 to 1).
 #pragma once
 
 #include "engine/lanes.h"

@@ -8,26 +8,8 @@ from torch_postops._backend.calls import example, same_sizes
 from torch_postops._backend.effects import Effects
 from torch_postops._backend.matching import Link, name_of, tensor_operand, tensors_in
 from torch_postops._backend.patterns import Derived
+from torch_postops._extension import _C
 from torch_postops.steps import Step
-
-# Backward needs the running value at every other step: for the products, only to differentiate
-# their operand.
-_NEED_NO_VALUE = frozenset(
-    (
-        "relu",
-        "relu6",
-        "leaky_relu",
-        "hardtanh",
-        "hardsigmoid",
-        "abs",
-        "clamp",
-        "clamp_min",
-        "clamp_max",
-    )
-) | {"add", "sub", "sub_reverse", "minimum", "maximum"}
-_PRODUCTS = ("mul", "div", "prelu")
-# Eager PyTorch keeps the result of these, and not their input. So do we, at a chain's end.
-_KEEP_THEIR_RESULT = ("sigmoid", "tanh", "sqrt", "exp")
 
 # Tensors to copy. Each may have a witness: if that needs a gradient, eager keeps the tensor too.
 Copies = dict[Node, Node | Derived | None]
@@ -66,25 +48,25 @@ def needs_copies(links: Sequence[Link], chain: Sequence[Step], effects: Effects)
 def _witness(link: Link) -> Node | Derived | None:
     """The tensor for whose gradient eager PyTorch keeps the link's input."""
     step = link.steps[0]
-    if len(link.nodes) > 1 or name_of(step) in (
-        *_NEED_NO_VALUE,
-        *_KEEP_THEIR_RESULT,
-        "div_reverse",
-    ):
+    code = step._spec[0]
+    # For these, eager keeps the result.
+    if len(link.nodes) > 1 or code in _C.FROM_OUTPUT or name_of(step) == "div_reverse":
         return None
-    return tensor_operand(step) if name_of(step) in _PRODUCTS else link.value
+    if code in _C.GRAD_READS_VALUE:
+        return link.value
+    return tensor_operand(step) if code in _C.OPERAND_GRAD_READS_VALUE else None
 
 
 def _last_value_needed(links: Sequence[Link], chain: Sequence[Step]) -> int | None:
     if not example(links[-1].nodes[-1]).requires_grad:
         return None
     needy = [k for k, step in enumerate(chain) if _needs_value(step)]
-    if needy == [len(chain) - 1] and name_of(chain[-1]) in _KEEP_THEIR_RESULT:
-        return None
+    if needy == [len(chain) - 1] and chain[-1]._spec[0] in _C.FROM_OUTPUT:
+        return None  # We keep the result, as eager does.
     return max(needy, default=None)
 
 
 def _needs_value(step: Step) -> bool:
-    if name_of(step) in _PRODUCTS:
-        return any(tensor.requires_grad for tensor in tensors_in(tensor_operand(step)))
-    return name_of(step) not in _NEED_NO_VALUE
+    learns = any(tensor.requires_grad for tensor in tensors_in(tensor_operand(step)))
+    code = step._spec[0]
+    return code in _C.GRAD_READS_VALUE or (learns and code in _C.OPERAND_GRAD_READS_VALUE)

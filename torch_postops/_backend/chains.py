@@ -17,13 +17,10 @@ from torch_postops._backend.matching import (
     name_of,
     tensor_operand,
 )
+from torch_postops._extension import _C
 from torch_postops.steps import Step
 
 _log = logging.getLogger("torch_postops")
-
-# One pass, as in csrc/engine/pass.h. A longer chain would keep other tensors for backward.
-_MAX_STEPS = 12
-_MAX_OPERANDS = 4
 
 
 @dataclass(frozen=True)
@@ -122,5 +119,6 @@ def _steps_of(links: Sequence[Link]) -> tuple[Step, ...]:
 
 
 def _fits_one_pass(chain: Sequence[Step]) -> bool:
+    # A longer chain would keep other tensors for backward.
     operands = sum(tensor_operand(step) is not None for step in chain)
-    return len(chain) <= _MAX_STEPS and operands <= _MAX_OPERANDS
+    return len(chain) <= _C.MAX_PASS_STEPS and operands <= _C.MAX_PASS_OPERANDS

@@ -95,7 +95,7 @@ def why_not_end(last: Node, effects: Effects) -> str | None:
         if call is None or not is_tensor(reader):
             continue
         truncates = call.name in _CASTS and not example(reader).is_floating_point()
-        if truncates or call.name in _ROUNDINGS:
+        if truncates or call.name in _ROUNDINGS or call.kwargs.get("rounding_mode"):
             return f"{reader} makes whole numbers of its result"
     return None
 

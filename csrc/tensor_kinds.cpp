@@ -1,10 +1,24 @@
-#include "tracing.h"
+#include "tensor_kinds.h"
 
+#include <ATen/TensorSubclassLikeUtils.h>
 #include <torch/csrc/utils/pybind.h>
 
-#include "plain.h"
+#include "engine/engine.h"
 
 namespace postops {
+
+bool is_transformed(const at::Tensor& tensor) {
+  using Key = c10::DispatchKey;
+  constexpr c10::DispatchKeySet kKeys =
+      at::kFunctorchWrappedTensors |
+      c10::DispatchKeySet({Key::Batched, Key::Negative, Key::ZeroTensor});
+  return tensor.key_set().has_any(kKeys) || tensor._fw_grad(0).defined();
+}
+
+bool is_ordinary(const at::Tensor& tensor) {
+  return !tensor.key_set().has(c10::DispatchKey::Python) && engine_for(tensor.device().type()) &&
+         !is_transformed(tensor);
+}
 
 bool is_stand_in(const at::Tensor& tensor) {
   if (!tensor.key_set().has(c10::DispatchKey::Python) || is_transformed(tensor)) return false;
