@@ -29,7 +29,7 @@ Request Request::of(Wanted wanted, const at::Tensor& input, at::TensorList opera
   Request request{wanted, 0, inplace};
   const auto count = [](const at::Tensor& t) { return size_hint(t.sym_numel()).value_or(0); };
   for (size_t i = 0; i < operands.size(); ++i) {
-    if (count(operands[i]) * 8 > count(input)) request.large_operands |= 1 << i;
+    if (count(operands[i]) > count(input) / 8) request.large_operands |= 1 << i;
   }
   return request;
 }
