@@ -1,11 +1,13 @@
 """Dtypes, tensors and assertions that several test files use."""
 
+import contextlib
 import inspect
 
 import pytest
 import torch
 from torch.overrides import TorchFunctionMode
 from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_map_only
 
 import torch_postops as tp
 from torch_postops import steps
@@ -37,6 +39,16 @@ def whole_buffer(tensor):
     """All of the storage behind a view, gaps included."""
     size = tensor.untyped_storage().nbytes() // tensor.element_size()
     return tensor.detach().as_strided([size], [1], 0)
+
+
+@contextlib.contextmanager
+def thread_count(count):
+    original = torch.get_num_threads()
+    torch.set_num_threads(count)
+    try:
+        yield
+    finally:
+        torch.set_num_threads(original)
 
 
 def assert_equal(actual, expected, context=""):
@@ -86,6 +98,20 @@ class OpLog(TorchDispatchMode):
 
     def names(self, namespace):
         return [op.overloadpacket.__name__ for op in self.ops if op.namespace == namespace]
+
+
+class PrivateCalls(TorchDispatchMode):
+    """Keeps the last call of each private operator, with copies of its arguments."""
+
+    def __init__(self):
+        super().__init__()
+        self.by_name = {}
+
+    def __torch_dispatch__(self, op, types, args=(), kwargs=None):
+        if op.namespace == "torch_postops":
+            copies = tree_map_only(torch.Tensor, lambda t: t.detach().clone(), args)
+            self.by_name[op.overloadpacket.__name__] = (op, list(copies))
+        return op(*args, **(kwargs or {}))
 
 
 class _OperatorCalls(TorchFunctionMode):

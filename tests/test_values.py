@@ -9,7 +9,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 from formulas import ACTIVATIONS, Call, build
-from support import BITS, FLOATS, assert_equal, assert_same_bits, each_dtype, randn
+from support import BITS, FLOATS, assert_equal, assert_same_bits, each_dtype, randn, thread_count
 
 import torch_postops as tp
 from torch_postops import steps
@@ -46,8 +46,9 @@ def test_activation_over_the_finite_range(device, call, dtype):
 @pytest.mark.slow
 @each_dtype([torch.float32, torch.bfloat16, torch.float16])
 @each_activation
-def test_derivative_over_the_finite_range(device, call, dtype):
-    x = finite_sweep(dtype)[::5].to(device).requires_grad_()
+def test_derivative_over_the_finite_range(backend, device, call, dtype):
+    stride = 1 if dtype.itemsize == 2 and backend != "simulated" else 5
+    x = finite_sweep(dtype)[::stride].to(device).requires_grad_()
     grad = torch.ones_like(x)
     (found,) = torch.autograd.grad(tp.fused_postops(x, [call.step()]), x, grad)
     oracle.gradients(x, [call], grad, [x])[0].check(found)
@@ -70,6 +71,51 @@ def test_infinite_input_gives_the_limit(device, dtype):
     for call in map(Call, names.split()):
         y = tp.fused_postops(x.to(device), [call.step()])
         assert_equal(y.cpu(), oracle.exact(x, [call]).to(dtype), call)
+
+
+@each_dtype(FLOATS)
+def test_gated_activations_pass_the_largest_values_on(device, dtype):
+    x = torch.tensor([math.inf, torch.finfo(dtype).max, 1e4] * 50, dtype=dtype, device=device)
+    gated = [Call(name) for name in ("gelu", "silu", "mish", "hardswish", "swish")]
+    for call in [*gated, Call("gelu", approximate="tanh")]:
+        assert_equal(tp.fused_postops(x, [call.step()]), x, call)
+
+
+@each_dtype(FLOATS)
+def test_nan_of_any_sign_and_payload_stays_nan(device, dtype):
+    """The float32 exponential and logarithm shift and add the bits of their argument."""
+    x = sweep(dtype)[sweep(dtype).isnan()].to(device)
+    assert len(x) > 10
+    for call in ACTIVATIONS:
+        assert tp.fused_postops(x, [call.step()]).isnan().all(), call
+
+
+def float32_neighbours(*centres):
+    bits = torch.tensor(centres).view(torch.int32)[:, None] + torch.arange(-2000, 2000)
+    return bits.int().view(torch.float32).flatten()
+
+
+@pytest.mark.parametrize(
+    ("name", "x"),
+    [
+        # Where the result vanishes, turns subnormal and overflows, and where the argument is cut.
+        ("exp", float32_neighbours(-105, -103.97208, -87.33655, 88.37626, 88.72284, 89)),
+        ("exp", torch.linspace(-104, -87, 20_000)),
+        ("softplus", torch.linspace(-104, -87, 20_000)),
+        ("log", float32_neighbours(0.0, -0.0, 2.0**-126, 0.5**0.5, 1, 2**0.5, math.inf)),
+        ("tanh", float32_neighbours(0.0, -0.0, 2.0**-126, 9.01, -10, -math.inf)),
+        ("elu", float32_neighbours(-0.0, -(2.0**-126), -17.33, -20, -math.inf)),
+        ("sigmoid", float32_neighbours(-87.33655, 0.0, 17.33, 20, math.inf, -math.inf)),
+    ],
+    ids=lambda value: value if isinstance(value, str) else "",
+)
+def test_float32_functions_at_the_ends_of_their_range(name, x):
+    """Within 3 units in the last place, which `assert_close` does not ask of tiny results."""
+    y, expected = tp.fused_postops(x, [Call(name).step()]), oracle.exact(x, [Call(name)]).float()
+    finite = expected.isfinite()
+    assert_equal(y[~finite], expected[~finite])
+    spacing = expected.abs() - expected.abs().nextafter(torch.tensor(-1.0))
+    assert ((y - expected).abs() <= 3 * spacing)[finite].all()
 
 
 @each_dtype(FLOATS)
@@ -172,15 +218,11 @@ def test_values_do_not_depend_on_the_number_of_threads(dtype):
     chain = [steps.add(bias, dim=1), steps.gelu(), steps.add(skip, alpha=0.3), steps.mish()]
 
     def run(threads):
-        torch.set_num_threads(threads)
-        y = tp.fused_postops(x.requires_grad_(), chain)
-        return torch.stack([y, *torch.autograd.grad(y, x, grad)])
+        with thread_count(threads):
+            y = tp.fused_postops(x.requires_grad_(), chain)
+            return torch.stack([y, *torch.autograd.grad(y, x, grad)])
 
-    original = torch.get_num_threads()
-    try:
-        results = [run(threads) for threads in (1, 2, 3, 7)]
-    finally:
-        torch.set_num_threads(original)
+    results = [run(threads) for threads in (1, 2, 3, 7)]
     for result in results[1:]:
         assert_same_bits(result, results[0])
 

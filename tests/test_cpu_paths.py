@@ -1,0 +1,158 @@
+"""Shapes on both sides of each length at which the CPU engine changes its method.
+
+The data are small whole numbers, so nothing rounds and one misplaced element or lost term shows.
+"""
+
+import pytest
+import torch
+from support import FLOATS, INTEGERS, each_dtype, thread_count
+
+import torch_postops as tp
+from torch_postops import steps
+
+pytestmark = pytest.mark.kernel
+
+# Around the shortest run that is spread, each instruction set's tile, the buffers, a block, a
+# chunk of sums and a summed range.
+EDGES = (16, 32, 64, 128, 256, 1024, 2048, 8192, 16384, 32768, 65536)
+PLANES = sorted({2, 3, 49, 1000, 40_001, *(edge + d for edge in EDGES for d in (-1, 0, 1))})
+STREAMED_BYTES = 16 << 20
+
+
+def numbers(shape, dtype):
+    """From -3 to 3, and never the same twice in a row."""
+    walk = torch.randint(1, 7, shape).flatten().cumsum(0)
+    return (walk % 7 - 3).view(shape).to(dtype)
+
+
+def fused(x, bias, scale):
+    return tp.fused_postops(x, [steps.add(bias), steps.leaky_relu(0.5), steps.mul(scale)])
+
+
+def eager(x, bias, scale):
+    return torch.nn.functional.leaky_relu(x + bias, 0.5) * scale
+
+
+def check_training(shape, operand_shape, dtype, operand_dtype=None, threads=(1,)):
+    x, grad = numbers(shape, dtype), numbers(shape, dtype)
+    tensors = [x, *(numbers(operand_shape, operand_dtype or dtype) for _ in range(2))]
+    wide = [t.double().requires_grad_() for t in tensors]
+    y = eager(*wide)
+    expected = [y, *torch.autograd.grad(y, wide, grad.double())]
+    for count in threads:
+        # Backward works from masks alone until the scale learns.
+        for learning in (2, 3):
+            given = [t.detach().requires_grad_(i < learning) for i, t in enumerate(tensors)]
+            with thread_count(count):
+                y = fused(*given)
+                found = [y, *torch.autograd.grad(y, given[:learning], grad)]
+            for i, actual in enumerate(found):
+                context = f"result {i} of {shape} with {operand_shape} on {count} threads"
+                assert torch.equal(actual, expected[i].to(actual.dtype)), context
+
+
+def check_integers(shape, operand_shape, dtype):
+    x, bias = numbers(shape, dtype), numbers(operand_shape, dtype)
+    y = tp.fused_postops(x, [steps.add(bias), steps.relu()])
+    assert torch.equal(y, (x + bias).relu()), f"{shape} with {operand_shape}"
+
+
+@each_dtype(FLOATS)
+@pytest.mark.parametrize("plane", PLANES)
+def test_channel_operands(plane, dtype):
+    # Few channels repeat within a block. Many outlast one, and fill the table of runs.
+    for channels in {3, max(3, 20_000 // plane)}:
+        check_training((2, channels, plane), (channels, 1), dtype, threads=(1, 3))
+
+
+@each_dtype(INTEGERS)
+def test_integer_channel_operands(dtype):
+    for plane in PLANES:
+        check_integers((9 if plane < 2000 else 2, 3, plane), (3, 1), dtype)
+
+
+@pytest.mark.slow
+@each_dtype(FLOATS)
+def test_every_period_up_to_the_longest_table(dtype):
+    # The 16-bit types share float32's tables, so a sample serves for their conversions.
+    last = 1025 if dtype == torch.float64 else 2049
+    for period in range(last, 0, -16 if dtype.itemsize == 2 else -1):
+        check_training((2 + 4500 // period, period), (period,), dtype)
+
+
+@each_dtype(FLOATS + INTEGERS)
+@pytest.mark.parametrize("period", [1, 2, 3, 24, 1023, 1025, 2047, 2048, 2049, 8191, 8192, 8193])
+def test_periods_across_blocks_and_threads(period, dtype):
+    shape = (2 + 70_000 // period, period)
+    if dtype.is_floating_point:
+        check_training(shape, (period,), dtype, torch.float32, threads=(1, 3))
+    else:
+        check_integers(shape, (period,), dtype)
+
+
+@each_dtype(FLOATS)
+@pytest.mark.parametrize(
+    ("shape", "operand_shape"),
+    [
+        ((9, 700, 9), (700, 1)),  # written out once, for all threads
+        ((9, 7300, 9), (7300, 1)),  # just too long for that
+        ((5, 40, 7, 33), (5, 1, 7, 1)),
+        ((5, 6, 7, 130), (5, 1, 7, 1)),
+        ((70, 9, 130), (70, 1, 130)),
+        ((3, 9, 2500), (3, 1, 2500)),
+        ((4200, 17), (4200, 1)),  # sums of few terms
+        ((3, 23_000), (23_000,)),
+        ((1100, 2049), (2049,)),  # chunks of more than one summed range
+    ],
+    ids=str,
+)
+def test_longer_patterns(shape, operand_shape, dtype):
+    check_training(shape, operand_shape, dtype, threads=(2,))
+
+
+@each_dtype(FLOATS)
+def test_every_tail(dtype):
+    for length in range(1, 260):
+        check_training((length,), (length,) if length % 2 else (), dtype)
+
+
+@each_dtype(FLOATS)
+@pytest.mark.parametrize("length", [16385, 32768, 32769, 33793, 49153, 65537, 131_071])
+def test_thread_boundaries(length, dtype):
+    for operand_shape in [(length,), ()]:
+        check_training((length,), operand_shape, dtype, threads=(2, 3, 7))
+
+
+# A prime, so that rows begin at every alignment.
+COLUMNS = 4099
+
+
+@pytest.mark.slow
+@each_dtype(FLOATS + INTEGERS)
+@pytest.mark.parametrize(
+    ("offset", "gap"), [(0, 0), (1, 0), (0, 2)], ids=["aligned", "not", "rows"]
+)
+def test_streamed_results(offset, gap, dtype):
+    rows = STREAMED_BYTES // dtype.itemsize // COLUMNS + 1
+    row, bias = numbers((COLUMNS,), dtype), numbers((COLUMNS,), dtype)
+    found = torch.full([offset + (rows + 1) * (COLUMNS + gap)], 77, dtype=dtype)
+    expected = found.clone()
+    layout = (rows, COLUMNS), (COLUMNS + gap, 1), offset
+    expected.as_strided(*layout).copy_((row + bias).relu())
+    out = found.as_strided(*layout)
+    tp.fused_postops(row.repeat(rows, 1), [steps.add(bias), steps.relu()], out=out)
+    assert torch.equal(found, expected)
+
+
+@pytest.mark.slow
+@each_dtype(FLOATS)
+def test_streamed_checkpoints_and_gradients(dtype):
+    rows = STREAMED_BYTES // dtype.itemsize // COLUMNS + 1
+    *tensors, grad = (numbers((COLUMNS,), dtype).requires_grad_() for _ in range(4))
+    y = eager(*tensors)
+    expected = [y, *torch.autograd.grad(y, tensors, grad)]
+    tensors = [t.detach().repeat(rows, 1).requires_grad_() for t in tensors]
+    y = fused(*tensors)
+    found = [y, *torch.autograd.grad(y, tensors, grad.detach().repeat(rows, 1))]
+    for actual, row in zip(found, expected, strict=True):
+        assert torch.equal(actual, row.expand_as(actual))
