@@ -14,7 +14,8 @@ class Reader {
   Reader(const Recorded& forward, c10::SymIntArrayRef sizes, const at::TensorOptions& options)
       : forward_(forward),
         sizes_(sizes),
-        options_(options.dtype(computed_type(options.dtype().toScalarType()))) {}
+        options_(options.dtype(computed_type(options.dtype().toScalarType()))),
+        casts_(forward.saved.size()) {}
 
   at::Tensor computed(const at::Tensor& tensor) const {
     const at::Tensor cast = tensor.to(options_.dtype());
@@ -48,15 +49,21 @@ class Reader {
   }
 
  private:
+  // One cast for all uses. Otherwise a later backward would add up their gradients in 16 bits.
+  const at::Tensor& saved(size_t index) const {
+    if (!casts_[index].defined()) casts_[index] = computed(forward_.saved[index]);
+    return casts_[index];
+  }
+
   at::Tensor operand_of(const Step& step) const {
     if (step.operand == kNone) return {};
     return broadcastable(step.operand,
-                         forward_.saved[forward_.recording.saved_operand(step.operand).value()]);
+                         saved(forward_.recording.saved_operand(step.operand).value()));
   }
 
   at::Tensor value_for(int k) const {
     const int index = forward_.recording.steps[k].checkpoint;
-    at::Tensor value = computed(forward_.saved[forward_.recording.saved_checkpoint(index)]);
+    at::Tensor value = saved(forward_.recording.saved_checkpoint(index));
     for (int j = forward_.recording.checkpoints[index]; j < k; ++j) {
       value = plain_step(forward_.chain[j], value, operand_of(forward_.chain[j]));
     }
@@ -80,6 +87,7 @@ class Reader {
   const Recorded& forward_;
   c10::SymIntArrayRef sizes_;
   at::TensorOptions options_;
+  mutable std::vector<at::Tensor> casts_;
 };
 
 at::Tensor value_grad(Code code, const At<TensorLanes>& x, bool from_output) {

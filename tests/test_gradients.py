@@ -104,6 +104,26 @@ def test_third_derivative(device, name):
     torch.testing.assert_close(third(fused.sum()), expected)
 
 
+@each_dtype([torch.bfloat16, torch.float16])
+@pytest.mark.parametrize("narrow", ["input", "operand"])
+def test_second_derivative_is_rounded_once(device, narrow, dtype):
+    """Each step's derivative reads the saved tensor again, and their terms nearly cancel."""
+    x = randn(2000, device=device, dtype=dtype if narrow == "input" else torch.float32, grad=True)
+    scale = randn(2000, device=device, dtype=dtype, grad=narrow == "operand")
+    wrt = x if narrow == "input" else scale
+    names = ["sigmoid", "exp", "tanh", "square", "silu", "softplus"]
+
+    def second(y):
+        (first,) = torch.autograd.grad(y, x, torch.ones_like(y), create_graph=True)
+        return torch.autograd.grad(first, wrt, torch.ones_like(first))[0]
+
+    v = x.double() * scale.double()
+    for name in names:
+        v = FLOATING[name](v)
+    y = tp.fused_postops(x, [steps.mul(scale), *(Call(name).step() for name in names)])
+    torch.testing.assert_close(second(y), second(v), rtol=torch.finfo(dtype).eps, atol=1e-6)
+
+
 KINKS = [
     (Call("relu"), 0, 0),
     (Call("abs"), 0, 0),
