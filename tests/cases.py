@@ -1,6 +1,7 @@
 """Random shapes, layouts and chains, drawn from a `random.Random` and PyTorch's CPU generator."""
 
 import math
+import random
 
 import oracle
 import torch
@@ -23,6 +24,13 @@ MAX_STEPS = 32
 MAX_ELEMENTS = 80_000
 # Fills the gaps of a strided tensor's buffer, so that a stray read or write shows.
 FILLER = 77
+
+
+def seeded(name, seed):
+    """A generator for one case of the property `name`. Seeds PyTorch's as well."""
+    rng = random.Random(f"{name}-{seed}")
+    torch.default_generator.manual_seed(rng.getrandbits(32))
+    return rng
 
 
 def near_edge(rng, edges):
@@ -48,7 +56,7 @@ def random_shape(rng, limit=MAX_ELEMENTS):
     else:
         shape = [rng.choice([1, 3, 8]) for _ in range(rng.randint(0, 3))]
         shape.insert(rng.randint(0, len(shape)), 0)
-    return shape if math.prod(shape) <= limit else random_shape(rng, limit)
+    return shape if math.prod(shape) <= min(limit, MAX_ELEMENTS) else random_shape(rng, limit)
 
 
 def random_strides(rng, shape):

@@ -6,7 +6,6 @@ CUDA device code stands in for the CPU engine; it is slow, so only `kernel` test
 
 import contextlib
 import os
-import random
 import shutil
 import tempfile
 
@@ -119,9 +118,9 @@ def device(backend):
 @pytest.fixture
 def rng(seed, request):
     """A generator that gives each property its own cases, the same on every backend."""
-    rng = random.Random(f"{request.node.originalname}-{seed}")
-    torch.default_generator.manual_seed(rng.getrandbits(32))
-    return rng
+    import cases
+
+    return cases.seeded(request.node.originalname, seed)
 
 
 @pytest.fixture(autouse=True)

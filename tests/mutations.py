@@ -40,7 +40,7 @@ TENSOR_DAMAGE = [
     lambda rng, t: torch.ones_like(t, dtype=rng.choice(FLOATS), requires_grad=True),
     lambda rng, t: torch.randint_like(t, 256, dtype=torch.uint8),  # other masks
     lambda rng, t: t.to("meta"),
-    lambda rng, t: t.detach().float()._neg_view(),
+    lambda rng, t: torch.ones_like(t, dtype=torch.float32)._neg_view(),
     lambda rng, t: torch.ones(t.shape, device=t.device).to_sparse(),
     lambda rng, t: torch._efficientzerotensor(t.shape, device=t.device),
 ]

@@ -256,7 +256,7 @@ def test_repeating_operands(shape, dtype, device):
 @pytest.mark.parametrize("offset", [0, 1])
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.int64], ids=str)
 def test_results_too_large_for_the_cache(dtype, offset, backend, device):
-    """From 32 MiB on, the CPU writes past its caches where it is aligned, and CUDA uses tables."""
+    """At 32 MiB, the CPU writes past its caches where it is aligned, and CUDA uses tables."""
     if backend == "simulated":
         pytest.skip("too slow on the simulated grid")
     rows = (32 << 20) // dtype.itemsize // 3 + 5
