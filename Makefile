@@ -2,8 +2,11 @@
 #
 #   make demo        train a small network on the kernels and in plain PyTorch
 #   make test        the tests, then the kernel tests under each lower instruction set
-#   make test-large  the tests that need gigabytes of memory
+#   make test-large  the tests that need gigabytes of memory, or 100,000 training steps
+#   make test-long   100,000 random chains against the oracle
 #   make test-download  the tests that download a pretrained model
+#   make sanitize    the CPU kernels under AddressSanitizer and UndefinedBehaviorSanitizer
+#   make accuracy    each activation's worst errors against float64
 #   make bench       the CPU benchmark
 #   make bench-models   whole models through torch.compile, on the CPU
 #   make figures     every CPU benchmark, written into the performance page and the chart
@@ -19,13 +22,15 @@ STAMPS := $(VENV)/stamps
 TORCH_STAMP := $(STAMPS)/torch-$(TORCH)
 KERNEL_TESTS := tests -m "kernel and not large"
 NATIVE_SOURCES = $(shell find csrc tests -name '*.cpp' -o -name '*.h' -o -name '*.cu' -o -name '*.cuh')
+LOWER_CAPABILITIES = $(BIN)/python -c "import torch; best = torch.backends.cpu.get_cpu_capability(); \
+  print({'AVX512': 'avx2 default', 'AVX2': 'default'}.get(best, ''))"
 
 # The package is built in place, not installed.
 export PYTHONPATH := $(CURDIR)$(if $(PYTHONPATH),:$(PYTHONPATH))
 
 .NOTPARALLEL:
 .PHONY: build venv demo test test-large bench lint format clean
-.PHONY: test-download bench-models figures
+.PHONY: test-download test-long sanitize accuracy bench-models figures
 .PHONY: gpu-check gpu-build gpu-test gpu-sanitize gpu-bench
 
 # egg_info is what tells torch.compile of the backend.
@@ -57,8 +62,7 @@ demo: $(STAMPS)/extra-examples build
 test: $(STAMPS)/extra-test build
 	$(BIN)/python -m pytest tests -n 2
 	@set -e; \
-	best=$$($(BIN)/python -c "import torch; print(torch.backends.cpu.get_cpu_capability())"); \
-	case $$best in AVX512) lower="avx2 default" ;; AVX2) lower=default ;; *) lower= ;; esac; \
+	lower=$$($(LOWER_CAPABILITIES)); \
 	for capability in $$lower; do \
 	  echo "Kernel tests with ATEN_CPU_CAPABILITY=$$capability"; \
 	  ATEN_CPU_CAPABILITY=$$capability $(BIN)/python -m pytest $(KERNEL_TESTS) --backend cpu -n 2; \
@@ -67,8 +71,34 @@ test: $(STAMPS)/extra-test build
 test-large: $(STAMPS)/extra-test build
 	$(BIN)/python -m pytest tests -m large
 
+test-long: $(STAMPS)/extra-test build
+	OMP_WAIT_POLICY=PASSIVE $(BIN)/python tests/long_run.py
+
 test-download: $(STAMPS)/extra-test $(STAMPS)/extra-examples build
 	$(BIN)/python -m pytest tests -m download
+
+# Python is not instrumented, so the runtime is preloaded, with the library whose `throw` it wraps.
+# Python never frees everything, and pytest's usual capture would swallow the report.
+SANITIZED := build/sanitize
+SANITIZED_PYTEST = \
+  LD_PRELOAD="$$($(CXX) -print-file-name=libasan.so) $$($(CXX) -print-file-name=libstdc++.so)" \
+  ASAN_OPTIONS=detect_leaks=0 UBSAN_OPTIONS=print_stacktrace=1 \
+  $(BIN)/python -m pytest tests -o "pythonpath=$(SANITIZED)/lib ." --capture=sys --backend cpu \
+  -m "(kernel or malformed) and not large" $(ARGS)
+
+sanitize: $(STAMPS)/extra-test
+	FORCE_CUDA=0 POSTOPS_SANITIZE=1 $(BIN)/python setup.py build \
+	  --build-base $(SANITIZED) --build-lib $(SANITIZED)/lib
+	$(SANITIZED_PYTEST)
+	@set -e; \
+	lower=$$($(LOWER_CAPABILITIES)); \
+	for capability in $$lower; do \
+	  echo "Sanitized tests with ATEN_CPU_CAPABILITY=$$capability"; \
+	  ATEN_CPU_CAPABILITY=$$capability $(SANITIZED_PYTEST) --quick; \
+	done
+
+accuracy: build
+	$(BIN)/python -m benchmarks.accuracy
 
 bench: build
 	$(BIN)/python -m benchmarks --device cpu

@@ -30,6 +30,10 @@ CXX_FLAGS = [
     "-fopenmp",
 ]
 NVCC_FLAGS = ["-O3", "--fmad=false"]
+# For `make sanitize`. The first finding ends the process.
+SANITIZERS = ["-fsanitize=address,undefined,float-cast-overflow", "-fno-sanitize-recover=all"]
+# Python's own flags have -fwrapv, under which signed overflow is not reported.
+SANITIZED_CXX_FLAGS = [*SANITIZERS, "-fno-wrapv", "-O1", "-g1", "-D_GLIBCXX_ASSERTIONS"]
 
 
 def capability(name: str) -> list[str]:
@@ -60,6 +64,9 @@ def extension(cuda: Toolkit | NoCuda) -> Extension:
         cxx_flags += ["-isystem", folder]
     if os.environ.get("POSTOPS_WERROR") == "1":
         cxx_flags.append("-Werror")
+    sanitized = os.environ.get("POSTOPS_SANITIZE") == "1"
+    if sanitized:
+        cxx_flags += SANITIZED_CXX_FLAGS
 
     make = cpp_extension.CUDAExtension if with_cuda else cpp_extension.CppExtension
     result = make(
@@ -69,6 +76,7 @@ def extension(cuda: Toolkit | NoCuda) -> Extension:
         depends=sorted(glob("csrc/**/*.*h", recursive=True)),
         define_macros=[("POSTOPS_WITH_CUDA", None)] if with_cuda else [],
         extra_compile_args={"cxx": cxx_flags, "nvcc": NVCC_FLAGS},
+        extra_link_args=list(SANITIZERS) if sanitized else [],
     )
     if with_cuda:
         # NVIDIA's toolkit on PyPI has no unversioned libcudart.so.
