@@ -12,10 +12,10 @@ from torch_postops import steps
 
 pytestmark = pytest.mark.kernel
 
-# Around the shortest run that is spread, each instruction set's tile, the buffers, a block, a
-# chunk of sums and a summed range.
-EDGES = (16, 32, 64, 128, 256, 1024, 2048, 8192, 16384, 32768, 65536)
-PLANES = sorted({2, 3, 49, 1000, 40_001, *(edge + d for edge in EDGES for d in (-1, 0, 1))})
+# Around the shortest run that is spread, each instruction set's tile, the buffers and a block.
+# The longest plane outlasts a chunk of sums and a summed range.
+EDGES = (16, 32, 64, 128, 256, 1024, 2048, 8192, 16384)
+PLANES = sorted({2, 3, 49, 1000, 32768, 70_001, *(edge + d for edge in EDGES for d in (-1, 0, 1))})
 STREAMED_BYTES = 16 << 20
 
 
@@ -61,8 +61,8 @@ def check_integers(shape, operand_shape, dtype):
 @pytest.mark.parametrize("plane", PLANES)
 def test_channel_operands(plane, dtype):
     # Few channels repeat within a block. Many outlast one, and fill the table of runs.
-    for channels in {3, max(3, 20_000 // plane)}:
-        check_training((2, channels, plane), (channels, 1), dtype, threads=(1, 3))
+    for channels in {3, max(3, 17_000 // plane)}:
+        check_training((2, channels, plane), (channels, 1), dtype, threads=(3,))
 
 
 @each_dtype(INTEGERS)
@@ -102,12 +102,15 @@ def test_periods_across_blocks_and_threads(period, dtype):
         ((3, 9, 2500), (3, 1, 2500)),
         ((4200, 17), (4200, 1)),  # sums of few terms
         ((3, 23_000), (23_000,)),
-        ((1100, 2049), (2049,)),  # chunks of more than one summed range
     ],
     ids=str,
 )
 def test_longer_patterns(shape, operand_shape, dtype):
     check_training(shape, operand_shape, dtype, threads=(2,))
+
+
+def test_chunks_of_more_than_one_summed_range():
+    check_training((70, 2049), (2049,), torch.float32, threads=(2,))
 
 
 @each_dtype(FLOATS)

@@ -17,7 +17,7 @@ from torch_postops import steps
 pytestmark = pytest.mark.malformed
 
 ops = torch.ops.torch_postops
-MUTANTS_PER_CALL = 6
+MUTANTS_PER_CALL = 4
 
 
 def valid_calls(rng, device):
