@@ -1,17 +1,5 @@
 # Each target does the set-up that it needs, and repeats only what has changed.
-#
-#   make demo        train a small network on the kernels and in plain PyTorch
-#   make test        the tests, then the kernel tests under each lower instruction set
-#   make test-large  the tests that need gigabytes of memory, or 100,000 training steps
-#   make test-long   100,000 random chains against the oracle
-#   make test-download  the tests that download a pretrained model
-#   make sanitize    the CPU kernels under AddressSanitizer and UndefinedBehaviorSanitizer
-#   make accuracy    each activation's worst errors against float64
-#   make bench       the CPU benchmark
-#   make bench-models   whole models through torch.compile, on the CPU
-#   make figures     every CPU benchmark, written into the performance page and the chart
-#   make lint        formatting, lints and types; `make format` fixes the first
-#   make gpu-check   on a GPU: build, tests, compute-sanitizer and the benchmark
+# docs/building.md says what each is for.
 
 TORCH ?= 2.14.1
 VENV ?= .venv
@@ -30,7 +18,7 @@ export PYTHONPATH := $(CURDIR)$(if $(PYTHONPATH),:$(PYTHONPATH))
 
 .NOTPARALLEL:
 .PHONY: build venv demo test test-large bench lint format clean
-.PHONY: test-download test-long sanitize accuracy bench-models figures
+.PHONY: test-download test-long sanitize accuracy check-install bench-models figures
 .PHONY: gpu-check gpu-build gpu-test gpu-sanitize gpu-bench
 
 # egg_info is what tells torch.compile of the backend.
@@ -99,6 +87,9 @@ sanitize: $(STAMPS)/extra-test
 
 accuracy: build
 	$(BIN)/python -m benchmarks.accuracy
+
+check-install:
+	$(PYTHON) tools/check_install.py --torch $(TORCH)
 
 bench: build
 	$(BIN)/python -m benchmarks --device cpu
