@@ -8,6 +8,7 @@ from torch.nn import Parameter
 
 from torch_postops import steps
 from torch_postops._encoding import describe, encode, is_number, is_tensor, overflows_float, unwrap
+from torch_postops._exporting import is_exporting
 from torch_postops._symbolic import with_tensor_operand
 from torch_postops.steps import Step
 
@@ -82,8 +83,7 @@ def _is_compiled_call(*tensors: Tensor) -> bool:
     """Whether the graph being traced will only ever run as it is, and on plain tensors."""
     return (
         torch.compiler.is_dynamo_compiling()
-        # In PyTorch 2.11, Dynamo takes `is_exporting()` to be always true.
-        and not torch.compiler._is_exporting_flag
+        and not is_exporting()
         and torch.autograd.forward_ad._current_level < 0
         and all(type(tensor) in (Tensor, Parameter) for tensor in tensors)
     )
@@ -113,7 +113,7 @@ def _trace_write(
     if out is None:
         _check_not_expanded(op, "input", input)
         # An exported program may be trained later.
-        if training or torch.compiler._is_exporting_flag:
+        if training or is_exporting():
             # Backward needs the values from before the write, and any operand may alias the input.
             # Flipping no dimension is a copy that Inductor keeps. It would drop a `clone`, and save
             # the graph input that is about to be overwritten.

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from torch_postops._encoding import _TAKES_TENSOR
+from torch_postops._exporting import is_exporting
 from torch_postops.steps import Step
 
 _INTEGERS = (torch.int8, torch.int16, torch.int32, torch.int64, torch.uint8)
@@ -46,7 +47,7 @@ def _fits(integer: Any, dtype: torch.dtype) -> bool:
     from torch.fx.experimental.symbolic_shapes import guard_or_true
 
     # An exported program's integers are int64, and it would take a guard for a bound on its sizes.
-    if dtype == torch.int64 and torch.compiler._is_exporting_flag:
+    if dtype == torch.int64 and is_exporting():
         return True
     limits = torch.iinfo(dtype)
     for within in (integer >= limits.min, integer <= limits.max):
