@@ -227,7 +227,6 @@ def test_values_do_not_depend_on_the_number_of_threads(dtype):
         assert_same_bits(result, results[0])
 
 
-@pytest.mark.kernel
 @pytest.mark.parametrize("bounds", [(torch.nan, 1.0), (0.0, torch.nan), (torch.nan, None)])
 def test_a_nan_bound_gives_nan(bounds, device):
     x = torch.linspace(-2, 2, 300, device=device, requires_grad=True)
@@ -236,7 +235,6 @@ def test_a_nan_bound_gives_nan(bounds, device):
     assert not torch.autograd.grad(y, x, torch.ones_like(y))[0].any()
 
 
-@pytest.mark.kernel
 @pytest.mark.parametrize(
     "shape", [(16, 64, 7, 7), (9, 601, 2, 2), (300, 256), (40, 4, 8, 8), (3, 5, 1100)]
 )
@@ -251,12 +249,11 @@ def test_repeating_operands(shape, dtype, device):
     assert torch.equal(torch.autograd.grad(y, x, incoming)[0], incoming * factor)
 
 
-@pytest.mark.kernel
 @pytest.mark.slow
 @pytest.mark.parametrize("offset", [0, 1])
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.int64], ids=str)
 def test_results_too_large_for_the_cache(dtype, offset, backend, device):
-    """At 32 MiB, the CPU writes past its caches where it is aligned, and CUDA uses tables."""
+    """At this size, the CPU writes past its caches where it is aligned, and CUDA uses tables."""
     if backend == "simulated":
         pytest.skip("too slow on the simulated grid")
     rows = (32 << 20) // dtype.itemsize // 3 + 5
