@@ -27,7 +27,8 @@ class Function(nn.Module):
         self.weights = nn.ParameterList(torch.empty(shape) for shape in shapes)
 
     def forward(self, x, skip):
-        return self.function(x, skip, *self.weights)
+        # Under Python 3.10, PyTorch 2.11's strict export cannot unpack the list itself.
+        return self.function(x, skip, *self.weights.parameters())
 
 
 class Unary(nn.Module):

@@ -230,6 +230,8 @@ LEFT_ALONE = [
 
 @pytest.mark.parametrize("function", LEFT_ALONE, ids=lambda function: function.__name__)
 def test_left_alone(device, function):
+    if function is reversed_bounds and torch.__version__ < "2.13":
+        pytest.skip("Dynamo refuses these bounds before any backend runs")
     log = check(function, squares(device))
     assert log.chains == []
     assert log.reasons
@@ -343,6 +345,9 @@ def test_a_result_from_no_grad_can_be_trained_in_place(device):
     assert y.requires_grad
 
 
+@pytest.mark.xfail(
+    torch.__version__ < "2.13", reason="Dynamo applies the override twice, with any backend"
+)
 def test_a_tensor_subclass_keeps_its_own_operators(device):
     class Doubling(torch.Tensor):
         @classmethod

@@ -75,6 +75,9 @@ def integer_steps(operand):
     return calls
 
 
+@pytest.mark.xfail(
+    onnxruntime.__version__.startswith("1.23."), reason="its int64 Clip lets 2**31 + 6 through"
+)
 def test_every_integer_step():
     x = torch.tensor([[-(2**31), -9, -1, 0], [1, 7, 50_000, 2**31 - 1]], dtype=torch.int32)
     operand = torch.tensor([3, -2, 60_000, 5], dtype=torch.int32)
