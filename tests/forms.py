@@ -28,7 +28,7 @@ class Function(nn.Module):
 
     def forward(self, x, skip):
         # Under Python 3.10, PyTorch 2.11's strict export cannot unpack the list itself.
-        return self.function(x, skip, *self.weights.parameters())
+        return self.function(x, skip, *[self.weights[i] for i in range(len(self.weights))])
 
 
 class Unary(nn.Module):

@@ -139,6 +139,7 @@ def test_every_pattern_has_a_spelling():
         return module
 
     for spelling in [*SPELLINGS, *CLAMPS, IDLE_CAST]:
+        torch.compiler.reset()
         torch.compile(function_of(spelling), backend=note_names)(*on_every_kink("cpu", grad=False))
     assert {pattern.name for pattern in PATTERNS} - names == set()
 

@@ -159,3 +159,13 @@ def test_streamed_checkpoints_and_gradients(dtype):
     found = [y, *torch.autograd.grad(y, tensors, grad.detach().repeat(rows, 1))]
     for actual, row in zip(found, expected, strict=True):
         assert torch.equal(actual, row.expand_as(actual))
+
+
+@each_dtype(FLOATS)
+@pytest.mark.parametrize("stored", [(1, 1), (1, 40), (30, 1), (30, 40)], ids=str)
+def test_a_lone_step_on_an_input_that_repeats(stored, dtype):
+    x = numbers(stored, dtype).expand(30, 40)
+    buffer = torch.full((90, 40), 9, dtype=dtype)
+    tp.relu(x, out=buffer[:30])
+    assert torch.equal(buffer[:30], torch.relu(x))
+    assert buffer[30:].eq(9).all()

@@ -22,7 +22,10 @@ class Sequence {
       evaluate(step, /*records=*/step.mask != kNone);
     }
     store</*kLast=*/true>(program_.result);
-    if (alone_ && end_ == actions_ + 2 && is_computed(*first_loaded_)) send_tiles_ = alone_;
+    // A repeating 16-bit input arrives widened, so the two formats can differ.
+    const bool converts =
+        !is_computed(*first_loaded_) || !is_computed(stages_[program_.result].stream());
+    if (alone_ && end_ == actions_ + 2 && !converts) send_tiles_ = alone_;
   }
 
   void plan_backward() {
