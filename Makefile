@@ -62,7 +62,7 @@ test-large: $(STAMPS)/extra-test build
 test-long: $(STAMPS)/extra-test build
 	OMP_WAIT_POLICY=PASSIVE $(BIN)/python tests/long_run.py
 
-test-download: $(STAMPS)/extra-test $(STAMPS)/extra-examples build
+test-download: $(STAMPS)/extra-test $(STAMPS)/extra-resnet50 build
 	$(BIN)/python -m pytest tests -m download
 
 # Python is not instrumented, so the runtime is preloaded, with the library whose `throw` it wraps.

@@ -1,7 +1,8 @@
 """A pretrained ResNet-50, unmodified, through `torch.compile(model, backend="postops")`.
 
-The first run downloads the weights (100 MB). The two photos ship inside scikit-learn. One shows a
-palace, and the other a dahlia, for which ImageNet has no class.
+It needs `pip install -r requirements/resnet50.txt`, and the first run downloads the weights
+(100 MB). The two photos ship inside scikit-learn. One shows a palace, and the other a dahlia, for
+which ImageNet has no class.
 """
 
 import logging
