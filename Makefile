@@ -13,6 +13,16 @@ NATIVE_SOURCES = $(shell find csrc tests -name '*.cpp' -o -name '*.h' -o -name '
 LOWER_CAPABILITIES = $(BIN)/python -c "import torch; best = torch.backends.cpu.get_cpu_capability(); \
   print({'AVX512': 'avx2 default', 'AVX2': 'default'}.get(best, ''))"
 
+# $(call under_lower_capabilities,title,command) runs the command once for each.
+define under_lower_capabilities
+@set -e; \
+lower=$$($(LOWER_CAPABILITIES)); \
+for capability in $$lower; do \
+  echo "$(1) with ATEN_CPU_CAPABILITY=$$capability"; \
+  ATEN_CPU_CAPABILITY=$$capability $(2); \
+done
+endef
+
 # The package is built in place, not installed.
 export PYTHONPATH := $(CURDIR)$(if $(PYTHONPATH),:$(PYTHONPATH))
 
@@ -49,12 +59,8 @@ demo: $(STAMPS)/extra-examples build
 
 test: $(STAMPS)/extra-test build
 	$(BIN)/python -m pytest tests -n 2
-	@set -e; \
-	lower=$$($(LOWER_CAPABILITIES)); \
-	for capability in $$lower; do \
-	  echo "Kernel tests with ATEN_CPU_CAPABILITY=$$capability"; \
-	  ATEN_CPU_CAPABILITY=$$capability $(BIN)/python -m pytest $(KERNEL_TESTS) --backend cpu -n 2; \
-	done
+	$(call under_lower_capabilities,Kernel tests,\
+	  $(BIN)/python -m pytest $(KERNEL_TESTS) --backend cpu -n 2)
 
 test-large: $(STAMPS)/extra-test build
 	$(BIN)/python -m pytest tests -m large
@@ -78,12 +84,7 @@ sanitize: $(STAMPS)/extra-test
 	FORCE_CUDA=0 POSTOPS_SANITIZE=1 $(BIN)/python setup.py build \
 	  --build-base $(SANITIZED) --build-lib $(SANITIZED)/lib
 	$(SANITIZED_PYTEST)
-	@set -e; \
-	lower=$$($(LOWER_CAPABILITIES)); \
-	for capability in $$lower; do \
-	  echo "Sanitized tests with ATEN_CPU_CAPABILITY=$$capability"; \
-	  ATEN_CPU_CAPABILITY=$$capability $(SANITIZED_PYTEST) --quick; \
-	done
+	$(call under_lower_capabilities,Sanitized tests,$(SANITIZED_PYTEST) --quick)
 
 accuracy: build
 	$(BIN)/python -m benchmarks.accuracy
