@@ -3,7 +3,7 @@
 The tests of PyTorch's other features run over this table.
 """
 
-import functools
+from functools import partial, reduce
 
 import torch
 import torch.nn.functional as F
@@ -86,12 +86,12 @@ def _in_place(function, x, *others):
 def _into_out(function, x, *others):
     out = torch.empty_like(x)
     function(x.detach(), *(tensor.detach() for tensor in others), out=out)
-    return out * functools.reduce(torch.add, others, x)
+    return out * reduce(torch.add, others, x)
 
 
 def _detached(function, x, *others):
     y = function(x.detach(), *(tensor.detach() for tensor in others))
-    return y * functools.reduce(torch.add, others, x)
+    return y * reduce(torch.add, others, x)
 
 
 def _functions(ours, theirs, *shapes):
@@ -99,7 +99,6 @@ def _functions(ours, theirs, *shapes):
 
 
 def _three_ways(name, ours, theirs, *shapes):
-    partial = functools.partial
     return {
         name: _functions(ours, theirs, *shapes),
         f"{name}_inplace": _functions(partial(_in_place, ours), theirs, *shapes),

@@ -35,6 +35,11 @@ def channels_last(tensor):
     return tensor.contiguous(memory_format=torch.channels_last)
 
 
+each_layout = pytest.mark.parametrize(
+    "layout", [torch.clone, channels_last], ids=["nchw", "channels_last"]
+)
+
+
 def whole_buffer(tensor):
     """All of the storage behind a view, gaps included."""
     size = tensor.untyped_storage().nbytes() // tensor.element_size()

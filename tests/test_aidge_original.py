@@ -2,7 +2,7 @@
 
 import pytest
 import torch
-from support import assert_same_bits
+from support import assert_same_bits, each_dtype
 
 from torch_postops import aidge
 
@@ -27,7 +27,7 @@ def on_both(script):
     return script(aidge), script(original)
 
 
-@pytest.mark.parametrize("dtype", [torch.float32, torch.float64], ids=str)
+@each_dtype([torch.float32, torch.float64])
 @pytest.mark.parametrize("shape", [(1,), (1000,), (2, 3, 5, 7)], ids=str)
 @pytest.mark.parametrize("arguments", [(), (0.1,), (2.0,), (-0.3,)], ids=str)
 def test_leaky_relu_values(dtype, shape, arguments):
@@ -43,7 +43,7 @@ def test_leaky_relu_special_values(slope):
     assert_same_bits(*on_both(lambda api: forward(api, api.LeakyReLUOp(slope), x)))
 
 
-@pytest.mark.parametrize("dtype", [torch.float32, torch.float64, torch.int32], ids=str)
+@each_dtype([torch.float32, torch.float64, torch.int32])
 def test_relu_values(dtype):
     x = (100 * torch.randn(3, 4, 5)).to(dtype)
     assert_same_bits(*on_both(lambda api: forward(api, api.ReLUOp(), x)))

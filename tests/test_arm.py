@@ -76,7 +76,7 @@ B, M, N, K = 2, 37, 51, 23
     ],
     ids=["act_add_act", "add_act", "act_prelu_act", "act_swapped_prelu_act"],
 )
-@pytest.mark.parametrize("dtype", [torch.float32, torch.float16], ids=str)
+@each_dtype([torch.float32, torch.float16])
 def test_arms_validation_chains(device, dtype, scaled, cls, shape, position, formula):
     shapes = [(B, M, K), (N, K), (N,), shape]
     leaves = [randn(*s, device=device, dtype=dtype, grad=True) for s in shapes]

@@ -9,6 +9,7 @@ from support import (
     assert_equal,
     channels_last,
     eager_residual,
+    freshly_compiled,
     fused_residual,
     randn,
     residual,
@@ -23,16 +24,8 @@ from torch_postops import steps
 pytestmark = pytest.mark.slow
 
 
-@pytest.fixture(autouse=True)
-def _fresh_dynamo():
-    torch.compiler.reset()
-
-
-def compiled(function, backend="aot_eager", **options):
-    return torch.compile(function, backend=backend, fullgraph=True, **options)
-
-
 def value_and_gradients(function, inputs):
+    """Unlike `with_gradients`, hands backward a gradient whose strides are zero."""
     y = function(*inputs)
     return y, *torch.autograd.grad(y.sum(), inputs)
 
@@ -41,7 +34,7 @@ def value_and_gradients(function, inputs):
 def test_training(device, compiler):
     inputs = residual_inputs(device, grad=True)
     inputs[0] = channels_last(inputs[0].detach()).requires_grad_()
-    found = value_and_gradients(compiled(fused_residual, compiler), inputs)
+    found = value_and_gradients(freshly_compiled(fused_residual, compiler), inputs)
     assert_equal(found, value_and_gradients(eager_residual, inputs))
     assert found[0].stride() == inputs[0].stride()
 
@@ -52,7 +45,7 @@ def test_inductor_rounds_a_bfloat16_chain_once(device):
     def function(x, bias):
         return tp.fused_postops(x, [steps.add(bias), steps.silu(), steps.mul(1.3)])
 
-    y = compiled(function, "inductor")(x, bias)
+    y = freshly_compiled(function, "inductor")(x, bias)
     assert y.dtype == x.dtype
     oracle.value(x, [Call("add", bias), Call("silu"), Call("mul", 1.3)]).check(y)
 
@@ -69,7 +62,7 @@ def test_every_step_can_be_made_while_tracing(device):
         Call("maximum", 1.0),
         Call("prelu", -other[0], reverse=True),
     ]
-    results = compiled(lambda x: [tp.fused_postops(x, build([call])) for call in calls])(x)
+    results = freshly_compiled(lambda x: [tp.fused_postops(x, build([call])) for call in calls])(x)
     for call, y in zip(calls, results, strict=True):
         oracle.value(x, [call]).check(y, call)
 
@@ -77,7 +70,9 @@ def test_every_step_can_be_made_while_tracing(device):
 def test_steps_made_beforehand(device):
     x, *operands = residual_inputs(device)
     chain = residual(*operands)
-    assert_equal(compiled(lambda x: tp.fused_postops(x, chain))(x), eager_residual(x, *operands))
+    assert_equal(
+        freshly_compiled(lambda x: tp.fused_postops(x, chain))(x), eager_residual(x, *operands)
+    )
 
 
 def test_lone_activations(device):
@@ -85,7 +80,7 @@ def test_lone_activations(device):
         return lambda x: module.relu(x) + module.leaky_relu(x * 2, 0.5, inplace=True)
 
     inputs = [small_integers(5, 7, device=device, grad=True)]
-    found = value_and_gradients(compiled(function(tp)), inputs)
+    found = value_and_gradients(freshly_compiled(function(tp)), inputs)
     assert_equal(found, value_and_gradients(function(F), inputs))
 
 
@@ -96,21 +91,21 @@ def test_in_place_training(device):
         return x
 
     inputs = residual_inputs(device, grad=True)
-    found = value_and_gradients(compiled(function), inputs)
+    found = value_and_gradients(freshly_compiled(function), inputs)
     assert_equal(found, value_and_gradients(eager_residual, inputs))
 
 
 def test_in_place_writes_the_callers_tensor(device):
     x, *operands = residual_inputs(device)
     expected = eager_residual(x, *operands)
-    compiled(lambda x: tp.fused_postops(x, residual(*operands), inplace=True))(x)
+    freshly_compiled(lambda x: tp.fused_postops(x, residual(*operands), inplace=True))(x)
     assert_equal(x, expected)
 
 
 def test_out_may_be_the_transposed_input(device):
     x = randn(9, 9, device=device)
     expected = torch.relu(x)
-    compiled(lambda x: tp.relu(x, out=x.t()))(x)
+    freshly_compiled(lambda x: tp.relu(x, out=x.t()))(x)
     assert_equal(x.t(), expected)
 
 
@@ -118,13 +113,13 @@ def test_int64_numbers_keep_all_their_bits(device):
     x = torch.tensor([-(2**62), 1, 2**62 + 5], device=device)
     chain = [Call("add", 2**62 + 1, saturate=True), Call("mul", 3)]
     assert_equal(
-        compiled(lambda x: tp.fused_postops(x, build(chain)))(x), oracle.integers(x, chain)
+        freshly_compiled(lambda x: tp.fused_postops(x, build(chain)))(x), oracle.integers(x, chain)
     )
 
 
 def test_dynamic_shapes_compile_once(device):
     counter = CompileCounterWithBackend("aot_eager")
-    function = compiled(fused_residual, counter, dynamic=True)
+    function = freshly_compiled(fused_residual, counter, dynamic=True)
     for shape in [(2, 3, 5, 7), (4, 6, 9, 8)]:
         inputs = residual_inputs(device, shape, grad=True)
         found = value_and_gradients(function, inputs)
@@ -134,7 +129,7 @@ def test_dynamic_shapes_compile_once(device):
 
 def test_a_number_that_changes_between_calls(device):
     x = small_integers(20, device=device)
-    function = compiled(lambda x, slope: tp.fused_postops(x, [steps.leaky_relu(slope)]))
+    function = freshly_compiled(lambda x, slope: tp.fused_postops(x, [steps.leaky_relu(slope)]))
     for slope in (0.5, 0.25, -2.0):
         assert_equal(function(x, slope), F.leaky_relu(x, slope))
 
@@ -145,13 +140,14 @@ def test_func_transform_inside_compile(device):
         torch.func.grad(lambda *inputs, f=f: f(*inputs).sum(), argnums=(0, 1, 2, 3))
         for f in (fused_residual, eager_residual)
     )
-    assert_equal(compiled(fused)(*inputs), eager(*inputs))
+    assert_equal(freshly_compiled(fused)(*inputs), eager(*inputs))
 
 
 @pytest.mark.parametrize("inplace", [False, True])
 def test_compiled_autograd(device, inplace):
     inputs = residual_inputs(device, grad=True)
     loss = tp.fused_postops(inputs[0].clone(), residual(*inputs[1:]), inplace).sum()
+    torch.compiler.reset()
     with torch._dynamo.config.patch(compiled_autograd=True):
         torch.compile(lambda: loss.backward(), backend="eager")()
     assert_equal([t.grad for t in inputs], value_and_gradients(eager_residual, inputs)[1:])

@@ -13,6 +13,7 @@ from support import (
     residual,
     residual_inputs,
     small_integers,
+    thread_count,
     with_gradients,
 )
 from torch._dynamo.backends.common import aot_autograd
@@ -35,10 +36,8 @@ TRAINING = ["_record", "_backward"]
 @pytest.fixture(autouse=True)
 def _one_thread():
     """What counts as large depends on the number of threads."""
-    threads = torch.get_num_threads()
-    torch.set_num_threads(1)
-    yield
-    torch.set_num_threads(threads)
+    with thread_count(1):
+        yield
 
 
 class Graphs:

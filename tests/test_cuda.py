@@ -6,7 +6,7 @@ import pytest
 import torch
 from support import (
     assert_equal,
-    channels_last,
+    each_layout,
     eager_residual,
     fused_residual,
     residual_inputs,
@@ -55,7 +55,7 @@ def test_kernels_run_on_the_current_stream(cuda):
     assert_equal(found, everything(eager_residual, inputs))
 
 
-@pytest.mark.parametrize("layout", [torch.clone, channels_last], ids=["nchw", "channels_last"])
+@each_layout
 def test_graph_capture_and_replay(cuda, layout):
     static = residual_inputs(cuda, SHAPE)
     static[0] = layout(static[0])

@@ -2,6 +2,7 @@
 
 import pytest
 import torch
+from arm_formulas import act
 from support import (
     OpLog,
     assert_equal,
@@ -102,7 +103,7 @@ def test_inputs_are_filled_in_order(device):
 
 
 def test_operands_are_named_by_entry_and_may_be_tied():
-    tanh = arm.PostOpAct(arm.ActivationLayerInfo(arm.ActivationFunction.TANH, 1, 1))
+    tanh = act("TANH", 1, 1)
     shared = Parameter(torch.ones(3))
     add = arm.PostOpEltwiseAdd(shared, 0, arm.ConvertPolicy.WRAP)
     layer = FusedPostOps([tanh, add, steps.mul(shared)]).double()
@@ -112,7 +113,7 @@ def test_operands_are_named_by_entry_and_may_be_tied():
 
 
 def test_layer_prints_its_chain():
-    relu = arm.PostOpAct(arm.ActivationLayerInfo(arm.ActivationFunction.RELU))
+    relu = act("RELU")
     layer = FusedPostOps([steps.add(torch.ones(3), dim=1), steps.mul(steps.INPUT), relu], True)
     assert repr(layer.half()) == (
         "FusedPostOps([add(<float16 tensor [3]>, dim=1), mul(INPUT), "

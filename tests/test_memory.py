@@ -7,7 +7,7 @@ import weakref
 import pytest
 import torch
 import torch.nn.functional as F
-from support import assert_equal, channels_last, each_dtype, randn
+from support import assert_equal, channels_last, each_dtype, each_layout, randn
 
 import torch_postops as tp
 from torch_postops import steps
@@ -48,7 +48,7 @@ MASKED = {
 
 
 @each_dtype([torch.float32, torch.bfloat16])
-@pytest.mark.parametrize("layout", [torch.clone, channels_last], ids=["nchw", "channels_last"])
+@each_layout
 @pytest.mark.parametrize("name", MASKED)
 def test_piecewise_linear_chain_saves_only_its_masks(device, name, layout, dtype):
     x, skip = (layout(randn(*SHAPE, device=device, dtype=dtype, grad=True)) for _ in range(2))

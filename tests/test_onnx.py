@@ -94,11 +94,11 @@ def test_integer_number_with_alpha():
 
 
 def test_float16_channels_last_chain_with_a_wider_operand():
-    def function(x, bias, skip):
+    def function(x, skip, bias):
         return tp.fused_postops(x, [steps.add(bias, dim=1), steps.relu(), steps.add(skip)])
 
     x, skip = (randn(2, 4, 3, 3, device="cpu", dtype=torch.float16) for _ in range(2))
-    module = forms.Function(lambda x, skip, bias: function(x, bias, skip), 4)
+    module = forms.Function(function, 4)
     (bias,) = module.weights
     torch.nn.init.normal_(bias)
     (y,) = in_onnx_runtime(module, (channels_last(x), skip))

@@ -30,13 +30,17 @@ FUNCTIONS = {
 each_function = pytest.mark.parametrize("name", FUNCTIONS)
 
 
+def keywords_for(form, x):
+    return {"inplace": {"inplace": True}, "out": {"out": torch.empty_like(x)}}.get(form, {})
+
+
 @pytest.mark.slow
 @each_function
 @pytest.mark.parametrize("form", ["functional", "training", "inplace", "out"])
 def test_opcheck(device, name, form):
     x, *operands = residual_inputs(device, grad=form == "training")
     x = channels_last(x.detach()).requires_grad_(x.requires_grad)
-    how = {"inplace": {"inplace": True}, "out": {"out": torch.empty_like(x)}}.get(form, {})
+    how = keywords_for(form, x)
     op, args, kwargs = operator_call(FUNCTIONS[name], x, operands, **how)
     overload = {"inplace": f"{name}_.default", "out": f"{name}.out"}.get(form, f"{name}.default")
     assert str(op) == f"torch_postops.{overload}"
@@ -84,7 +88,7 @@ def assert_only_kernel(log, *allowed):
 @pytest.mark.parametrize("form", ["functional", "inplace", "out"])
 def test_inference_is_one_kernel(device, name, form, dtype):
     x, *operands = residual_inputs(device, dtype=dtype)
-    how = {"inplace": {"inplace": True}, "out": {"out": torch.empty_like(x)}}.get(form, {})
+    how = keywords_for(form, x)
     with OpLog() as log:
         FUNCTIONS[name](x, operands, **how)
     assert_only_kernel(log, "_chain_out" if how else "_chain")

@@ -18,8 +18,8 @@ from support import (
     channels_last,
     each_dtype,
     eager_residual,
+    fused_residual,
     randn,
-    residual,
     residual_inputs,
     small_integers,
 )
@@ -161,7 +161,7 @@ def test_out_may_overlap_an_operand_of_another_dtype(device):
 
 def test_gradient_with_stride_zero(device):
     inputs = residual_inputs(device, grad=True)
-    found = torch.autograd.grad(tp.fused_postops(inputs[0], residual(*inputs[1:])).sum(), inputs)
+    found = torch.autograd.grad(fused_residual(*inputs).sum(), inputs)
     assert_equal(found, torch.autograd.grad(eager_residual(*inputs).sum(), inputs))
 
 
@@ -225,7 +225,7 @@ def test_one_misaligned_pointer(device, dtype, shifted):
 @pytest.mark.parametrize("shape", [(0, 3, 7, 7), (2, 3, 0, 7), (2, 0, 7, 7)], ids=str)
 def test_empty_input(device, shape):
     inputs = residual_inputs(device, shape, grad=True)
-    y = tp.fused_postops(inputs[0], residual(*inputs[1:]))
+    y = fused_residual(*inputs)
     assert y.shape == shape
     assert_equal(torch.autograd.grad(y.sum(), inputs), [torch.zeros_like(t) for t in inputs])
 

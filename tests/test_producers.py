@@ -5,13 +5,14 @@ import functools
 import pytest
 import torch
 import torch.nn.functional as F
+from arm_formulas import act
 from support import assert_equal, channels_last, randn, small_integers, with_gradients
 from torch.multiprocessing.reductions import StorageWeakRef
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils.checkpoint import checkpoint, create_selective_checkpoint_contexts
 
 import torch_postops as tp
-from torch_postops import arm, steps
+from torch_postops import steps
 
 # The function, the shapes of input, weight and bias, and further arguments.
 CALLS = {
@@ -140,7 +141,7 @@ def test_operand_keeps_its_subclass():
 
 def test_bias_is_not_one_of_the_32_entries(device):
     call = Call("linear", device)
-    tanh = arm.PostOpAct(arm.ActivationLayerInfo(arm.ActivationFunction.TANH, 2.0, 0.5))
+    tanh = act("TANH", 2.0, 0.5)
     expected = call.theirs()
     for _ in range(32):
         expected = 2 * torch.tanh(expected / 2)

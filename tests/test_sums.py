@@ -3,7 +3,7 @@
 import oracle
 import pytest
 import torch
-from support import FLOATS, assert_same_bits, channels_last, each_dtype, randn
+from support import FLOATS, assert_same_bits, each_dtype, each_layout, randn
 
 import torch_postops as tp
 from torch_postops import steps
@@ -30,7 +30,7 @@ def test_sum_over_tens_of_millions_of_terms(device, shape, dim, dtype):
 
 @pytest.mark.kernel
 @each_dtype(FLOATS)
-@pytest.mark.parametrize("layout", [torch.clone, channels_last], ids=["nchw", "channels_last"])
+@each_layout
 def test_sums_have_the_same_bits_in_every_run(backend, device, layout, dtype):
     batch = {"cpu": 128, "simulated": 16, "cuda": 1024}[backend]
     x, grad = (layout(randn(batch, 24, 7, 7, device=device, dtype=dtype)) for _ in range(2))
@@ -58,7 +58,7 @@ def test_padding_adds_nothing_to_a_sum(device, shape):
 
 
 @pytest.mark.kernel
-@pytest.mark.parametrize("layout", [torch.clone, channels_last], ids=["nchw", "channels_last"])
+@each_layout
 def test_nan_stays_in_its_own_channel(device, layout):
     x, grad = (layout(torch.ones(9, 3, 7, 7, device=device)) for _ in range(2))
     grad[4, 1, 6, 6] = torch.nan

@@ -238,7 +238,7 @@ def test_a_nan_bound_gives_nan(bounds, device):
 @pytest.mark.parametrize(
     "shape", [(16, 64, 7, 7), (9, 601, 2, 2), (300, 256), (40, 4, 8, 8), (3, 5, 1100)]
 )
-@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
+@each_dtype([torch.float32, torch.bfloat16])
 def test_repeating_operands(shape, dtype, device):
     """The engines lay patterns of these lengths out in tables, of several kinds."""
     x, incoming = (torch.randint(-3, 4, shape).to(device, dtype) for _ in range(2))
@@ -251,7 +251,7 @@ def test_repeating_operands(shape, dtype, device):
 
 @pytest.mark.slow
 @pytest.mark.parametrize("offset", [0, 1])
-@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.int64], ids=str)
+@each_dtype([torch.float32, torch.bfloat16, torch.int64])
 def test_results_too_large_for_the_cache(dtype, offset, backend, device):
     """At this size, the CPU writes past its caches where it is aligned, and CUDA uses tables."""
     if backend == "simulated":

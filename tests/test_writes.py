@@ -2,7 +2,7 @@
 
 import pytest
 import torch
-from support import assert_equal, eager_residual, randn, residual, residual_inputs
+from support import assert_equal, eager_residual, fused_residual, randn, residual, residual_inputs
 from torch.utils import checkpoint
 
 import torch_postops as tp
@@ -82,7 +82,7 @@ def test_out_bumps_its_own_version_only(device, function):
 def test_reading_bumps_no_version(device, training):
     inputs = residual_inputs(device, grad=training)
     before = [t._version for t in inputs]
-    tp.fused_postops(inputs[0], residual(*inputs[1:]))
+    fused_residual(*inputs)
     tp.fused_postops(inputs[0].clone(), residual(*inputs[1:]), inplace=True)
     assert [t._version for t in inputs] == before
 

@@ -4,16 +4,16 @@ A job takes `fused` and a mesh, and returns whole tensors. With no mesh it runs 
 """
 
 import datetime
-import functools
 import sys
 import traceback
+from functools import partial
 from pathlib import Path
 
 import forms
 import torch
 import torch.distributed as dist
 from formulas import Call
-from support import randn
+from support import randn, with_gradients
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
 from torch.distributed.tensor import DTensor, Partial, Replicate, Shard, distribute_tensor
@@ -42,8 +42,7 @@ def placed(tensor, mesh, placement):
 
 def with_whole_gradients(y, leaves):
     y = y.full_tensor() if isinstance(y, DTensor) else y
-    upstream = (torch.arange(y.numel()) % 5 - 2).view(y.shape).to(y)
-    return [whole(tensor) for tensor in (y, *torch.autograd.grad(y, leaves, upstream))]
+    return [whole(tensor) for tensor in with_gradients(y, leaves)]
 
 
 def ddp(model, mesh):
@@ -135,7 +134,6 @@ def dtensor_mlp(fused, mesh):
     return with_whole_gradients(x, leaves)
 
 
-partial = functools.partial
 JOBS = {
     "ddp": partial(data_parallel, ddp),
     "fsdp": partial(data_parallel, fsdp),
