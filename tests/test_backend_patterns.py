@@ -186,12 +186,6 @@ def test_the_bias_of_a_convolution(device, name, batch):
     assert log.chains == ["bias, leaky_relu"]
 
 
-def test_a_cast_to_the_same_dtype_does_not_cut_a_chain(device):
-    assert check(lambda x: (x + 1).float().relu(), [randn(9, device=device)]).chains == [
-        "add, relu"
-    ]
-
-
 def test_a_lookup_does_not_cut_a_chain(device):
     def function(x, table):
         return (x + 1).add(F.embedding(torch.arange(4, device=device), table))

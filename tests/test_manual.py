@@ -10,7 +10,8 @@ from support import bare_signature
 import torch_postops as tp
 
 ROOT = Path(__file__).parents[1]
-PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+README = ROOT / "README.md"
+MANUAL = sorted((ROOT / "docs").glob("*.md"))
 SIGNATURE = re.compile(r"tp\.(\w+)\((input\b.*\*, .*)\)")
 
 
@@ -22,11 +23,8 @@ def each_page(pages):
     return pytest.mark.parametrize("page", pages, ids=lambda page: page.name)
 
 
-@pytest.mark.slow
-@pytest.mark.usefixtures("own_aidge_registries")
-@each_page([page for page in PAGES if python_blocks(page)])
-def test_blocks_run_in_order(page):
-    torch.compiler.reset()
+def run_blocks(page):
+    """Returns the names that the page defines. A block of signatures is checked, not run."""
     names = {}
     for block in python_blocks(page):
         if not SIGNATURE.match(block):
@@ -35,6 +33,21 @@ def test_blocks_run_in_order(page):
         for line in block.splitlines():
             name, parameters = SIGNATURE.fullmatch(line).groups()
             assert f"({parameters})" == bare_signature(getattr(tp, name))
+    return names
+
+
+def test_the_readmes_example_gives_what_it_says():
+    names = run_blocks(README)
+    x, bias, skip, y = (names[name] for name in ("x", "bias", "skip", "y"))
+    assert torch.equal(y, torch.nn.functional.leaky_relu(x + bias[:, None, None], 0.2) + skip)
+
+
+@pytest.mark.slow
+@pytest.mark.usefixtures("own_aidge_registries")
+@each_page([page for page in MANUAL if python_blocks(page)])
+def test_blocks_run_in_order(page):
+    torch.compiler.reset()
+    run_blocks(page)
 
 
 def test_the_reference_lists_every_step():
@@ -47,7 +60,7 @@ def anchors(page):
     return {re.sub(r"[^\w -]", "", title.lower()).replace(" ", "-") for title in titles}
 
 
-@each_page(PAGES)
+@each_page([README, *MANUAL])
 def test_links(page):
     for path, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", page.read_text()):
         target = page.parent / path if path else page

@@ -70,11 +70,3 @@ def test_library_built_for_another_pytorch_says_how_to_rebuild(copied_package):
     assert "2.1.0" in message
     assert torch.__version__ in message
     assert "--no-build-isolation --no-deps --no-cache-dir --force-reinstall" in message
-
-
-def test_the_readmes_example_runs():
-    readme = (Path(__file__).parents[1] / "README.md").read_text()
-    names = {}
-    exec(readme.split("```python")[1].split("```")[0], names)
-    x, bias, skip, y = (names[name] for name in ("x", "bias", "skip", "y"))
-    assert torch.equal(y, torch.nn.functional.leaky_relu(x + bias[:, None, None], 0.2) + skip)
