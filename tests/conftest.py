@@ -32,7 +32,6 @@ def pytest_addoption(parser):
 
 
 def pytest_configure(config):
-    config.addinivalue_line("markers", "slow: left out by --quick")
     # Keeps the tests out of the user's own cache.
     cache = tempfile.mkdtemp(prefix="postops-inductor-")
     os.environ["TORCHINDUCTOR_CACHE_DIR"] = cache

@@ -1,11 +1,12 @@
-"""Every form under autocast, inference mode, checkpoints, compiled autograd and saving hooks."""
+"""Autocast, inference mode, checkpoints, compiled autograd and saving hooks."""
 
+import contextlib
 import functools
 
 import forms
 import pytest
 import torch
-from support import assert_equal, upstream_for, with_gradients
+from support import assert_equal, each_dtype, randn, upstream_for, with_gradients
 from torch.autograd.graph import save_on_cpu, saved_tensors_hooks
 from torch.multiprocessing.reductions import StorageWeakRef
 from torch.testing import assert_close
@@ -14,6 +15,10 @@ from torch.utils.checkpoint import (
     checkpoint,
     create_selective_checkpoint_contexts,
 )
+from torch.utils.flop_counter import FlopCounterMode
+
+import torch_postops as tp
+from torch_postops import steps
 
 each_form = pytest.mark.parametrize("name", forms.FORMS)
 
@@ -48,6 +53,20 @@ def test_autocast_trains_float32_parameters_behind_a_product(device, name):
         return with_gradients(y.bfloat16(), [*inputs, mixing, *module.parameters()])
 
     assert_equal(*map(train, forms.twins(name, device)))
+
+
+@each_dtype([torch.float32, torch.bfloat16])
+@pytest.mark.parametrize("plain", [False, True], ids=["kernel", "plain"])
+def test_autocast_changes_nothing(device, plain, dtype):
+    x, bias = randn(4, 8, device=device, dtype=dtype), randn(8, device=device)
+
+    def function(x):
+        return tp.fused_postops(x, [steps.add(bias), steps.prelu(bias, dim=-1), steps.softplus()])
+
+    function = torch.vmap(function) if plain else function
+    with torch.autocast(device.type, torch.bfloat16):
+        y = function(x)
+    assert_equal(y, function(x))
 
 
 @each_form
@@ -90,6 +109,25 @@ def test_checkpoint(device, name, kind):
     inputs = forms.inputs(device, torch.float64)
     y = checkpoint(ours, *inputs, **CHECKPOINTS[kind])
     assert_close(gradients_by_backward(y, ours, inputs), forms.trained(theirs, inputs))
+
+
+@pytest.mark.parametrize("reentrant", [False, True])
+@pytest.mark.parametrize("mode_in", ["neither", "forward", "backward"])
+def test_checkpoint_recomputes_on_the_same_path(device, reentrant, mode_in):
+    def block(x, bias, skip):
+        chain = [steps.add(bias, dim=1), steps.leaky_relu(0.2), steps.silu(), steps.mul(skip)]
+        return tp.fused_postops(x * 2, chain)
+
+    def mode(phase):
+        return FlopCounterMode(display=False) if phase == mode_in else contextlib.nullcontext()
+
+    inputs = [randn(*s, device=device, grad=True) for s in [(2, 3, 7, 7), (3,), (2, 3, 7, 7)]]
+    expected = torch.autograd.grad(block(*inputs).sum(), inputs)
+    with mode("forward"):
+        loss = checkpoint(block, *inputs, use_reentrant=reentrant).sum()
+    with mode("backward"):
+        loss.backward()
+    assert_equal([tensor.grad for tensor in inputs], expected)
 
 
 @each_form

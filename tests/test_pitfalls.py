@@ -1,7 +1,7 @@
 """Kinds of fault that other kernels shipped, each with its right value.
 
 Those that need gigabytes are in test_large.py, streams and graphs in test_cuda.py, checkpoints in
-test_transforms.py, and fake tensors in test_operators.py.
+test_autograd_features.py, and fake tensors in test_operators.py.
 """
 
 import math

@@ -1,6 +1,4 @@
-"""`torch.func`, forward AD, autocast and checkpoints. The first two take the plain-PyTorch form."""
-
-import contextlib
+"""`torch.func` and forward AD, which take the plain-PyTorch form."""
 
 import cases
 import forms
@@ -13,15 +11,12 @@ from support import (
     FLOATS,
     INTEGERS,
     assert_equal,
-    each_dtype,
     eager_residual,
     fused_residual,
     randn,
     residual_inputs,
 )
 from torch.autograd import forward_ad
-from torch.utils.checkpoint import checkpoint
-from torch.utils.flop_counter import FlopCounterMode
 
 import torch_postops as tp
 from torch_postops import steps
@@ -139,39 +134,6 @@ def test_functionalize_sees_the_write(device):
     assert_equal(
         torch.func.functionalize(function)(x), torch.cat([x[:1], F.leaky_relu(x[1:], 0.5)])
     )
-
-
-@each_dtype([torch.float32, torch.bfloat16])
-@pytest.mark.parametrize("plain", [False, True], ids=["kernel", "plain"])
-def test_autocast_changes_nothing(device, plain, dtype):
-    x, bias = randn(4, 8, device=device, dtype=dtype), randn(8, device=device)
-
-    def function(x):
-        return tp.fused_postops(x, [steps.add(bias), steps.prelu(bias, dim=-1), steps.softplus()])
-
-    function = torch.vmap(function) if plain else function
-    with torch.autocast(device.type, torch.bfloat16):
-        y = function(x)
-    assert_equal(y, function(x))
-
-
-@pytest.mark.parametrize("reentrant", [False, True])
-@pytest.mark.parametrize("mode_in", ["neither", "forward", "backward"])
-def test_checkpoint_recomputes_on_the_same_path(device, reentrant, mode_in):
-    def block(x, bias, skip):
-        chain = [steps.add(bias, dim=1), steps.leaky_relu(0.2), steps.silu(), steps.mul(skip)]
-        return tp.fused_postops(x * 2, chain)
-
-    def mode(phase):
-        return FlopCounterMode(display=False) if phase == mode_in else contextlib.nullcontext()
-
-    inputs = [randn(*s, device=device, grad=True) for s in [(2, 3, 7, 7), (3,), (2, 3, 7, 7)]]
-    expected = torch.autograd.grad(block(*inputs).sum(), inputs)
-    with mode("forward"):
-        loss = checkpoint(block, *inputs, use_reentrant=reentrant).sum()
-    with mode("backward"):
-        loss.backward()
-    assert_equal([tensor.grad for tensor in inputs], expected)
 
 
 def test_numbers_past_float32_round_to_infinity_in_the_plain_form(device):
