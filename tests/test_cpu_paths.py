@@ -33,9 +33,19 @@ def eager(x, bias, scale):
     return torch.nn.functional.leaky_relu(x + bias, 0.5) * scale
 
 
+def transposed(shape, dtype, gap=0):
+    """Its last two dimensions are swapped in memory, with `gap` unused elements after a column."""
+    *batch, rows, columns = shape
+    return numbers((*batch, columns, rows + gap), dtype)[..., gap:].mT
+
+
 def check_training(shape, operand_shape, dtype, operand_dtype=None, threads=(1,)):
-    x, grad = numbers(shape, dtype), numbers(shape, dtype)
-    tensors = [x, *(numbers(operand_shape, operand_dtype or dtype) for _ in range(2))]
+    operands = [numbers(operand_shape, operand_dtype or dtype) for _ in range(2)]
+    check_gradients([numbers(shape, dtype), *operands], numbers(shape, dtype), threads)
+
+
+def check_gradients(tensors, grad, threads):
+    shapes = [tuple(t.shape) for t in tensors]
     wide = [t.double().requires_grad_() for t in tensors]
     y = eager(*wide)
     expected = [y, *torch.autograd.grad(y, wide, grad.double())]
@@ -47,7 +57,7 @@ def check_training(shape, operand_shape, dtype, operand_dtype=None, threads=(1,)
                 y = fused(*given)
                 found = [y, *torch.autograd.grad(y, given[:learning], grad)]
             for i, actual in enumerate(found):
-                context = f"result {i} of {shape} with {operand_shape} on {count} threads"
+                context = f"result {i} of {shapes} on {count} threads"
                 assert torch.equal(actual, expected[i].to(actual.dtype)), context
 
 
@@ -107,6 +117,57 @@ def test_periods_across_blocks_and_threads(period, dtype):
 )
 def test_longer_patterns(shape, operand_shape, dtype):
     check_training(shape, operand_shape, dtype, threads=(2,))
+
+
+@each_dtype(FLOATS)
+@pytest.mark.parametrize(
+    ("shape", "bias_shape", "scale_shape"),
+    [
+        ((90, 24, 49), (90, 24, 1), (90, 1, 49)),  # images that chunks cut in two
+        ((90, 49, 24), (90, 1, 24), (24,)),  # beside a sum that every chunk adds to
+        ((3, 900, 37), (3, 1, 37), (3, 1, 1)),  # images longer than a chunk
+        ((8, 128, 128), (8, 1, 128), (8, 128, 1)),  # chunks that end where images do
+        ((70_001, 2), (70_001, 1), (1,)),  # results enough for several threads
+        ((2, 300, 15, 17), (2, 300, 1, 17), (300, 1, 17)),  # just too short to fold
+        ((2, 300, 16, 16), (2, 300, 1, 16), (300, 1, 16)),
+        ((5, 7, 2, 1500), (5, 7, 1, 1500), (5, 1, 2, 1500)),  # rows that blocks cut
+    ],
+    ids=str,
+)
+def test_sums_for_each_image(shape, bias_shape, scale_shape, dtype):
+    tensors = [numbers(each, dtype) for each in (shape, bias_shape, scale_shape)]
+    check_gradients(tensors, numbers(shape, dtype), threads=(1, 3))
+
+
+# Around each instruction set's square, a panel of short rows, and the longest rows that fit one.
+TRANSPOSED = [
+    *(
+        (3, rows, columns)
+        for rows in (3, 4, 8, 15, 16, 17, 49)
+        for columns in (2, 4, 9, 16, 17, 50)
+    ),
+    (2, 257, 16),
+    (1000, 33),
+    (130, 700),
+    (17, 16384),
+    (17, 16385),
+]
+
+
+@each_dtype(FLOATS)
+@pytest.mark.parametrize("gap", [0, 3])
+def test_transposed_operands_and_gradients(gap, dtype):
+    for shape in TRANSPOSED:
+        # The scale is the same for each of a batch.
+        bias, scale, grad = (transposed(each, dtype, gap) for each in (shape, shape[-2:], shape))
+        check_gradients([numbers(shape, dtype), bias, scale], grad, threads=(3,))
+
+
+@each_dtype(FLOATS + INTEGERS)
+def test_a_transposed_input(dtype):
+    for shape in TRANSPOSED:
+        x, out = transposed(shape, dtype), torch.empty(shape, dtype=dtype)
+        assert torch.equal(tp.relu(x, out=out), x.relu()), shape
 
 
 def test_chunks_of_more_than_one_summed_range():

@@ -1,7 +1,6 @@
 // The CPU engine: picks the instruction set, and deals the elements out to threads.
 #include "engine/engine.h"
 
-#include <ATen/Dispatch.h>
 #include <ATen/Parallel.h>
 #include <ATen/Version.h>
 #include <ATen/ceil_div.h>
@@ -12,6 +11,7 @@
 
 #include "cpu/huge_pages.h"
 #include "cpu/kernel.h"
+#include "cpu/partial_sums.h"
 
 namespace postops::cpu {
 namespace {
@@ -21,8 +21,7 @@ namespace {
 constexpr int64_t kBytesPerThread = 128 * 1024;
 constexpr int64_t kCostOfFunctions = 4;
 
-// Sums are taken chunk by chunk, and the chunks added in order. Their size depends on the shapes
-// alone, so the bits do not depend on the number of threads.
+// Sums are taken chunk by chunk. The size of those must depend on the shapes alone.
 constexpr int64_t kMinChunk = 32 * 1024;
 constexpr int64_t kMaxChunksOfMinSize = 256;
 constexpr int64_t kMinTermsPerAccumulator = 32;
@@ -83,48 +82,30 @@ void forward(const Pass& planned) {
   for_ranges(pass, [&](int64_t begin, int64_t end) { best_kernel().forward(pass, begin, end); });
 }
 
-struct Sum {
-  int view;
-  const at::TensorBase* result;
-  int64_t offset;  // among a chunk's accumulators
-};
-
-void write_sum(const double* totals, const at::TensorBase& result) {
-  AT_DISPATCH_FLOATING_TYPES_AND2(at::kHalf, at::kBFloat16, result.scalar_type(), "write_sum", [&] {
-    std::transform(totals, totals + result.numel(), result.mutable_data_ptr<scalar_t>(),
-                   [](double total) { return scalar_t(total); });
-  });
-}
-
-void backward_in_chunks(const Pass& pass, c10::ArrayRef<Sum> sums, int64_t accumulators) {
-  const int64_t chunk = at::round_up(std::max({kMinChunk, pass.numel / kMaxChunksOfMinSize,
-                                               accumulators * kMinTermsPerAccumulator}),
-                                     kRangeAlignment);
-  const int64_t chunks = at::ceil_div(pass.numel, chunk);
-  // Whole cache lines, so that threads share none.
-  const int64_t row = at::round_up<int64_t>(accumulators, 8) + 8;
-  std::vector<double> partials(chunks * row);
-
-  at::parallel_for(0, chunks, 1, [&](int64_t first, int64_t last) {
+void backward_in_chunks(const Pass& pass, c10::ArrayRef<Sum> sums) {
+  int64_t shared = 0;  // accumulators that a chunk may have in common with the next
+  for (const Sum& sum : sums) shared += sum.slice_sums;
+  const int64_t chunk = at::round_up(
+      std::max({kMinChunk, pass.numel / kMaxChunksOfMinSize, shared * kMinTermsPerAccumulator}),
+      kRangeAlignment);
+  const PartialSums partials(sums, pass.numel, chunk);
+  at::parallel_for(0, partials.chunks(), 1, [&](int64_t first, int64_t last) {
     for (int64_t c = first; c < last; ++c) {
-      double* targets[kMaxViews];
-      for (const Sum& sum : sums) targets[sum.view] = &partials[c * row + sum.offset];
+      double* totals[kMaxViews];
+      partials.open(c, totals);
       const int64_t end = std::min((c + 1) * chunk, pass.numel);
       for (int64_t begin = c * chunk; begin < end; begin += kMaxSummedRange) {
-        best_kernel().backward(pass, begin, std::min(begin + kMaxSummedRange, end), targets);
+        best_kernel().backward(pass, begin, std::min(begin + kMaxSummedRange, end), totals);
       }
     }
   });
-  for (int64_t c = 1; c < chunks; ++c) {
-    for (int64_t i = 0; i < accumulators; ++i) partials[i] += partials[c * row + i];
-  }
-  for (const Sum& sum : sums) write_sum(&partials[sum.offset], *sum.result);
+  partials.write_results();
 }
 
-// A large sum with few terms for each element would leave one chunk, and so one thread. Its terms
-// are written out instead, and summed afterwards.
-bool is_better_written_out(const at::TensorBase& sum, int64_t numel) {
-  return numel > 2 * kMinChunk && sum.numel() * kMinTermsPerAccumulator * 2 > numel;
+// A large slice with few terms for each sum would leave one chunk, and so one thread. Its terms are
+// written out instead, and summed afterwards.
+bool is_better_written_out(const Sum& sum, int64_t numel) {
+  return numel > 2 * kMinChunk && sum.slice_sums * kMinTermsPerAccumulator * 2 > numel;
 }
 
 void backward(const Pass& planned, c10::ArrayRef<at::TensorBase> results) {
@@ -132,22 +113,20 @@ void backward(const Pass& planned, c10::ArrayRef<at::TensorBase> results) {
   const Tables tables = tabulate_short_runs(pass);
   c10::SmallVector<Sum, kMaxPassOperands> sums;
   c10::SmallVector<std::pair<Sum, at::Tensor>, kMaxPassOperands> written_out;
-  int64_t accumulators = 0;
   auto result = results.begin();
   for (int i = 0; i < pass.view_count; ++i) {
     View& view = pass.views[i];
     if (!view.summed) continue;
-    const Sum sum{i, result++, accumulators};
+    const Sum sum = Sum::of(pass, i, *result++);
     const bool is_double = pass.views[kSource].dtype == DType::f64;
     view.dtype = is_double ? DType::f64 : DType::f32;
-    if (is_better_written_out(*sum.result, pass.numel)) {
+    if (is_better_written_out(sum, pass.numel)) {
       const at::Tensor terms = at::empty({pass.numel}, is_double ? at::kDouble : at::kFloat);
       advise_huge_pages(terms.mutable_data_ptr(), terms.nbytes());
       view = {terms.mutable_data_ptr(), view.dtype, true, false, {1, {pass.numel}, {1}}};
       written_out.emplace_back(sum, terms);
     } else {
       sums.push_back(sum);
-      accumulators += sum.result->numel();
     }
   }
 
@@ -156,7 +135,7 @@ void backward(const Pass& planned, c10::ArrayRef<at::TensorBase> results) {
       best_kernel().backward(pass, begin, end, nullptr);
     });
   } else {
-    backward_in_chunks(pass, sums, accumulators);
+    backward_in_chunks(pass, sums);
   }
   for (const auto& [sum, terms] : written_out) {
     sum_partials(terms, planned.views[sum.view].layout, *sum.result);

@@ -7,8 +7,15 @@
 namespace postops::cpu {
 namespace {
 
-// std::min would be shared with the other instruction sets' files.
+// std::min and std::max would be shared with the other instruction sets' files.
 POSTOPS_INLINE int64_t smaller(int64_t x, int64_t y) { return x < y ? x : y; }
+POSTOPS_INLINE int64_t larger(int64_t x, int64_t y) { return x < y ? y : x; }
+
+// Elements that lie side by side.
+struct Stretch {
+  char* data;
+  int64_t length;
+};
 
 // A place in a layout of rank 1 or more.
 struct Cursor {
@@ -176,18 +183,41 @@ POSTOPS_INLINE void add_to(Sum* sums, const T* terms, int64_t count) {
   for (int64_t i = 0; i < count; ++i) sums[i] += terms[i];
 }
 
-// A sum is dense, so its innermost stride is 0 or 1.
+constexpr int64_t kShortestFold = 256;
+
+// Adds terms that lie a whole number of periods apart, in halves, down to the first period.
 template <class T>
-void accumulate(const Layout& layout, const Cursor& at, int64_t count, const T* terms,
-                double* sums) {
+void fold(T* terms, int64_t count, int64_t period) {
+  int64_t kept = period;
+  while (2 * kept < count) kept *= 2;
+  for (; count > period; count = kept, kept /= 2) add_to(terms, terms + kept, count - kept);
+}
+
+// Adds `count` terms, from element `first` on, to their sums, and leaves the terms spoilt. A sum is
+// dense, so its innermost stride is 0 or 1.
+template <class T>
+void accumulate(const Layout& layout, int64_t first, int64_t count, T* terms, double* sums) {
   if (layout.stride[0] == 0) {
-    for_each_run(layout, at, count, [=](int64_t offset, int64_t position, int64_t length) {
-      sums[offset] += total_of(terms + position, length);
-    });
-  } else {
-    for_each_run(layout, at, count, [=](int64_t offset, int64_t position, int64_t length) {
-      add_to(sums + offset, terms + position, length);
-    });
+    return for_each_run(layout, Cursor(layout, first), count,
+                        [=](int64_t offset, int64_t position, int64_t length) {
+                          sums[offset] += total_of(terms + position, length);
+                        });
+  }
+  const int64_t run = layout.size[0];
+  // Rows that have the same sums, as under an image's gate, are cheaper to add to each other first.
+  const bool folds =
+      layout.rank > 1 && layout.stride[1] == 0 && run * layout.size[1] >= kShortestFold;
+  for (int64_t done = 0, length; done < count; done += length) {
+    const Cursor at(layout, first + done);
+    length = count - done;
+    if (folds) {
+      length = smaller(length, (layout.size[1] - at.index[1]) * run - at.index[0]);
+      fold(terms + done, length, run);
+    }
+    for_each_run(layout, at, folds ? smaller(length, run) : length,
+                 [=](int64_t offset, int64_t position, int64_t n) {
+                   add_to(sums + offset, terms + done + position, n);
+                 });
   }
 }
 

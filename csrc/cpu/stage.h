@@ -3,6 +3,7 @@
 #pragma once
 
 #include "cpu/kernel.h"
+#include "cpu/panel.h"
 #include "cpu/runs.h"
 #include "cpu/stream.h"
 
@@ -38,7 +39,7 @@ class Stage {
                                layout_->size[0] >= (view.summed ? kTileSize<T> : kShortestRun);
     if (constant_runs) return start_runs();
     if (repeats && period_ <= kBufferSize<T>) return start_table(length);
-    start_elements(pass);
+    start_elements(pass, length);
   }
 
   const Stream& stream() const { return stream_; }
@@ -55,10 +56,10 @@ class Stage {
     begin_ = begin;
     if (mode_ != kElements) return kLongestBlock<T>;
     at_ = Cursor(*layout_, begin);
-    left_in_run_ = layout_->size[0] - at_.index[0];
-    if (!has_long_runs()) return kBufferSize<T>;
-    // A long run needs the buffer only for the tile that holds its end.
-    return left_in_run_ < kTileSize<T> ? kTileSize<T> : left_in_run_;
+    stretch_ = transposed_ ? panel_.seek(at_, begin) : rest_of_run();
+    if (!transposed_ && !has_long_runs()) return kBufferSize<T>;
+    // A long stretch needs the buffer only for the tile that holds its end.
+    return larger(stretch_.length, kTileSize<T>);
   }
 
   // A `count` that is not a whole number of tiles is less than one.
@@ -73,7 +74,7 @@ class Stage {
     if constexpr (std::is_floating_point_v<T>) {
       if (view_->summed && mode_ == kRuns) return add_up_runs(count);
       if (view_->summed && buffered_) {
-        return accumulate(*layout_, Cursor(*layout_, begin_), count, buffer_, sums_);
+        return accumulate(*layout_, begin_, count, buffer_, sums_);
       }
     }
     if (buffered_) scatter(*view_, *layout_, at_, count, buffer_);
@@ -83,13 +84,8 @@ class Stage {
     if (past_cache_) finish_writes_past_cache();
     if constexpr (std::is_floating_point_v<T>) {
       if (!adds_in_place()) return;
-      // Fold the table in halves, down to one period.
-      for (int64_t size = table_size_; size > period_;) {
-        const int64_t kept = ((size + period_ - 1) / period_ + 1) / 2 * period_;
-        add_to(table_, table_ + kept, size - kept);
-        size = kept;
-      }
-      accumulate(*layout_, Cursor(*layout_, 0), period_, table_, sums_);
+      fold(table_, table_size_, period_);
+      accumulate(*layout_, 0, period_, table_, sums_);
     }
   }
 
@@ -152,7 +148,7 @@ class Stage {
     for (int64_t i = 0; i < runs; ++i) {
       buffer_[i] = horizontal_sum<T, kVectorBytes>(read<NativeVector<T>>(table_ + i * kLanes<T>));
     }
-    accumulate(of_runs_, Cursor(of_runs_, first_run_), runs, buffer_, sums_);
+    accumulate(of_runs_, first_run_, runs, buffer_, sums_);
   }
 
   // Short runs are slow to walk. A short pattern is laid out once instead, and tiles go round it.
@@ -187,10 +183,12 @@ class Stage {
 
   // Everything else.
 
-  void start_elements(const Pass& pass) {
+  void start_elements(const Pass& pass, int64_t length) {
     mode_ = kElements;
     stream_.dtype = view_->dtype;
     stream_.step = element_bytes(view_->dtype);
+    transposed_ = Panel::suits(*view_, length);
+    if (transposed_) panel_.start(*view_);
     if (!has_long_runs()) return;
     const int64_t bytes = period_ * stream_.step;
     // In place, reading has fetched the lines already.
@@ -199,14 +197,18 @@ class Stage {
     distant_ = bytes >= kDistantBytes && !in_place && !past_cache_;
   }
 
-  bool has_long_runs() const {
-    return !view_->summed && layout_->stride[0] == 1 && layout_->size[0] >= kBufferSize<T> / 4;
+  bool has_dense_runs() const { return !view_->summed && layout_->stride[0] == 1; }
+  bool has_long_runs() const { return has_dense_runs() && layout_->size[0] >= kBufferSize<T> / 4; }
+
+  POSTOPS_INLINE Stretch rest_of_run() const {
+    if (!has_dense_runs()) return {};
+    return {static_cast<char*>(view_->data) + at_.offset * stream_.step,
+            layout_->size[0] - at_.index[0]};
   }
 
   POSTOPS_INLINE void open_elements(int64_t count) {
-    if (!view_->summed && layout_->stride[0] == 1 && left_in_run_ >= count &&
-        count >= kTileSize<T>) {
-      point_at(static_cast<char*>(view_->data) + at_.offset * stream_.step);
+    if (stretch_.length >= count && count >= kTileSize<T>) {
+      point_at(stretch_.data);
       stream_.past_cache = past_cache_ && reinterpret_cast<uintptr_t>(stream_.data) % 64 == 0;
       return;
     }
@@ -233,7 +235,9 @@ class Stage {
   int64_t cycle_, table_size_;
   // kElements
   Cursor at_;
-  int64_t left_in_run_;
+  Stretch stretch_;
+  bool transposed_;
+  Panel panel_;
   alignas(64) T buffer_[kBufferSize<T> + kFillOverrunBytes / sizeof(T)];
   alignas(64) T table_[kBufferSize<T> + kTileSize<T> + kFillOverrunBytes / sizeof(T)];
 };
