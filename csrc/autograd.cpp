@@ -19,14 +19,6 @@ namespace {
 using torch::autograd::AutogradContext;
 using torch::autograd::variable_list;
 
-Wanted wanted_of(const at::Tensor& input, at::TensorList operands) {
-  Wanted wanted{input.requires_grad()};
-  for (size_t i = 0; i < operands.size(); ++i) {
-    wanted.bits |= int64_t(operands[i].requires_grad()) << (1 + i);
-  }
-  return wanted;
-}
-
 bool any_requires_grad(at::TensorList tensors) {
   return std::any_of(tensors.begin(), tensors.end(), std::mem_fn(&at::Tensor::requires_grad));
 }
@@ -320,7 +312,7 @@ at::Tensor chain_with_autograd(const at::Tensor& input, at::IntArrayRef codes,
   }
   const Chain chain = decode_one_pass({codes, numbers}, operands.size());
   Call call{
-      chain, {codes, numbers}, Request::of(wanted_of(input, operands), input, operands, false)};
+      chain, {codes, numbers}, Request::of(Wanted::of(input, operands), input, operands, false)};
   return apply(call, input, operands);
 }
 
@@ -337,7 +329,7 @@ void check_recorded_write(const at::Tensor& input) {
 
 bool try_record_inplace(const Chain& chain, const at::Tensor& input, Encoded encoded,
                         at::TensorList operands) {
-  Call call{chain, encoded, Request::of(wanted_of(input, operands), input, operands, true)};
+  Call call{chain, encoded, Request::of(Wanted::of(input, operands), input, operands, true)};
   const Recording& recording = call.recording;
   if (input.is_view() && std::any_of(recording.checkpoints.begin(), recording.checkpoints.end(),
                                      [&](int position) { return recording.is_hidden(position); })) {

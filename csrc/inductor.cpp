@@ -4,6 +4,7 @@
 
 #include <algorithm>
 
+#include "recording.h"
 #include "tensor_kinds.h"
 
 namespace postops {
@@ -11,7 +12,7 @@ namespace {
 
 // Elements for each thread, from which the gain pays for calling an operator from the graph.
 constexpr int64_t kLeastForMasks = 1 << 14;
-constexpr int64_t kLeastForFunctions = 1 << 17;
+constexpr int64_t kLeastForFunctions = 1 << 15;
 
 // Inductor saves a boolean tensor for these, and its CPU code writes booleans very slowly.
 bool saves_booleans(const Step& step) {
@@ -24,12 +25,10 @@ bool has_slow_function(const Step& step, bool training) {
          (step.code == Code::tanh && !training);
 }
 
-bool gains_from_masks(const Chain& chain, at::TensorList operands, int64_t count) {
+bool gains_from_masks(const Chain& chain, at::TensorList operands, Wanted wanted, int64_t count) {
   // Where backward needs values anyway, Inductor recomputes the booleans from them, and wins.
-  for (const Step& step : chain) {
-    const Traits traits = step.traits();
-    const bool learns = step.operand != kNone && operands[step.operand].requires_grad();
-    if ((traits.grad_reads | (learns ? traits.operand_grad_reads : 0u)) & kValue) return false;
+  for (size_t k = 0; k < chain.size(); ++k) {
+    if (wanted.reads(chain, k) & kValue) return false;
   }
   // So it does for a last step after a normalisation. A bias tells that a product came before.
   const bool biased = chain[0].operand != kNone && operands[0].dim() > 0 &&
@@ -44,7 +43,10 @@ bool beats_inductor(const Chain& chain, const at::Tensor& input, at::TensorList 
   if (!input.is_cpu() || !input.is_floating_point() || chain.empty()) return false;
   const int64_t count = size_hint(input.sym_numel()).value_or(0);
   const int64_t share = count / at::get_num_threads();
-  if (training && share >= kLeastForMasks && gains_from_masks(chain, operands, count)) return true;
+  if (training && share >= kLeastForMasks &&
+      gains_from_masks(chain, operands, Wanted::of(input, operands), count)) {
+    return true;
+  }
   // In float64 the engines call the same library functions as Inductor.
   return share >= kLeastForFunctions && input.scalar_type() != at::kDouble &&
          std::any_of(chain.begin(), chain.end(),

@@ -12,6 +12,14 @@ constexpr int kInplaceShift = 16;
 
 }  // namespace
 
+Wanted Wanted::of(const at::Tensor& input, at::TensorList operands) {
+  Wanted wanted{input.requires_grad()};
+  for (size_t i = 0; i < operands.size(); ++i) {
+    wanted.bits |= int64_t(operands[i].requires_grad()) << (1 + i);
+  }
+  return wanted;
+}
+
 int Wanted::first_step(const Chain& chain) const {
   const auto wanted = [&](const Step& step) { return input() || operand(step.operand); };
   return std::find_if(chain.begin(), chain.end(), wanted) - chain.begin();

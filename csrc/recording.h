@@ -9,6 +9,9 @@ namespace postops {
 struct Wanted {
   int64_t bits;
 
+  // The tensors that need a gradient.
+  static Wanted of(const at::Tensor& input, at::TensorList operands);
+
   bool input() const { return bits & 1; }
   bool operand(int index) const { return index != kNone && bits >> (1 + index) & 1; }
   // The step where backward can stop, or the chain's length where it has no step to visit.
