@@ -54,7 +54,7 @@ KERNEL_FLAGS = BASELINE_KERNELS | (X86_KERNELS if platform.machine() == "x86_64"
 
 def extension(cuda: Toolkit | NoCuda) -> Extension:
     with_cuda = isinstance(cuda, Toolkit)
-    patterns = ["csrc/*.cpp", "csrc/cpu/*.cpp"]
+    patterns = ["csrc/*.cpp", "csrc/engine/*.cpp", "csrc/cpu/*.cpp"]
     if with_cuda:
         patterns += ["csrc/cuda/*.cpp", "csrc/cuda/*.cu"]
     sources = {path for pattern in patterns for path in glob(pattern)}

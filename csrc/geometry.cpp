@@ -1,5 +1,7 @@
 #include "geometry.h"
 
+#include <c10/util/llvmMathExtras.h>
+
 #include <algorithm>
 #include <numeric>
 
@@ -13,9 +15,9 @@ constexpr size_t kIntegersPerOperand = 4;
 bool is_valid(const Placement& placement, int64_t input_rank) {
   if (placement.rank < 0 || placement.rank > std::max<int64_t>(input_rank, 1)) return false;
   if (placement.first_dim < -1 || placement.first_dim > input_rank - placement.rank) return false;
-  for (int64_t d = 0; d < kMaxRank; ++d) {
-    const bool covered = placement.first_dim <= d && d < placement.first_dim + placement.rank;
-    if (placement.varies_along(d) && !covered) return false;
+  for (uint64_t rest = placement.varies; rest != 0; rest &= rest - 1) {
+    const int64_t own = c10::llvm::countTrailingZeros(rest) - placement.first_dim;
+    if (own < 0 || own >= placement.rank) return false;
   }
   return placement.first_dim >= 0 || input_rank == 0;
 }

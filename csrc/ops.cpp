@@ -23,7 +23,7 @@ class Invocation {
         chain_(decode(op, encoded, operands.size())) {
     check_chain(op, chain_, input, operands);
     ordinary_ = is_ordinary(input) && std::all_of(operands.begin(), operands.end(), is_ordinary);
-    one_pass_ = ordinary_ && fits_one_pass(chain_.size(), operands.size());
+    one_pass_ = fits_one_pass(chain_.size(), operands.size());
 #ifndef POSTOPS_WITH_CUDA
     if (input.is_cuda()) {
       TORCH_WARN_ONCE(
@@ -46,9 +46,7 @@ class Invocation {
       return plain_chain(chain_, input_, operands_,
                          training ? Derivatives::possible : Derivatives::never);
     }
-    return fits_one_pass(chain_.size(), operands_.size())
-               ? private_ops::chain(input_, encoded_, operands_)
-               : in_several_passes(input_, operands_);
+    return on_engine(input_, operands_);
   }
 
   void into(const at::Tensor& out) const {
@@ -65,7 +63,7 @@ class Invocation {
     if (!recorded && (ordinary_ || !at::GradMode::is_enabled())) return write(input_);
     check_not_inference(input_);
     if (recorded) check_recorded_write(input_);
-    if (one_pass_ && try_record_inplace(chain_, input_, encoded_, operands_)) return;
+    if (ordinary_ && one_pass_ && try_record_inplace(chain_, input_, encoded_, operands_)) return;
     // What backward saves must outlive the copy.
     std::vector<at::Tensor> operands = operands_.vec();
     for (at::Tensor& operand : operands) {
@@ -76,14 +74,18 @@ class Invocation {
 
  private:
   at::Tensor compute(const at::Tensor& input, at::TensorList operands) const {
-    if (one_pass_) return private_ops::chain(input, encoded_, operands);
-    return ordinary_ ? in_several_passes(input, operands)
+    return ordinary_ ? on_engine(input, operands)
                      : plain_chain(chain_, input, operands, Derivatives::possible);
+  }
+
+  at::Tensor on_engine(const at::Tensor& input, at::TensorList operands) const {
+    return one_pass_ ? private_ops::chain(input, encoded_, operands)
+                     : in_several_passes(input, operands);
   }
 
   void write(const at::Tensor& out) const {
     check_not_inference(out);
-    if (one_pass_ && is_ordinary(out)) {
+    if (ordinary_ && one_pass_ && is_ordinary(out)) {
       private_ops::chain_out(input_, encoded_, operands_, out);
     } else {
       out.copy_(functional());

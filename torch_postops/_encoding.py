@@ -29,8 +29,6 @@ _INT64_MAX = 2**63 - 1
 _BELOW_INT64 = math.nextafter(_INT64_MIN, -math.inf)
 _FLOAT_MAX = int(sys.float_info.max)
 
-_TAKES_TENSOR = _C.BINARY
-
 
 def is_tensor(value: object) -> TypeGuard[Tensor]:
     return isinstance(value, (Tensor, Proxy))
@@ -108,7 +106,7 @@ def _checked_spec(position: int, step: Step) -> _Spec:
     code, first, second, dim, saturate = step._spec
     first, second, dim = unwrap(first), unwrap(second), unwrap(dim)
     for slot, value in enumerate((first, second)):
-        takes_tensor = slot == 0 and code in _TAKES_TENSOR
+        takes_tensor = slot == 0 and code in _C.BINARY
         if takes_tensor and is_tensor(value):
             continue
         if not is_number(value):

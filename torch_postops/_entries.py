@@ -13,7 +13,7 @@ from torch import Tensor
 from torch.compiler import is_dynamo_compiling
 
 from torch_postops import _dispatch
-from torch_postops._encoding import _TAKES_TENSOR, describe, encode
+from torch_postops._encoding import describe, encode
 from torch_postops._extension import _C
 from torch_postops.steps import Step
 
@@ -64,7 +64,7 @@ def operand_of(entry: Entry) -> object:
     """The entry's operand, or None if it takes none."""
     if not isinstance(entry, Step):
         return entry._operand()
-    return entry._spec[1] if entry._spec[0] in _TAKES_TENSOR else None
+    return entry._spec[1] if entry._spec[0] in _C.BINARY else None
 
 
 def with_operand(entry: Entry, operand: Any) -> Entry:

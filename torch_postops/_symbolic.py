@@ -8,8 +8,8 @@ from typing import Any, TypeGuard
 import torch
 from torch import Tensor
 
-from torch_postops._encoding import _TAKES_TENSOR
 from torch_postops._exporting import is_exporting
+from torch_postops._extension import _C
 from torch_postops.steps import Step
 
 _INTEGERS = (torch.int8, torch.int16, torch.int32, torch.int64, torch.uint8)
@@ -17,7 +17,7 @@ _INTEGERS = (torch.int8, torch.int16, torch.int32, torch.int64, torch.uint8)
 
 def with_tensor_operand(step: Step, input: Tensor) -> Step:
     code, operand, second, dim, saturate = step._spec
-    if code not in _TAKES_TENSOR or not _is_symbolic(operand):
+    if code not in _C.BINARY or not _is_symbolic(operand):
         return step
     is_integer = isinstance(operand, (int, torch.SymInt))
     if input.is_floating_point() and (not is_integer or _fits(operand, torch.int64)):

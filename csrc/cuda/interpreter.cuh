@@ -3,7 +3,7 @@
 // A Tile says where the values come from:
 //   V, kCount                        the tile is V[kCount]
 //   load, store                      a view that has the input's dtype
-//   Operand, load_operand            a view of any dtype that the engine takes, read by index
+//   load_operand                     a view of any dtype that the engine takes
 //   store_operand_grad               such a view, or a sum
 //   Bits, set_bit, get_bit           one mask bit for each value of the tile
 //   store_mask, load_mask            those bits in a plane
@@ -25,7 +25,7 @@ POSTOPS_INLINE At<V> parameters_of(const Instruction& step) {
 template <bool kTensorOperand, bool kRecords, class Tile, class V, int kCount>
 POSTOPS_INLINE void evaluate(const Instruction& step, Tile& tile, V (&v)[kCount]) {
   constexpr bool kInteger = std::is_integral_v<typename V::Scalar>;
-  [[maybe_unused]] typename Tile::Operand operand;
+  [[maybe_unused]] V operand[kCount];
   if constexpr (kTensorOperand) tile.load_operand(step.operand, operand);
   At<V> x = parameters_of<V>(step);
   const auto at = [&](int i) -> const At<V>& {
@@ -96,10 +96,7 @@ POSTOPS_INLINE void differentiate(const Instruction& step, Tile& tile,
   At<V> x = parameters_of<V>(step);
   if constexpr (kTensorOperand) {
     if (step.grad_reads_operand) {
-      typename Tile::Operand loaded;
-      tile.load_operand(step.operand, loaded);
-      POSTOPS_UNROLL
-      for (int i = 0; i < kCount; ++i) operand[i] = loaded[i];
+      tile.load_operand(step.operand, operand);
     } else {
       POSTOPS_UNROLL
       for (int i = 0; i < kCount; ++i) operand[i] = x.a;

@@ -24,6 +24,18 @@ Dim<Index> dim_of(int64_t size, int64_t stride) {
   return {Index(size), Index(stride), Index((excess << 8 * sizeof(Index)) / size + 1), shift};
 }
 
+bool is_dense(const Layout& layout, int64_t numel) {
+  return layout.rank == 1 && layout.stride[0] == 1 && layout.size[0] == numel;
+}
+
+// Whether a backward program reads values, or gets by on masks and operands.
+bool reads_values(const Program& program) {
+  for (int k = program.first; k < program.count; ++k) {
+    if (program.steps[k].checkpoint != kNone) return true;
+  }
+  return false;
+}
+
 Access access_of(const View& view, int64_t numel, int pack) {
   const Layout& layout = view.layout;
   if (layout.rank == 0 || (layout.stride[0] == 0 && layout.size[0] % pack == 0)) {

@@ -32,9 +32,7 @@ class Tile {
     store_as<T>(arguments_.views[view], values);
   }
 
-  using Operand = V[kCount];
-
-  POSTOPS_INLINE void load_operand(int index, Operand& values) const {
+  POSTOPS_INLINE void load_operand(int index, V (&values)[kCount]) const {
     const DeviceView<Index>& view = arguments_.views[index];
     with_storage(view.dtype, [&](auto stored) { load_as<decltype(stored)>(view, values); });
   }

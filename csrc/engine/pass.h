@@ -109,10 +109,6 @@ static inline int64_t extent_of(const Layout& layout) {
   return extent;
 }
 
-static inline bool is_dense(const Layout& layout, int64_t numel) {
-  return layout.rank == 1 && layout.stride[0] == 1 && layout.size[0] == numel;
-}
-
 // A pass that writes the first `length` elements of a view side by side into `table`. That stands
 // in for the view afterwards, if `length` is a whole number of its periods.
 static inline Pass tabulate(View& view, int64_t length, void* table, DType dtype) {
@@ -125,14 +121,6 @@ static inline Pass tabulate(View& view, int64_t length, void* table, DType dtype
   pass.views[1] = view;
   pass.views[1].written = true;
   return pass;
-}
-
-// Whether a backward program reads values, or gets by on masks and operands.
-static inline bool reads_values(const Program& program) {
-  for (int k = program.first; k < program.count; ++k) {
-    if (program.steps[k].checkpoint != kNone) return true;
-  }
-  return false;
 }
 
 }  // namespace postops
