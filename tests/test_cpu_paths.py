@@ -16,7 +16,7 @@ pytestmark = pytest.mark.kernel
 # The longest plane outlasts a chunk of sums and a summed range.
 EDGES = (16, 32, 64, 128, 256, 1024, 2048, 8192, 16384)
 PLANES = sorted({2, 3, 49, 1000, 32768, 70_001, *(edge + d for edge in EDGES for d in (-1, 0, 1))})
-STREAMED_BYTES = 16 << 20
+STREAMED_BYTES = 16 << 20  # for each of two tensors
 
 
 def numbers(shape, dtype):

@@ -15,6 +15,7 @@ class Sequence {
       : program_(program), stages_(stages), masks_(masks) {}
 
   void plan_forward() {
+    if (is_lone_cheap_step()) prefetched_ = ~0u;  // The processor keeps ahead of that by itself.
     load(kSource);
     for (int k = 0; k < program_.count; ++k) {
       const Instruction& step = program_.steps[k];
@@ -74,6 +75,14 @@ class Sequence {
     action.a = step.a.as<T>();
     action.b = step.b.as<T>();
     return action;
+  }
+
+  bool is_lone_cheap_step() const {
+    if (program_.count != 1 || program_.steps[0].operand != kNone) return false;
+    bool cheap;
+    visit(program_.steps[0].code,
+          [&](auto formula) { cheap = std::is_base_of_v<Piecewise, decltype(formula)>; });
+    return cheap;
   }
 
   // Each distant view is prefetched once, just before its first use.

@@ -17,10 +17,24 @@ constexpr int64_t kBufferSize = kBufferBytes / sizeof(T);
 template <class T>
 constexpr int64_t kLongestBlock = 8 * kBufferSize<T>;
 
-// From this size on, prefetching gains more than it costs.
-constexpr int64_t kDistantBytes = 8 << 20;
-// A result this large is gone from the cache before anyone reads it.
-constexpr int64_t kUncachedBytes = 16 << 20;
+// Of all a pass's tensors together. From the first size on, prefetching gains more than it costs.
+// Past the second, a result is gone from the cache before anyone reads it.
+constexpr int64_t kDistantBytes = 24 << 20;
+constexpr int64_t kUncachedBytes = 32 << 20;
+
+POSTOPS_INLINE bool is_in_place(const View& view, const Pass& pass) {
+  return view.written && view.data == pass.views[kSource].data;
+}
+
+int64_t footprint_of(const Pass& pass) {
+  int64_t bytes = 0;
+  for (int i = 0; i < pass.view_count; ++i) {
+    const View& view = pass.views[i];
+    if (view.summed || is_in_place(view, pass)) continue;
+    bytes += smaller(period_of(view.layout), extent_of(view.layout)) * element_bytes(view.dtype);
+  }
+  return bytes;
+}
 
 // T is the computed type.
 template <class T>
@@ -189,12 +203,11 @@ class Stage {
     stream_.step = element_bytes(view_->dtype);
     transposed_ = Panel::suits(*view_, length);
     if (transposed_) panel_.start(*view_);
-    if (!has_long_runs()) return;
-    const int64_t bytes = period_ * stream_.step;
-    // In place, reading has fetched the lines already.
-    const bool in_place = view_->written && view_->data == pass.views[kSource].data;
-    past_cache_ = view_->written && !in_place && bytes >= kUncachedBytes;
-    distant_ = bytes >= kDistantBytes && !in_place && !past_cache_;
+    // What repeats, or was read just before it is written, is in the cache already.
+    if (!has_long_runs() || period_ < pass.numel || is_in_place(*view_, pass)) return;
+    const int64_t footprint = footprint_of(pass);
+    past_cache_ = view_->written && footprint > kUncachedBytes;
+    distant_ = footprint >= kDistantBytes && !past_cache_;
   }
 
   bool has_dense_runs() const { return !view_->summed && layout_->stride[0] == 1; }
