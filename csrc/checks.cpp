@@ -1,8 +1,11 @@
 #include "checks.h"
 
+#include <ATen/EmptyTensor.h>
+
 #include <charconv>
 
 #include "overlap.h"
+#include "tensor_kinds.h"
 
 namespace postops {
 namespace {
@@ -117,6 +120,15 @@ void check_operand_shape(const Position& at, const at::Tensor& operand, const at
 
 }  // namespace
 
+void check_backed(const char* op, const at::Tensor& tensor) {
+  if (!has_own_memory(tensor) || tensor.numel() == 0) return;
+  const size_t needed = at::detail::computeStorageNbytes(
+      tensor.sizes(), tensor.strides(), tensor.itemsize(), tensor.storage_offset());
+  TORCH_CHECK_VALUE(needed <= tensor.storage().nbytes(), op, ": a tensor of shape ",
+                    Shape{tensor.sym_sizes()}, " needs ", needed, " bytes of storage, got ",
+                    tensor.storage().nbytes());
+}
+
 void check_input(const char* op, const at::Tensor& input) {
   TORCH_CHECK_TYPE(is_strided(input), op, ": the input must be a dense tensor, got ",
                    layout_of(input));
@@ -129,6 +141,7 @@ void check_input(const char* op, const at::Tensor& input) {
                    name_of(dtype));
   TORCH_CHECK_VALUE(input.dim() <= kMaxRank, op, ": the input has at most ", kMaxRank,
                     " dimensions, got ", input.dim());
+  check_backed(op, input);
 }
 
 void check_chain(const char* op, const Chain& chain, const at::Tensor& input,
@@ -140,6 +153,7 @@ void check_chain(const char* op, const Chain& chain, const at::Tensor& input,
     if (at.step.operand == kNone) continue;
     check_operand_type(at, operands[at.step.operand], input);
     check_operand_shape(at, operands[at.step.operand], input);
+    check_backed(op, operands[at.step.operand]);
   }
 }
 
@@ -160,6 +174,7 @@ void check_destination(const char* op, const char* role, const at::Tensor& desti
                     " is written, so no two of its elements may share an address, got shape ",
                     Shape{destination.sym_sizes()}, " with strides ",
                     Shape{destination.sym_strides()});
+  check_backed(op, destination);
 }
 
 }  // namespace postops

@@ -5,6 +5,9 @@
 
 namespace postops {
 
+// Offloading frees a storage under its tensors, with resize_(0). The other checks include this one.
+void check_backed(const char* op, const at::Tensor& tensor);
+
 void check_input(const char* op, const at::Tensor& input);
 
 // Checks the input too.

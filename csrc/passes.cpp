@@ -125,6 +125,7 @@ void check_saved(const at::Tensor& saved, c10::SymIntArrayRef shape, at::ScalarT
                     "_backward: a saved tensor must be ", dtype, " of shape ", shape, " on ",
                     grad.device(), ", got ", saved.scalar_type(), " of shape ", saved.sym_sizes(),
                     " on ", saved.device());
+  check_backed("_backward", saved);
 }
 
 // Saved-tensor hooks may hand back anything.

@@ -53,14 +53,6 @@ bool same_addresses(const Layout& x, const Layout& y) {
          std::equal(x.stride, x.stride + x.rank, y.stride);
 }
 
-// Offloading frees a storage under its tensors, with resize_(0).
-void check_backed(const at::Tensor& tensor, int64_t extent) {
-  const size_t needed = size_t(tensor.storage_offset() + extent) * tensor.itemsize();
-  TORCH_CHECK_VALUE(needed <= tensor.storage().nbytes(), "fused_postops: a tensor of shape ",
-                    tensor.sizes(), " needs ", needed, " bytes of storage, got ",
-                    tensor.storage().nbytes());
-}
-
 const Engine& engine_of(const at::Tensor& tensor) {
   const Engine* engine = engine_for(tensor.device().type());
   TORCH_CHECK_NOT_IMPLEMENTED(engine, "torch_postops was built without kernels for ",
@@ -151,7 +143,6 @@ at::Tensor Planner::empty_dense(at::ScalarType dtype) const {
 int8_t Planner::add_view(const at::Tensor& tensor, const Layout& layout, bool written,
                          bool summed) {
   TORCH_INTERNAL_ASSERT(pass_.view_count < kMaxViews);
-  check_backed(tensor, extent_of(layout));
   void* data = written ? tensor.mutable_data_ptr() : const_cast<void*>(tensor.const_data_ptr());
   pass_.views[pass_.view_count] = {data, dtype_of(tensor.scalar_type()), written, summed, layout};
   return pass_.view_count++;
@@ -210,7 +201,6 @@ void Planner::bind_operand(int k, const at::Tensor& operand, const Placement& pl
 
 void Planner::bind_masks(const at::Tensor& masks) {
   const at::Tensor& dense = copies_.emplace_back(masks.contiguous());
-  check_backed(dense, dense.numel());
   pass_.masks = const_cast<uint8_t*>(dense.const_data_ptr<uint8_t>());
   pass_.mask_planes = masks.size(0);
   pass_.plane_bytes = masks.size(1);

@@ -15,6 +15,14 @@ bool is_transformed(const at::Tensor& tensor) {
   return tensor.key_set().has_any(kKeys) || tensor._fw_grad(0).defined();
 }
 
+bool has_own_memory(const at::Tensor& tensor) {
+  using Key = c10::DispatchKey;
+  constexpr c10::DispatchKeySet kKeys =
+      at::kFunctorchWrappedTensors |
+      c10::DispatchKeySet({Key::Batched, Key::Python, Key::ZeroTensor});
+  return (tensor.is_cpu() || tensor.is_cuda()) && !tensor.key_set().has_any(kKeys);
+}
+
 bool is_ordinary(const at::Tensor& tensor) {
   return !tensor.key_set().has(c10::DispatchKey::Python) && engine_for(tensor.device().type()) &&
          !is_transformed(tensor);

@@ -9,6 +9,10 @@ namespace postops {
 // Whether the tensor is batched, dual, or otherwise not just the values in its memory.
 bool is_transformed(const at::Tensor& tensor);
 
+// Whether the tensor's storage is meant to hold its elements, as a wrapper's or a fake one's is
+// not.
+bool has_own_memory(const at::Tensor& tensor);
+
 // Whether the engines can read this tensor, and our autograd nodes differentiate it. This looks at
 // the tensor alone: a dispatch mode must not move a checkpoint's recomputation to the other path.
 bool is_ordinary(const at::Tensor& tensor);

@@ -105,6 +105,27 @@ def test_freed_storage_is_refused(device, role, kept_bytes):
         y.backward(grad)
 
 
+@pytest.mark.parametrize("role", ["input", "operand", "out"])
+@pytest.mark.parametrize(
+    ("dtype", "operand_dtype", "length"),
+    [(torch.bfloat16, torch.bfloat16, 20), (torch.float32, torch.float64, 1)],
+    ids=["several passes", "converted operand"],
+)
+def test_freed_storage_is_refused_before_any_copy(device, role, dtype, operand_dtype, length):
+    x, out = (torch.ones(1000, dtype=dtype, device=device) for _ in range(2))
+    operand = torch.ones(1000, dtype=operand_dtype, device=device)
+    {"input": x, "operand": operand, "out": out}[role].untyped_storage().resize_(0)
+    with pytest.raises(ValueError, match=r"bytes of storage, got 0$"):
+        tp.fused_postops(x, [steps.add(operand)] * length, out=out)
+
+
+def test_freed_storage_is_refused_in_a_recorded_write(device):
+    x = torch.ones(1000, device=device, requires_grad=True).clone()
+    x.untyped_storage().resize_(0)
+    with pytest.raises(ValueError, match=r"bytes of storage, got 0$"):
+        tp.fused_postops(x, [steps.relu()] * 20, inplace=True)
+
+
 def test_sizes_near_the_limit_of_int64():
     x = torch.ones((), device="meta").expand(2**61).requires_grad_()
     _, (_, *encoded), _ = operator_call(tp.fused_postops, torch.ones(1), [steps.add(torch.ones(1))])
