@@ -1,6 +1,6 @@
 #include "passes.h"
 
-#include <ATen/ops/empty.h>
+#include <ATen/EmptyTensor.h>
 #include <ATen/ops/empty_like.h>
 #include <ATen/ops/empty_strided.h>
 
@@ -23,17 +23,24 @@ Chain checked_chain(const at::Tensor& input, Encoded encoded, at::TensorList ope
 
 bool has_work(const at::Tensor& tensor) { return !tensor.is_meta() && tensor.numel() > 0; }
 
-at::Tensor fresh(at::Tensor tensor) {
-  if (tensor.is_cpu()) cpu::advise_huge_pages(tensor.mutable_data_ptr(), tensor.nbytes());
+at::Tensor fresh(c10::SymIntArrayRef shape, c10::SymIntArrayRef strides,
+                 const at::TensorOptions& options) {
+  if (!options.device().is_cpu()) return at::empty_strided_symint(shape, strides, options);
+  // A trip through the dispatcher would be a tenth of a small call.
+  at::Tensor tensor = at::detail::empty_strided_cpu(C10_AS_INTARRAYREF_SLOW(shape),
+                                                    C10_AS_INTARRAYREF_SLOW(strides),
+                                                    options.dtype().toScalarType());
+  cpu::advise_huge_pages(tensor.mutable_data_ptr(), tensor.nbytes());
   return tensor;
 }
 
 at::Tensor fresh_like(const at::Tensor& tensor) {
-  // The usual case, without at::empty_like's own trip through the dispatcher.
-  return fresh(
-      tensor.is_non_overlapping_and_dense()
-          ? at::empty_strided_symint(tensor.sym_sizes(), tensor.sym_strides(), tensor.options())
-          : at::empty_like(tensor));
+  if (tensor.is_non_overlapping_and_dense()) {
+    return fresh(tensor.sym_sizes(), tensor.sym_strides(), tensor.options());
+  }
+  at::Tensor result = at::empty_like(tensor);
+  if (result.is_cpu()) cpu::advise_huge_pages(result.mutable_data_ptr(), result.nbytes());
+  return result;
 }
 
 // Dense, with its dimensions in the same order as the result's.
@@ -47,7 +54,7 @@ at::Tensor empty_in_order(c10::SymIntArrayRef shape, int64_t first_dim, at::IntA
     strides[own] = stride;
     stride *= shape[own].max(1);
   }
-  return fresh(at::empty_strided_symint(shape, strides, options));
+  return fresh(shape, strides, options);
 }
 
 c10::SymInt mask_bytes(const at::Tensor& input) { return (input.sym_numel() + 7) / 8; }
@@ -99,8 +106,8 @@ std::vector<at::Tensor> run_recording(bool inplace, const at::Tensor& input, at:
   if (has_work(input)) planner.emplace(steps, input, order, inplace ? &out : nullptr);
 
   if (recording.mask_planes > 0) {
-    outputs.push_back(fresh(at::empty_symint({recording.mask_planes, mask_bytes(input)},
-                                             input.options().dtype(at::kByte))));
+    outputs.push_back(empty_in_order({recording.mask_planes, mask_bytes(input)}, 0, {0, 1},
+                                     input.options().dtype(at::kByte)));
     if (planner) planner->bind_masks(outputs.back());
   }
   for (const int position : recording.checkpoints) {

@@ -17,6 +17,8 @@ constexpr int64_t kBufferSize = kBufferBytes / sizeof(T);
 template <class T>
 constexpr int64_t kLongestBlock = 8 * kBufferSize<T>;
 
+// Of a tensor that the L2 cache can keep.
+constexpr int64_t kCachedBytes = 1 << 20;
 // Of all a pass's tensors together. From the first size on, prefetching gains more than it costs.
 // Past the second, a result is gone from the cache before anyone reads it.
 constexpr int64_t kDistantBytes = 24 << 20;
@@ -203,8 +205,8 @@ class Stage {
     stream_.step = element_bytes(view_->dtype);
     transposed_ = Panel::suits(*view_, length);
     if (transposed_) panel_.start(*view_);
-    // What repeats, or was read just before it is written, is in the cache already.
-    if (!has_long_runs() || period_ < pass.numel || is_in_place(*view_, pass)) return;
+    if (!has_long_runs() || period_ * stream_.step <= kCachedBytes) return;
+    if (is_in_place(*view_, pass)) return;  // Reading has fetched the lines already.
     const int64_t footprint = footprint_of(pass);
     past_cache_ = view_->written && footprint > kUncachedBytes;
     distant_ = footprint >= kDistantBytes && !past_cache_;
