@@ -43,7 +43,7 @@ bool beats_inductor(const Chain& chain, const at::Tensor& input, at::TensorList 
   if (!input.is_cpu() || !input.is_floating_point() || chain.empty()) return false;
   const int64_t count = size_hint(input.sym_numel()).value_or(0);
   const int64_t share = count / at::get_num_threads();
-  if (training && share >= kLeastForMasks &&
+  if (training && share >= kLeastForMasks && operands.size() <= Wanted::kMaxOperands &&
       gains_from_masks(chain, operands, Wanted::of(input, operands), count)) {
     return true;
   }

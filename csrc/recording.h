@@ -7,6 +7,8 @@ namespace postops {
 
 // A set of gradients: bit 0 is the input's, and bit 1 + i is operand i's.
 struct Wanted {
+  static constexpr size_t kMaxOperands = 62;
+
   int64_t bits;
 
   // The tensors that need a gradient.

@@ -9,8 +9,7 @@ namespace postops {
 // Whether the tensor is batched, dual, or otherwise not just the values in its memory.
 bool is_transformed(const at::Tensor& tensor);
 
-// Whether the tensor's storage is meant to hold its elements, as a wrapper's or a fake one's is
-// not.
+// Whether its storage should hold the tensor's elements. A wrapper's or a fake one's does not.
 bool has_own_memory(const at::Tensor& tensor);
 
 // Whether the engines can read this tensor, and our autograd nodes differentiate it. This looks at
