@@ -99,18 +99,6 @@ struct Fetch {
   }
 };
 
-// Asks for a later tile of a stream that comes from beyond the caches.
-template <int kLines>
-struct Prefetch {
-  static constexpr int kAheadBytes = 1024;
-  POSTOPS_ACTION {
-    (void)tile;
-    const char* data = action.stream->data + position * action.stream->step + kAheadBytes;
-    POSTOPS_UNROLL
-    for (int line = 0; line < kLines; ++line) __builtin_prefetch(data + 64 * line);
-  }
-};
-
 // The source of an operand that is a number.
 struct NoTensor {};
 
@@ -151,8 +139,8 @@ POSTOPS_INLINE void for_each_gradient(const Action<T>& action, uint32_t position
   At<Vec<T>> x = action.parameters();
   [[maybe_unused]] const char *value, *operand;
   [[maybe_unused]] uint8_t* planes[2];
-  if constexpr (kReads & kValue) value = action.value->address_of(position);
-  if constexpr (kReads & kOperand) operand = action.operand->address_of(position);
+  if constexpr (kReads & kValue) value = action.value->template fetch<kTileVectors>(position);
+  if constexpr (kReads & kOperand) operand = action.operand->template fetch<kTileVectors>(position);
   if constexpr (F::kMaskBits > 0) {
     planes[0] = action.masks[0], planes[1] = action.masks[F::kMaskBits - 1];
   }

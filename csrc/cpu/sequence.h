@@ -15,7 +15,6 @@ class Sequence {
       : program_(program), stages_(stages), masks_(masks) {}
 
   void plan_forward() {
-    if (is_lone_cheap_step()) prefetched_ = ~0u;  // The processor keeps ahead of that by itself.
     load(kSource);
     for (int k = 0; k < program_.count; ++k) {
       const Instruction& step = program_.steps[k];
@@ -77,25 +76,7 @@ class Sequence {
     return action;
   }
 
-  bool is_lone_cheap_step() const {
-    if (program_.count != 1 || program_.steps[0].operand != kNone) return false;
-    bool cheap;
-    visit(program_.steps[0].code,
-          [&](auto formula) { cheap = std::is_base_of_v<Piecewise, decltype(formula)>; });
-    return cheap;
-  }
-
-  // Each distant view is prefetched once, just before its first use.
-  const Stream* use(int view) {
-    const Stream* stream = &stages_[view].stream();
-    if (stages_[view].is_distant() && !(prefetched_ >> view & 1)) {
-      prefetched_ |= 1 << view;
-      with_format<T>(stream->dtype, [&](auto format) {
-        append<Prefetch<decltype(format)::kStoredVectors * kVectorBytes / 64>>(stream);
-      });
-    }
-    return stream;
-  }
+  const Stream* stream_of(int view) const { return &stages_[view].stream(); }
 
   template <class Function>
   static void with_elements(const Stream& stream, Function function) {
@@ -119,10 +100,9 @@ class Sequence {
   }
 
   void load(int view) {
-    const Stream* stream = use(view);
+    const Stream* stream = stream_of(view);
     with_source(*stream, [&](auto source) {
       if (first_loaded_) return void(append<Load<decltype(source)>>(stream));
-      // Only prefetches have come before, and they may as well follow.
       first_loaded_ = stream;
       send_tiles_ = send_tiles<T, decltype(source)>;
     });
@@ -130,12 +110,12 @@ class Sequence {
 
   template <bool kLast = false>
   void store(int view) {
-    const Stream* stream = use(view);
+    const Stream* stream = stream_of(view);
     with_elements(*stream, [&](auto sink) { append<Store<decltype(sink)>, kLast>(stream); });
   }
 
   void evaluate(const Instruction& step, bool records) {
-    const Stream* operand = step.operand == kNone ? nullptr : use(step.operand);
+    const Stream* operand = step.operand == kNone ? nullptr : stream_of(step.operand);
     visit(step.code, [&](auto formula) {
       using F = decltype(formula);
       if constexpr (kFloating || F::kIntegers) {
@@ -177,7 +157,7 @@ class Sequence {
       const Instruction& step = program_.steps[k];
       if (step.checkpoint == kNone) continue;
       if (step.replay_from >= k && is_computed(stages_[step.checkpoint].stream())) {
-        values[k] = use(step.checkpoint);
+        values[k] = stream_of(step.checkpoint);
         continue;
       }
       if (loaded != step.checkpoint) {
@@ -190,7 +170,7 @@ class Sequence {
   }
 
   const Stream* fetch(int view) {
-    const Stream* stream = use(view);
+    const Stream* stream = stream_of(view);
     if (is_computed(*stream)) return stream;
     with_source(*stream, [&](auto source) {
       append<Fetch<decltype(source)>>(operand_.open()).operand = stream;
@@ -204,7 +184,7 @@ class Sequence {
       using F = decltype(formula);
       if constexpr (F::kBinary) {
         if (step.operand_grad != kNone) {
-          const Stream* grad = use(step.operand_grad);
+          const Stream* grad = stream_of(step.operand_grad);
           with_sink(step.operand_grad, [&](auto sink) {
             append<DifferentiateOperand<F, decltype(sink)>>(step, operand, value).stream = grad;
           });
@@ -225,13 +205,12 @@ class Sequence {
   const Stage<T>* stages_;
   uint8_t* const* masks_;
   // A step of backward takes up to three for its value, and three for its gradients.
-  Action<T> actions_[6 * kMaxPassSteps + kMaxViews + 3];
+  Action<T> actions_[6 * kMaxPassSteps + 3];
   Action<T>* end_ = actions_;
   const Stream* first_loaded_ = nullptr;
   using Loop = void (*)(const Stream&, const Action<T>*, uint32_t);
   Loop send_tiles_ = nullptr;
   Loop alone_ = nullptr;  // would do, if the last piecewise step were the only one
-  uint32_t prefetched_ = 0;
   Scratch values_[kMaxPassSteps], operand_;
 };
 

@@ -17,11 +17,10 @@ constexpr int64_t kBufferSize = kBufferBytes / sizeof(T);
 template <class T>
 constexpr int64_t kLongestBlock = 8 * kBufferSize<T>;
 
-// Of a tensor that the L2 cache can keep.
-constexpr int64_t kCachedBytes = 1 << 20;
-// Of all a pass's tensors together. From the first size on, prefetching gains more than it costs.
-// Past the second, a result is gone from the cache before anyone reads it.
-constexpr int64_t kDistantBytes = 24 << 20;
+// A larger tensor is prefetched. That costs a few percent if it is in the cache after all, and can
+// halve the time if it is not, as with a residual or what was saved for backward.
+constexpr int64_t kCachedBytes = 256 << 10;
+// Of all a pass's tensors together. Past this, a result is gone from the cache before it is read.
 constexpr int64_t kUncachedBytes = 32 << 20;
 
 POSTOPS_INLINE bool is_in_place(const View& view, const Pass& pass) {
@@ -48,7 +47,7 @@ class Stage {
     layout_ = view.layout.rank > 0 ? &view.layout : &kSingleValue;
     sums_ = sums;
     stream_ = {};
-    distant_ = past_cache_ = false;
+    past_cache_ = false;
     period_ = period_of(view.layout);
     const bool repeats = view.summed || (!view.written && (period_ < pass.numel || period_ == 1));
     const bool constant_runs = std::is_floating_point_v<T> && layout_->stride[0] == 0 &&
@@ -59,9 +58,6 @@ class Stage {
   }
 
   const Stream& stream() const { return stream_; }
-
-  // Whether the stream is worth prefetching.
-  bool is_distant() const { return distant_; }
 
   // Whether a sum's terms are added to the stream, and not written to it.
   bool adds_in_place() const { return view_->summed && mode_ == kTable; }
@@ -206,10 +202,11 @@ class Stage {
     transposed_ = Panel::suits(*view_, length);
     if (transposed_) panel_.start(*view_);
     if (!has_long_runs() || period_ * stream_.step <= kCachedBytes) return;
-    if (is_in_place(*view_, pass)) return;  // Reading has fetched the lines already.
-    const int64_t footprint = footprint_of(pass);
-    past_cache_ = view_->written && footprint > kUncachedBytes;
-    distant_ = footprint >= kDistantBytes && !past_cache_;
+    // After a short run, what lies ahead is mostly the gap before the next.
+    stream_.prefetched = layout_->size[0] * stream_.step >= 2 * kPrefetchBytes;
+    // In place, reading has fetched the lines already.
+    past_cache_ =
+        view_->written && !is_in_place(*view_, pass) && footprint_of(pass) > kUncachedBytes;
   }
 
   bool has_dense_runs() const { return !view_->summed && layout_->stride[0] == 1; }
@@ -238,7 +235,7 @@ class Stage {
 
   Stream stream_;
   enum { kRuns, kTable, kElements } mode_;
-  bool distant_, past_cache_, buffered_;
+  bool past_cache_, buffered_;
   const View* view_;
   const Layout* layout_;
   double* sums_;

@@ -16,6 +16,8 @@ using Tile = Vec<T>[kTileVectors];
 template <class T>
 constexpr int kTileSize = kTileVectors * kLanes<T>;
 
+constexpr int kPrefetchBytes = 2048;  // ahead of the tile
+
 // Where a view's elements are, for one block. A position counts from the start of the block.
 struct Stream {
   enum Kind : uint8_t {
@@ -28,7 +30,7 @@ struct Stream {
   uint32_t period, reciprocal, phase;
   DType dtype;
   Kind kind;
-  bool past_cache;
+  bool prefetched, past_cache;
 
   // At least 2, so that its reciprocal fits.
   POSTOPS_INLINE void set_period(uint32_t length) {
@@ -48,6 +50,17 @@ struct Stream {
 
   POSTOPS_INLINE char* address_of(uint32_t position) const {
     return data + place_of(position).offset * step;
+  }
+
+  // The same, to read a tile that is stored in so many vectors. Asks for a later tile too.
+  template <int kVectors>
+  POSTOPS_INLINE const char* fetch(uint32_t position) const {
+    const char* tile = address_of(position);
+    if (prefetched) {
+      unrolled<kVectors * kVectorBytes / 64>(
+          [&](int line) { __builtin_prefetch(tile + kPrefetchBytes + 64 * line); });
+    }
+    return tile;
   }
 };
 
@@ -86,7 +99,7 @@ POSTOPS_INLINE void with_format([[maybe_unused]] DType dtype, Function function)
 template <class T, class Format = Computed<T>>
 struct Elements {
   static POSTOPS_INLINE void load(const Stream& stream, uint32_t position, Tile<T>& tile) {
-    const char* data = stream.address_of(position);
+    const char* data = stream.fetch<Format::kStoredVectors>(position);
     unrolled<kTileVectors>([&](int i) { tile[i] = Format::vector_at(data, i); });
   }
 
