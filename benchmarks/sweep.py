@@ -1,6 +1,7 @@
 """Looks for cliffs: speed over eager's on the shapes, layouts and steps that the table lacks."""
 
 import argparse
+import itertools
 import math
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
@@ -19,6 +20,9 @@ from benchmarks.works import SLOPE, Chain
 from torch_postops import steps
 
 SIZES = (4 * K, 24 * K, 256 * K, 4 * M)
+# A loop over one tensor finds it in the cache, which a network's residuals and saved values do not.
+COLD_SIZE = 256 * K
+COLD_COPIES = 192
 
 
 @dataclass(frozen=True)
@@ -40,6 +44,10 @@ def channels_last(x: Tensor) -> Tensor:
 def beside(x: Tensor, *shape: int) -> list[Tensor]:
     """`x`, and an operand of this shape, in which -1 stands for the batch."""
     return [x, torch.randn([len(x) if size == -1 else size for size in shape]).to(x.dtype)]
+
+
+def positive(*shape: int) -> Tensor:
+    return torch.rand(shape) + 0.25
 
 
 def square(size: int) -> Tensor:
@@ -94,34 +102,49 @@ def rows() -> Iterator[Row]:
         )
     for name in ACTIVATIONS:
         step, function = getattr(steps, name), getattr(F, name, None) or getattr(torch, name)
+        draw = positive if name in ("sqrt", "log") else torch.randn
         yield Row(
             name,
-            lambda n: [torch.rand(n // 64, 64) + 0.5, torch.rand(64)],
+            lambda n, draw=draw: [draw(n // 64, 64), draw(64)],
             lambda x, bias, step=step: tp.fused_postops(x, [steps.add(bias), step()]),
             lambda x, bias, function=function: function(x + bias),
         )
 
 
-def speedup(row: Row, size: int, mode: str) -> float | None:
+def in_turn(chain: Chain, mode: str, copies: list[list[Tensor]]) -> Callable[[], object]:
+    calls = itertools.cycle([bind(chain, mode, inputs) for inputs in copies])
+    return lambda: next(calls)()
+
+
+def speedup(row: Row, mode: str, size: int, copy_count: int) -> float | None:
     torch.manual_seed(0)
-    inputs = row.make(size)
+    copies = [row.make(size) for _ in range(copy_count)]
+    first = copies[0]
     if mode == "train":
-        if not inputs[0].is_floating_point():
+        if not first[0].is_floating_point():
             return None
-        inputs.append(torch.randn_like(inputs[0]))
-    calls = {"ours": bind(row.ours, mode, inputs), "eager": bind(row.plain, mode, inputs)}
-    if inputs[0].is_floating_point():
-        check(calls["ours"](), bind(row.plain, mode, [t.double() for t in inputs])())
+        for inputs in copies:
+            inputs.append(torch.randn_like(inputs[0]))
+    result = bind(row.ours, mode, first)()
+    if first[0].is_floating_point():
+        check(result, bind(row.plain, mode, [t.double() for t in first])())
     else:
-        torch.testing.assert_close(calls["ours"](), calls["eager"]())
+        torch.testing.assert_close(result, row.plain(*first))
+    # Each has half of the copies, so that neither fetches the other's into the cache.
+    halves = (copies[::2], copies[1::2] or copies)
+    calls = {
+        "ours": in_turn(row.ours, mode, halves[0]),
+        "eager": in_turn(row.plain, mode, halves[1]),
+    }
     seconds = medians(calls, budget=0)
     return seconds["eager"] / seconds["ours"]
 
 
 def print_table(sizes: list[int], only: str) -> None:
     machine.warm_allocator()
-    columns = [(size, mode) for mode in ("forward", "train") for size in sizes]
-    names = [f"{mode} {size_name(size)}" for size, mode in columns]
+    loads = [*((size, 1) for size in sizes), (COLD_SIZE, COLD_COPIES)]
+    columns = [(mode, *load) for mode in ("forward", "train") for load in loads]
+    names = [f"{mode} {size_name(size)}" + " cold" * (copies > 1) for mode, size, copies in columns]
     print(
         report.heading("Other shapes and steps, speed over eager's", ["case", *names]), flush=True
     )
