@@ -16,6 +16,7 @@ pytestmark = pytest.mark.kernel
 # The longest plane outlasts a chunk of sums and a summed range.
 EDGES = (16, 32, 64, 128, 256, 1024, 2048, 8192, 16384)
 PLANES = sorted({2, 3, 49, 1000, 32768, 70_001, *(edge + d for edge in EDGES for d in (-1, 0, 1))})
+PREFETCHED_BYTES = 256 << 10
 STREAMED_BYTES = 16 << 20  # for each of two tensors
 
 
@@ -168,6 +169,14 @@ def test_a_transposed_input(dtype):
     for shape in TRANSPOSED:
         x, out = transposed(shape, dtype), torch.empty(shape, dtype=dtype)
         assert torch.equal(tp.relu(x, out=out), x.relu()), shape
+
+
+@each_dtype(FLOATS)
+@pytest.mark.parametrize("row", [3, 300, 700, 2100])
+def test_prefetched_slices_of_rows(row, dtype):
+    rows = PREFETCHED_BYTES // dtype.itemsize // row + 1
+    *tensors, grad = numbers((rows, 4 * row), dtype).chunk(4, -1)
+    check_gradients(tensors, grad, threads=(3,))
 
 
 def test_chunks_of_more_than_one_summed_range():

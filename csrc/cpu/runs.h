@@ -117,7 +117,8 @@ POSTOPS_INLINE void copy_strided(E* to, int64_t to_stride, const E* from, int64_
   for (int64_t i = 0; i < length; ++i) write(to + i * to_stride, read<E>(from + i * from_stride));
 }
 
-void gather(const View& view, const Layout& layout, const Cursor& at, int64_t count, void* buffer) {
+void gather(const View& view, const Layout& layout, const Cursor& at, int64_t count, void* buffer,
+            bool prefetches = false) {
   with_element(view.dtype, [&](auto element) {
     using E = decltype(element);
     const E* data = static_cast<const E*>(view.data);
@@ -130,6 +131,14 @@ void gather(const View& view, const Layout& layout, const Cursor& at, int64_t co
     };
     if (stride == 0) {
       each_run([](E* to, const E* from, int64_t length) { fill(to, length, read<E>(from)); });
+    } else if (stride == 1 && prefetches && layout.rank > 1) {
+      const int64_t rows_ahead = kPrefetchBytes / (layout.size[0] * sizeof(E)) + 1;
+      const int64_t ahead = rows_ahead * layout.stride[1];
+      each_run([=](E* to, const E* from, int64_t length) {
+        for (int64_t i = 0; i < length; i += kLineBytes / sizeof(E))
+          __builtin_prefetch(from + ahead + i);
+        copy_run(to, from, length);
+      });
     } else if (stride == 1) {
       each_run([](E* to, const E* from, int64_t length) { copy_run(to, from, length); });
     } else {

@@ -201,7 +201,7 @@ class Stage {
     stream_.step = element_bytes(view_->dtype);
     transposed_ = Panel::suits(*view_, length);
     if (transposed_) panel_.start(*view_);
-    if (!has_long_runs() || period_ * stream_.step <= kCachedBytes) return;
+    if (!has_long_runs() || !is_large()) return;
     // After a short run, what lies ahead is mostly the gap before the next.
     stream_.prefetched = layout_->size[0] * stream_.step >= 2 * kPrefetchBytes;
     // In place, reading has fetched the lines already.
@@ -209,6 +209,7 @@ class Stage {
         view_->written && !is_in_place(*view_, pass) && footprint_of(pass) > kUncachedBytes;
   }
 
+  bool is_large() const { return period_ * stream_.step > kCachedBytes; }
   bool has_dense_runs() const { return !view_->summed && layout_->stride[0] == 1; }
   bool has_long_runs() const { return has_dense_runs() && layout_->size[0] >= kBufferSize<T> / 4; }
 
@@ -221,7 +222,8 @@ class Stage {
   POSTOPS_INLINE void open_elements(int64_t count) {
     if (stretch_.length >= count && count >= kTileSize<T>) {
       point_at(stretch_.data);
-      stream_.past_cache = past_cache_ && reinterpret_cast<uintptr_t>(stream_.data) % 64 == 0;
+      stream_.past_cache =
+          past_cache_ && reinterpret_cast<uintptr_t>(stream_.data) % kLineBytes == 0;
       return;
     }
     point_at(buffer_);
@@ -230,7 +232,7 @@ class Stage {
     if (buffered_) return;
     // The tail runs the same code as the body, on padding that is thrown away.
     if (count < kTileSize<T>) std::memset(buffer_, 0, kTileSize<T> * sizeof(T));
-    gather(*view_, *layout_, at_, count, buffer_);
+    gather(*view_, *layout_, at_, count, buffer_, /*prefetches=*/is_large());
   }
 
   Stream stream_;

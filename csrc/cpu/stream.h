@@ -16,8 +16,6 @@ using Tile = Vec<T>[kTileVectors];
 template <class T>
 constexpr int kTileSize = kTileVectors * kLanes<T>;
 
-constexpr int kPrefetchBytes = 2048;  // ahead of the tile
-
 // Where a view's elements are, for one block. A position counts from the start of the block.
 struct Stream {
   enum Kind : uint8_t {
@@ -57,8 +55,8 @@ struct Stream {
   POSTOPS_INLINE const char* fetch(uint32_t position) const {
     const char* tile = address_of(position);
     if (prefetched) {
-      unrolled<kVectors * kVectorBytes / 64>(
-          [&](int line) { __builtin_prefetch(tile + kPrefetchBytes + 64 * line); });
+      unrolled<kVectors * kVectorBytes / kLineBytes>(
+          [&](int line) { __builtin_prefetch(tile + kPrefetchBytes + kLineBytes * line); });
     }
     return tile;
   }

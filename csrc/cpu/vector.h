@@ -22,6 +22,9 @@
 namespace postops::cpu {
 namespace {
 
+constexpr int kLineBytes = 64;
+constexpr int kPrefetchBytes = 2048;  // ahead of what is being read
+
 #if defined(CPU_CAPABILITY_AVX512)
 constexpr int kVectorBytes = 64;
 #elif defined(CPU_CAPABILITY_AVX2)
