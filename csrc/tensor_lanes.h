@@ -38,8 +38,9 @@ struct TensorLanes {
   friend TensorLanes select(const Mask& mask, V x, V y) {
     return at::where(mask, x.beside(mask), y.beside(mask));
   }
-  friend TensorLanes at_least(V v, V bound) { return select(v < bound, bound, v); }
-  friend TensorLanes at_most(V v, V bound) { return select(v > bound, bound, v); }
+  // Flat on the bound, so that a second derivative is 0 where two pieces meet, as in PyTorch.
+  friend TensorLanes at_least(V v, V bound) { return select(v <= bound, bound, v); }
+  friend TensorLanes at_most(V v, V bound) { return select(v >= bound, bound, v); }
   friend TensorLanes fma(V x, V y, V z) { return x * y + z; }
   friend TensorLanes reciprocal(V x) { return x.tensor.reciprocal(); }
   friend TensorLanes exp(V x) { return x.tensor.exp(); }

@@ -175,7 +175,10 @@ struct Softplus : Formula {
     const V z = x.v * x.a;
     return select(z > x.b, x.v, (at_least(z, V(0)) + log1p(exp(at_most(z, -z)))) / x.a);
   }
-  POSTOPS_FORMULA(grad) { return select(x.v * x.a > x.b, x.g, x.g * sigmoid(x.v * x.a)); }
+  POSTOPS_FORMULA(grad) {
+    const V z = x.v * x.a;
+    return select(z > x.b, x.g, x.g * sigmoid(at_most(z, x.b)));  // flat on the threshold
+  }
 };
 
 struct Square : Formula {
