@@ -262,3 +262,14 @@ def test_results_too_large_for_the_cache(dtype, offset, backend, device):
     out = x.new_zeros(x.numel() + offset)[offset:].view_as(x)
     tp.fused_postops(x, [steps.add(bias), steps.relu()], out=out)
     assert torch.equal(out, (x + bias).relu())
+
+
+@pytest.mark.kernel
+def test_float64_gelu_keeps_its_relative_accuracy_in_the_tail(backend, device):
+    if backend != "cpu":
+        pytest.skip("the CUDA kernels use erf, as PyTorch does")
+    x = torch.linspace(-37, 9, 5000, dtype=torch.float64)
+    expected = x * torch.special.erfc(-x * 0.5**0.5) / 2
+    # Both sides round the exponential's argument, which is x^2 / 2.
+    bound = (6 + 2 * x * x) * torch.finfo(x.dtype).eps * expected.abs()
+    assert ((tp.fused_postops(x, [steps.gelu()]) - expected).abs() <= bound).all()

@@ -22,7 +22,6 @@ POSTOPS_FROM_ATEN(expm1)
 POSTOPS_FROM_ATEN(log)
 POSTOPS_FROM_ATEN(log1p)
 POSTOPS_FROM_ATEN(tanh)
-POSTOPS_FROM_ATEN(erfc)
 #undef POSTOPS_FROM_ATEN
 
 template <class T>
@@ -32,12 +31,12 @@ POSTOPS_INLINE Vec<T> sqrt(Vec<T> x) {
   return x;
 }
 
-template <class... Rest>
-POSTOPS_INLINE Floats polynomial([[maybe_unused]] Floats x, double constant, Rest... higher) {
+template <class T, class... Rest>
+POSTOPS_INLINE Vec<T> polynomial([[maybe_unused]] Vec<T> x, double constant, Rest... higher) {
   if constexpr (sizeof...(higher) == 0) {
     return constant;
   } else {
-    return fma(polynomial(x, higher...), x, Floats(constant));
+    return fma(polynomial(x, higher...), x, Vec<T>(constant));
   }
 }
 
@@ -128,7 +127,22 @@ POSTOPS_INLINE Floats sigmoid(Floats x) {
   return 1 / fma(e.mantissa(), e.scale(), Floats(1));
 }
 
-POSTOPS_INLINE Doubles normal_cdf(Doubles x) { return erfc(x * -0.7071067811865476) * 0.5; }
+// Sleef's erfc takes several times as long. With r = 1 / (|x| + 5), the tail is r exp(-x^2 / 2)
+// times a smooth function of 1 - 10 r, which is interpolated here at Chebyshev's points, within
+// 2e-17.
+[[gnu::noinline]] Doubles normal_cdf(Doubles x) {
+  const Doubles r = 1 / (select(x < 0, -x, x) + 5);
+  const Doubles smooth = polynomial(
+      fma(r, Doubles(-10), Doubles(1)), 0.769193049750063, -0.6653825028900568, 0.49530561596998063,
+      -0.31353315667128584, 0.16502036617018967, -0.06911863870695671, 0.02079506680331947,
+      -0.002993376760347635, -0.0007978694284287862, 0.0005448989774454366, -5.9375585163440916e-05,
+      -4.976236467507681e-05, 1.6680843519640492e-05, 3.979457180792049e-06, -2.768861633372941e-06,
+      -3.337060350835977e-07, 4.334561019475754e-07, 3.87533092243584e-08, -6.740161179772032e-08,
+      -7.068045653980906e-09, 9.268659037027118e-09, 1.322102962781694e-09, -7.842796363635921e-10,
+      -1.4191921893580604e-10);
+  const Doubles tail = smooth * r * exp(x * x * -0.5);
+  return select(x < 0, tail, 1 - tail);
+}
 
 // The tail's logarithm is nearly a parabola, so one fit serves every x and needs no division. It
 // falls for ever, and gives x times the tail within 2e-8.
