@@ -145,7 +145,7 @@ class IPostOp(Compound, Generic[_T]):
 
     @abstractmethod
     def arguments(self) -> list[_T]:
-        """The operands other than the running value."""
+        """The operands other than the running value. Assigning to an item rebinds that operand."""
 
     def arity(self) -> int:
         return len(self.arguments())
@@ -207,7 +207,29 @@ class _Eltwise(IPostOp[_T]):
         if prev_dst_pos not in (0, 1):
             raise ValueError(f"{op}: prev_dst_pos must be 0 or 1, got {prev_dst_pos}")
         _check_type(op, "policy", policy, ConvertPolicy)
-        self._argument, self._prev_dst_pos, self._policy = argument, prev_dst_pos, policy
+        self._arguments, self._prev_dst_pos, self._policy = [argument], prev_dst_pos, policy
+
+    # A pickle holds the one argument, and so each copy gets a list of its own.
+    def __getstate__(self) -> dict[str, Any]:
+        state = vars(self) | {"_argument": self._argument}
+        del state["_arguments"]
+        return state
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        for name, value in state.items():
+            if name == "_argument":
+                self._arguments = [value]
+            else:
+                setattr(self, name, value)
+
+    @property
+    def _argument(self) -> _T:
+        if len(self._arguments) != 1:
+            raise ValueError(
+                f"{type(self).__name__}: arguments() must keep its one item, got "
+                f"{len(self._arguments)}"
+            )
+        return self._arguments[0]
 
     def prev_dst_pos(self) -> int:
         return self._prev_dst_pos
@@ -216,7 +238,7 @@ class _Eltwise(IPostOp[_T]):
         return self._policy
 
     def arguments(self) -> list[_T]:
-        return [self._argument]
+        return self._arguments
 
     def __repr__(self) -> str:
         arguments = f"{_show(self._argument)}, {self._prev_dst_pos}, {self._policy.name}"
