@@ -149,3 +149,12 @@ def test_bad_chain_is_refused_at_construction(post_ops, error, message):
 def test_input_outside_a_layer_is_refused():
     with pytest.raises(TypeError, match=r"step 0 \(add\).*only nn\.FusedPostOps fills"):
         tp.fused_postops(torch.ones(3), [steps.add(steps.INPUT)])
+
+
+@pytest.mark.parametrize("layout", [torch.strided, torch.jagged], ids=str)
+@pytest.mark.parametrize("inplace", [False, True])
+@pytest.mark.filterwarnings("ignore:.*nested tensors is in prototype")
+def test_relu_takes_nested_tensors_as_its_namesake_does(layout, inplace):
+    rows = [torch.randn(2, 3), torch.randn(4, 3)]
+    y = tp.nn.ReLU(inplace)(torch.nested.nested_tensor(rows, layout=layout))
+    assert_equal(list(y.unbind()), [row.relu() for row in rows])

@@ -11,17 +11,23 @@ from torch_postops._functional import fused_postops, leaky_relu, relu
 __all__ = ["FusedPostOps", "LeakyReLU", "PReLU", "ReLU"]
 
 
+def _is_nested(input: object) -> bool:
+    return isinstance(input, Tensor) and input.is_nested
+
+
 class ReLU(torch.nn.ReLU):
     """`torch.nn.ReLU` on `torch_postops.relu`."""
 
     def forward(self, input: Tensor) -> Tensor:
-        return relu(input, self.inplace)
+        return super().forward(input) if _is_nested(input) else relu(input, self.inplace)
 
 
 class LeakyReLU(torch.nn.LeakyReLU):
     """`torch.nn.LeakyReLU` on `torch_postops.leaky_relu`. Trains in place with any slope."""
 
     def forward(self, input: Tensor) -> Tensor:
+        if _is_nested(input):
+            return super().forward(input)
         return leaky_relu(input, self.negative_slope, self.inplace)
 
 
