@@ -197,6 +197,46 @@ variable_list gradients(const Notes& notes, const Recorded& forward, const varia
   return shared.spread(computed, grad, count);
 }
 
+// A dimension of size 1 may have any stride, and DDP warns unless a gradient has its parameter's.
+class OperandStrides {
+ public:
+  static void save(AutogradContext* ctx, at::TensorList operands) {
+    if (std::none_of(operands.begin(), operands.end(), has_free_strides)) return;
+    c10::List<std::vector<int64_t>> all;
+    for (const at::Tensor& operand : operands) {
+      all.push_back(has_free_strides(operand) ? operand.strides().vec() : std::vector<int64_t>());
+    }
+    ctx->saved_data[kKey] = std::move(all);
+  }
+
+  // `grads` lists the input's gradient, and then each operand's.
+  static void restore(AutogradContext* ctx, variable_list& grads) {
+    const auto found = ctx->saved_data.find(kKey);
+    if (found == ctx->saved_data.end()) return;
+    auto grad = grads.begin();
+    for (const c10::IValue& entry : found->second.toListRef()) {
+      const at::DimVector strides = entry.toDimVector();
+      if (!(++grad)->defined() || strides.empty() || !is_ordinary(*grad)) continue;
+      if (differ_only_where_free(*grad, strides)) *grad = grad->as_strided(grad->sizes(), strides);
+    }
+  }
+
+ private:
+  static constexpr const char* kKey = "strides";
+
+  static bool has_free_strides(const at::Tensor& operand) {
+    if (!operand.requires_grad() || operand.dim() < 2 || !is_ordinary(operand)) return false;
+    return std::count(operand.sizes().begin(), operand.sizes().end(), 1) > 0;
+  }
+
+  static bool differ_only_where_free(const at::Tensor& grad, at::IntArrayRef strides) {
+    for (int64_t d = 0; d < grad.dim(); ++d) {
+      if (grad.size(d) != 1 && grad.stride(d) != strides[d]) return false;
+    }
+    return grad.strides() != strides;
+  }
+};
+
 struct Call {
   const Chain& chain;
   Encoded encoded;
@@ -243,6 +283,7 @@ struct FusedPostops : torch::autograd::Function<FusedPostops> {
           input.dim(),
           cpu_scalars}
         .save(ctx);
+    OperandStrides::save(ctx, operands);
     return outputs;
   }
 
@@ -264,6 +305,7 @@ struct FusedPostops : torch::autograd::Function<FusedPostops> {
       if (recorded.recording.is_hidden(position)) arriving[position] = *next++;
     }
     variable_list grads = gradients(notes, recorded, arriving, wanted);
+    OperandStrides::restore(ctx, grads);
     for (size_t i = 0; i < operand_count; ++i) {
       if (notes.cpu_scalars >> i & 1 && grads[1 + i].defined()) grads[1 + i] = grads[1 + i].cpu();
     }
@@ -330,11 +372,7 @@ void check_recorded_write(const at::Tensor& input) {
 bool try_record_inplace(const Chain& chain, const at::Tensor& input, Encoded encoded,
                         at::TensorList operands) {
   Call call{chain, encoded, Request::of(Wanted::of(input, operands), input, operands, true)};
-  const Recording& recording = call.recording;
-  if (input.is_view() && std::any_of(recording.checkpoints.begin(), recording.checkpoints.end(),
-                                     [&](int position) { return recording.is_hidden(position); })) {
-    return false;
-  }
+  if (input.is_view() && !call.recording.checkpoints.empty()) return false;
   apply(call, input, operands);
   // Compiled autograd asserts that the set is empty. It has done its job, and `input` keeps it
   // alive.

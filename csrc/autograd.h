@@ -12,7 +12,8 @@ bool needs_grad(const at::Tensor& input, at::TensorList operands);
 void check_recorded_write(const at::Tensor& input);
 
 // Runs a checked chain of one pass in place, and records it. Returns false, with nothing done,
-// where autograd cannot express that: a view can be rebased on a node with one output only.
+// where autograd cannot express that. A view can be rebased on a node with one output only, and a
+// node that saved the view itself would keep it alive for good.
 bool try_record_inplace(const Chain& chain, const at::Tensor& input, Encoded encoded,
                         at::TensorList operands);
 

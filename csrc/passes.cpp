@@ -131,7 +131,8 @@ void check_saved(const at::Tensor& saved, c10::SymIntArrayRef shape, at::ScalarT
                         saved.scalar_type() == dtype && saved.device() == grad.device(),
                     "_backward: a saved tensor must be ", dtype, " of shape ", shape, " on ",
                     grad.device(), ", got ", saved.scalar_type(), " of shape ", saved.sym_sizes(),
-                    " on ", saved.device());
+                    " on ", saved.device(),
+                    "; an unpack hook must restore the dtype, shape and device that were packed");
   check_backed("_backward", saved);
 }
 

@@ -6,9 +6,10 @@
 #include <torch/csrc/Exceptions.h>
 #include <torch/csrc/autograd/python_variable.h>
 
-#include "chain.h"
+#include "autograd.h"
 #include "cpu/kernel.h"
 #include "engine/engine.h"
+#include "recording.h"
 
 namespace postops {
 namespace {
@@ -78,6 +79,14 @@ struct Encoder {
   c10::SmallVector<double, kNumbersPerStep * kMaxPassSteps> numbers;
   c10::SmallVector<at::Tensor, kMaxPassOperands> operands;
 
+  bool append_all(PyObject* steps) {
+    if (!PyList_CheckExact(steps) && !PyTuple_CheckExact(steps)) return false;
+    const size_t count = PySequence_Fast_GET_SIZE(steps);
+    PyObject* const* first = PySequence_Fast_ITEMS(steps);
+    return count <= kMaxEntries &&
+           std::all_of(first, first + count, [&](PyObject* step) { return append(step); });
+  }
+
   bool append(PyObject* step) {
     if (reinterpret_cast<PyObject*>(Py_TYPE(step)) != step_type) return false;
     const auto spec =
@@ -126,15 +135,30 @@ PyObject* leaky_relu(PyObject*, PyObject* const* args, Py_ssize_t count) {
 PyObject* fused_postops(PyObject*, PyObject* const* args, Py_ssize_t count) {
   HANDLE_TH_ERRORS
   static const Forms<at::IntArrayRef, at::ArrayRef<double>, at::TensorList> forms("fused_postops");
-  if (count != 4 || !(PyList_CheckExact(args[1]) || PyTuple_CheckExact(args[1])) ||
-      size_t(PySequence_Fast_GET_SIZE(args[1])) > kMaxEntries) {
+  Encoder encoder;
+  if (count != 4 || !encoder.append_all(args[1])) Py_RETURN_NOTIMPLEMENTED;
+  return forms.call(args[0], args[2], args[3], encoder.codes, encoder.numbers, encoder.operands);
+  END_HANDLE_TH_ERRORS
+}
+
+// What a call of one pass that is not in place would save: all such tensors, and those of them that
+// only recomputing needs. Bit 0 is the input, and bit 1 + i is operand i.
+PyObject* kept_for_backward(PyObject*, PyObject* const* args, Py_ssize_t count) {
+  HANDLE_TH_ERRORS
+  Encoder encoder;
+  if (count != 2 || !THPVariable_CheckExact(args[0]) || !encoder.append_all(args[1])) {
     Py_RETURN_NOTIMPLEMENTED;
   }
-  Encoder encoder;
-  for (Py_ssize_t k = 0; k < PySequence_Fast_GET_SIZE(args[1]); ++k) {
-    if (!encoder.append(PySequence_Fast_GET_ITEM(args[1], k))) Py_RETURN_NOTIMPLEMENTED;
+  const at::Tensor& input = THPVariable_Unpack(args[0]);
+  const at::TensorList operands = encoder.operands;
+  long kept = 0, read = 0;
+  if (needs_grad(input, operands)) {
+    const Chain chain = decode_one_pass({encoder.codes, encoder.numbers}, operands.size());
+    const Wanted wanted = Wanted::of(input, operands);
+    kept = Recording(chain, Request::of(wanted, input, operands, false)).kept_tensors();
+    read = wanted.tensors_read(chain);
   }
-  return forms.call(args[0], args[2], args[3], encoder.codes, encoder.numbers, encoder.operands);
+  return Py_BuildValue("ll", kept, kept & ~read);
   END_HANDLE_TH_ERRORS
 }
 
@@ -147,6 +171,7 @@ PyMethodDef fast_call(const char* name,
 PyMethodDef entries[] = {fast_call("relu", relu),
                          fast_call("leaky_relu", leaky_relu),
                          fast_call("fused_postops", fused_postops),
+                         fast_call("kept_for_backward", kept_for_backward),
                          {}};
 
 pybind11::dict step_codes() {
@@ -177,10 +202,6 @@ PYBIND11_MODULE(_C, module) {
   module.def("set_step_type", [](pybind11::type type) { step_type = type.release().ptr(); });
   module.def("step_codes", step_codes);
   module.attr("BINARY") = codes_where([](Traits t) { return t.binary; });
-  module.attr("FROM_OUTPUT") = codes_where([](Traits t) { return t.from_output; });
-  module.attr("GRAD_READS_VALUE") = codes_where([](Traits t) { return t.grad_reads & kValue; });
-  module.attr("OPERAND_GRAD_READS_VALUE") =
-      codes_where([](Traits t) { return t.operand_grad_reads & kValue; });
   module.attr("MAX_ENTRIES") = kMaxEntries;
   module.attr("MAX_STEPS") = kMaxSteps;
   module.attr("MAX_PASS_STEPS") = kMaxPassSteps;

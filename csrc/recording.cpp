@@ -33,6 +33,15 @@ unsigned Wanted::reads(const Chain& chain, int k) const {
          (operand(chain[k].operand) ? traits.operand_grad_reads : 0u);
 }
 
+int64_t Wanted::tensors_read(const Chain& chain) const {
+  int64_t read = !chain.empty() && reads(chain, 0) & kValue && !chain[0].traits().from_output;
+  for (size_t k = 0; k < chain.size(); ++k) {
+    const int i = chain[k].operand;
+    if (i != kNone && reads(chain, k) & kOperand) read |= int64_t(2) << i;
+  }
+  return read;
+}
+
 Request Request::of(Wanted wanted, const at::Tensor& input, at::TensorList operands, bool inplace) {
   Request request{wanted, 0, inplace};
   const auto count = [](const at::Tensor& t) { return size_hint(t.sym_numel()).value_or(0); };
@@ -53,14 +62,11 @@ int64_t Request::pack() const {
 Recording::Recording(const Chain& chain, const Request& request)
     : length_(chain.size()), inplace_(request.inplace) {
   const int first = request.wanted.first_step(chain);
-  int64_t kept = 0;  // a bit for each operand
+  int64_t kept = request.wanted.tensors_read(chain) >> 1;  // a bit for each operand
   for (int k = first; k < length_; ++k) {
     if (const int bits = chain[k].traits().mask_bits) {
       steps[k].mask = mask_planes;
       mask_planes += bits;
-    }
-    if (chain[k].operand != kNone && request.wanted.reads(chain, k) & kOperand) {
-      kept |= 1 << chain[k].operand;
     }
   }
 
@@ -90,6 +96,12 @@ Recording::Recording(const Chain& chain, const Request& request)
   for (int i = 0; i < kMaxPassOperands; ++i) {
     if (kept >> i & 1) operands.push_back(i);
   }
+}
+
+int64_t Recording::kept_tensors() const {
+  int64_t kept = !checkpoints.empty() && checkpoints[0] == 0 && !is_hidden(0);
+  for (const int i : operands) kept |= int64_t(2) << i;
+  return kept;
 }
 
 std::optional<size_t> Recording::saved_operand(int operand) const {

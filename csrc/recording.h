@@ -20,6 +20,8 @@ struct Wanted {
   int first_step(const Chain& chain) const;
   // What backward reads at step k: a combination of Reads.
   unsigned reads(const Chain& chain, int k) const;
+  // The tensors, as bits, that a derivative reads as they are. Unfused steps would save them too.
+  int64_t tensors_read(const Chain& chain) const;
 };
 
 // All that the decision depends on, besides the chain. It crosses the dispatcher as one integer,
@@ -52,6 +54,9 @@ struct Recording {
 
   // Whether forward has to write this checkpoint: the caller has no such tensor.
   bool is_hidden(int position) const { return position == 0 ? inplace_ : position < length_; }
+
+  // The caller's tensors that are saved, as bits like those of Wanted.
+  int64_t kept_tensors() const;
 
   size_t saved_count() const { return saved_checkpoint(checkpoints.size()) + operands.size(); }
   size_t saved_checkpoint(size_t index) const { return (mask_planes > 0) + index; }

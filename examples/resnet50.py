@@ -5,18 +5,17 @@ It needs `pip install -r requirements/resnet50.txt`, and the first run downloads
 which ImageNet has no class.
 """
 
-import logging
 import statistics
 import time
-from collections import Counter
 from collections.abc import Callable
-from logging.handlers import BufferingHandler
 
 import torch
 from PIL import Image, ImageOps
 from sklearn.datasets import load_sample_images
 from torch import Tensor
 from transformers import AutoImageProcessor, AutoModelForImageClassification
+
+import torch_postops as tp
 
 NAME = "microsoft/resnet-50"
 ROUNDS = 11
@@ -49,20 +48,10 @@ def main() -> None:
     model = model.eval().to(memory_format=torch.channels_last)
     batch = load_batch()
 
-    # The backend logs one record for each chain that it fuses.
-    log = BufferingHandler(capacity=10_000)
-    logger = logging.getLogger("torch_postops")
-    logger.setLevel(logging.INFO)
-    logger.addHandler(log)
+    print(tp.explain(model, batch))
 
     fused_model = torch.compile(model, backend="postops")
     fused, eager = fused_model(batch).logits, model(batch).logits
-
-    print(f"Fused chains: {len(log.buffer)}")
-    # A record gives the steps, a colon, then the place in the graph.
-    chains = Counter(record.getMessage().partition(":")[0] for record in log.buffer)
-    for chain, count in chains.most_common():
-        print(f"{count:4} x {chain}")
 
     print(f"\n{'eager':32}postops")
     for pair in zip(eager.softmax(1), fused.softmax(1), strict=True):

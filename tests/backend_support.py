@@ -1,38 +1,42 @@
 """Runs a function eagerly and through `backend="postops"`, and compares all that a caller sees."""
 
 import contextlib
-import logging
+from unittest import mock
 
 import torch
 
+from torch_postops._backend import graphs, runtime
+from torch_postops._backend.matching import name_of
 
-class Log(logging.Handler):
-    def __init__(self):
-        super().__init__()
-        self.fused, self.reasons = [], []
 
-    def emit(self, record):
-        if record.levelno == logging.INFO:
-            self.fused.append(record.getMessage().removeprefix("fused ").partition(":")[0])
-        else:
-            self.reasons.append(record.getMessage())
+class Log:
+    def __init__(self, report):
+        self.report = report
+        self.fused = []  # the steps of each chain that ran, and whether it ran in place
+
+    def run(self, source, chain, inplace=False, *, fused_postops=runtime.fused_postops):
+        self.fused.append(", ".join(map(name_of, chain)) + " in place" * inplace)
+        return fused_postops(source, chain, inplace)
 
     @property
     def chains(self):
         return [chain.removesuffix(" in place") for chain in self.fused]
 
+    @property
+    def operators(self):
+        return [", ".join(entry.operators) for entry in self.report.fused]
+
+    @property
+    def reasons(self):
+        return [entry.reason for entry in self.report.left]
+
 
 @contextlib.contextmanager
 def logged():
-    logger, log = logging.getLogger("torch_postops"), Log()
-    level = logger.level
-    logger.setLevel(logging.DEBUG)
-    logger.addHandler(log)
-    try:
-        yield log
-    finally:
-        logger.removeHandler(log)
-        logger.setLevel(level)
+    with graphs.reporting() as report:
+        log = Log(report)
+        with mock.patch.object(runtime, "fused_postops", log.run):
+            yield log
 
 
 def through_backend(function, **options):

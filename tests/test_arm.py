@@ -87,7 +87,7 @@ def test_arms_validation_chains(device, dtype, scaled, cls, shape, position, for
     post_ops.push_back_op(cls, argument, position, SATURATE)
     post_ops.push_back_op(PostOpAct, ActivationLayerInfo(Function.RELU, 2.1, 1.3))
 
-    v = F.linear(x, weight).double() + bias.double()
+    v = F.linear(x, weight, bias).double()
     expected = formula(v * (0.5 if scaled else 1), argument.double()).relu().to(dtype)
     found = tp.linear(x, weight, bias, post_ops=post_ops)
     torch.testing.assert_close(found, expected)
@@ -235,3 +235,15 @@ class Foreign(arm.IPostOp):
 def test_wrong_argument_is_named(call, error, message):
     with pytest.raises(error, match=message):
         call()
+
+
+@pytest.mark.parametrize("cls", [PostOpEltwiseAdd, PostOpEltwisePRelu])
+def test_assigning_to_an_argument_rebinds_that_post_op_alone(cls):
+    x, post_op = -torch.ones(2), cls("later", 0, SATURATE)
+    twin = post_op.clone()
+    post_op.arguments()[0] = torch.full((2,), 3.0)
+    assert tp.fused_postops(x, [post_op]).tolist() == [2 if cls is PostOpEltwiseAdd else -3] * 2
+    assert twin.arguments() == ["later"]
+    post_op.arguments().clear()
+    with pytest.raises(ValueError, match=r"arguments\(\) must keep its one item, got 0"):
+        tp.fused_postops(x, [post_op])

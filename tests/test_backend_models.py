@@ -1,7 +1,6 @@
 """The backend on whole modules: live weights, modes, dynamic shapes and higher derivatives."""
 
 import copy
-import functools
 import os
 import subprocess
 import sys
@@ -10,9 +9,8 @@ import pytest
 import torch
 import torch.nn.functional as F
 from backend_support import check, logged, through_backend
-from support import channels_last, randn
+from support import channels_last, each_dtype, randn
 from torch import nn
-from torch.utils.checkpoint import checkpoint, create_selective_checkpoint_contexts
 
 import torch_postops as tp
 from torch_postops import steps
@@ -59,9 +57,9 @@ def test_inference(device, twins, layout):
         torch.testing.assert_close(*(model.eval()(x) for model in twins))
     assert sorted(log.fused) == [
         "gelu in place",
-        "mul, add in place",
-        "mul, add, add, relu in place",
-        "mul, add, hardtanh in place",
+        "sub, mul, add in place",
+        "sub, mul, add, add, relu in place",
+        "sub, mul, add, hardtanh in place",
     ]
 
 
@@ -91,11 +89,12 @@ def test_weights_are_read_live_through_training_evaluation_and_loading(device, t
 def test_dynamic_shapes_compile_once(device):
     eager = Network().to(device, torch.float64).eval()
     model = through_backend(eager, dynamic=True)
-    with logged() as log:
-        for batch, side in [(2, 5), (7, 9), (4, 11)]:
-            x = images(device, batch, side)
+    model(images(device))
+    for batch, side in [(2, 5), (7, 9), (4, 11)]:
+        x = images(device, batch, side)
+        with logged() as log, torch.compiler.set_stance("fail_on_recompile"):
             torch.testing.assert_close(model(x), eager(x))
-    assert len(log.chains) == 4
+        assert len(log.chains) == 4
 
 
 def test_sizes_and_changing_numbers_as_operands(device):
@@ -143,6 +142,38 @@ def test_bfloat16_statistics_are_folded_in_float32(device):
     torch.testing.assert_close(through_backend(norm)(x), expected)
 
 
+@pytest.mark.parametrize("affine", [False, True])
+def test_a_large_running_mean_does_not_cancel(device, affine):
+    norm = nn.BatchNorm1d(3, affine=affine, device=device).eval()
+    norm.running_mean.fill_(1000), norm.running_var.fill_(1.7)
+    x = randn(500, 3, device=device) + 1000
+    upstream = torch.rand_like(x) * (x - 1000).sign()  # so that the true sum does not cancel
+
+    def results(norm, x):
+        y = norm(x)
+        return [y, *(torch.autograd.grad(y, norm.weight, upstream.to(y)) if affine else ())]
+
+    expected = [t.float() for t in results(copy.deepcopy(norm).double(), x.double())]
+    with logged() as log:
+        torch.testing.assert_close(results(through_backend(norm), x), expected, rtol=1e-6, atol=0)
+    assert log.operators == ["batch_norm"]
+
+
+@each_dtype([torch.bfloat16, torch.float16])
+@pytest.mark.parametrize("autocast", [False, True])
+@pytest.mark.parametrize("product", [F.linear, F.conv1d], ids=["linear", "conv1d"])
+def test_a_16_bit_product_is_rounded_after_its_bias(device, product, autocast, dtype):
+    def function(x, weight, bias):
+        with torch.autocast(device.type, dtype, autocast):
+            return product(x, weight, bias).relu() * 2
+
+    large = 2 / torch.finfo(dtype).eps  # the first number that 1 cannot be added to
+    shape = (1, 2, 1) if product is F.conv1d else (1, 2)
+    inputs = [torch.tensor([large, 1]).view(shape), torch.ones(shape), torch.tensor([-large])]
+    inputs = [t.to(device, torch.float32 if autocast else dtype).requires_grad_() for t in inputs]
+    assert check(function, inputs).operators == ["relu, mul"]
+
+
 @pytest.mark.parametrize("activation", [nn.LeakyReLU(0.2), nn.ReLU(), nn.SiLU()], ids=str)
 def test_a_gradient_penalty_alone(device, activation):
     model = nn.Sequential(nn.Linear(4, 6), activation, nn.Linear(6, 1, bias=False))
@@ -158,43 +189,6 @@ def test_a_gradient_penalty_alone(device, activation):
 
 def block(x, weight):
     return F.leaky_relu(x @ weight + 1) * 2
-
-
-def keep_products(context, op, *args, **kwargs):
-    return op is torch.ops.aten.mm.default
-
-
-CHECKPOINTS = {
-    "reentrant": {"use_reentrant": True},
-    "plain": {"use_reentrant": False},
-    "selective": {
-        "use_reentrant": False,
-        "context_fn": functools.partial(create_selective_checkpoint_contexts, keep_products),
-    },
-}
-
-
-@pytest.mark.parametrize("kind", CHECKPOINTS)
-@pytest.mark.parametrize("inside", [False, True], ids=["outside", "inside"])
-def test_checkpoints(device, kind, inside):
-    def checkpointed(function):
-        options = CHECKPOINTS[kind]
-        return lambda x, weight: checkpoint(function, x, weight, **options)
-
-    def gradients(function):
-        leaves = [tensor.clone().requires_grad_() for tensor in inputs]
-        function(*leaves).sum().backward()
-        return [leaf.grad for leaf in leaves]
-
-    inputs = [randn(4, 4, device=device) for _ in range(2)]
-    with logged() as log:
-        if inside:
-            found = gradients(through_backend(checkpointed(block)))
-        else:
-            found = gradients(checkpointed(through_backend(block, fullgraph=False)))
-    torch.testing.assert_close(found, gradients(block))
-    # Dynamo itself stands aside under a dispatch mode.
-    assert log.chains or (kind == "selective" and not inside)
 
 
 def test_func_transforms_inside(device):

@@ -49,7 +49,6 @@ SPELLINGS = {
     "v * v": "square",
     "v.sqrt()": "sqrt",
     "torch.exp(v)": "exp",
-    "v.log()": "log",
     "-v": "mul",
     "v + o": "add",
     "o + v": "add",
@@ -61,6 +60,9 @@ SPELLINGS = {
     "v - o": "sub",
     "v.sub_(o, alpha=3)": "add",
     "o - v": "sub_reverse",
+    "v.__rsub__(other=o)": "sub_reverse",
+    "v.__rtruediv__(other=o)": "div_reverse",
+    "v.__sub__(other=o)": "sub",
     "1 - v": "sub_reverse",
     "torch.rsub(v, o)": "sub_reverse",
     "o[0] * v": "mul",
@@ -73,9 +75,9 @@ SPELLINGS = {
     "o.min(v)": "minimum",
     "torch.max(v, o)": "maximum",
     "o.maximum(v)": "maximum",
-    "F.batch_norm(v, o[0].detach(), o[1].detach() ** 2, o[2], o[3])": "mul, add",
-    "F.batch_norm(v, o[0].detach(), o[1].detach() ** 2, eps=0.1)": "mul, add",
-    "torch.batch_norm(v, o[0], o[1], *o[2:4].detach() ** 2, False, 0.1, 0.1, False)": "mul, add",
+    "F.batch_norm(v, o[0].detach(), o[1].detach() ** 2, o[2], o[3])": "sub, mul, add",
+    "F.batch_norm(v, o[0].detach(), o[1].detach() ** 2, eps=0.1)": "sub, mul",
+    "torch.batch_norm(v, o[0], None, *o[2:4].detach() ** 2, False, 0.1, 0.1, False)": "sub, mul",
     "F.dropout(v, 0.5, False).relu()": "relu",
     "F.dropout(v, 0.0, True).relu()": "relu",
     "v.to(o.device, o.dtype).type_as(o).relu()": "relu",
@@ -95,7 +97,7 @@ CLAMPS = {
     "torch.clamp(v, None, 1)": "clamp_max",
     "v.clamp_max(6)": "clamp_max",
 }
-IDLE_CAST = "v.float().relu()"
+IN_FLOAT32 = {"v.float().relu()": "relu", "v.log()": "log"}
 
 
 def function_of(spelling):
@@ -127,8 +129,17 @@ def test_clamp_is_fused_only_where_its_kink_agrees(device, spelling):
     assert log.chains == ([] if slope else chains)
 
 
-def test_a_cast_to_float32_that_changes_nothing(device):
-    assert check(function_of(IDLE_CAST), [randn(5, device=device)] * 2).chains == ["add, relu"]
+@pytest.mark.parametrize("spelling", IN_FLOAT32)
+def test_spelling_in_float32(device, spelling):
+    log = check(function_of(spelling), [randn(5, device=device, grad=True)] * 2)
+    assert log.chains == [f"add, {IN_FLOAT32[spelling]}"]
+
+
+@pytest.mark.parametrize("function", [F.elu, F.silu, F.softplus, torch.sigmoid, torch.tanh])
+def test_a_lone_float64_function_that_is_no_faster_stays(function):
+    x = torch.randn(9)
+    assert check(lambda x: function(x), [x]).chains == [function.__name__]
+    assert check(lambda x: function(x), [x.double()]).reasons == ["alone, it would gain nothing"]
 
 
 def test_every_pattern_has_a_spelling():
@@ -138,7 +149,7 @@ def test_every_pattern_has_a_spelling():
         names.update(call.name for call in map(read_call, module.graph.nodes) if call)
         return module
 
-    for spelling in [*SPELLINGS, *CLAMPS, IDLE_CAST]:
+    for spelling in [*SPELLINGS, *CLAMPS, *IN_FLOAT32]:
         torch.compiler.reset()
         torch.compile(function_of(spelling), backend=note_names)(*on_every_kink("cpu", grad=False))
     assert {pattern.name for pattern in PATTERNS} - names == set()
@@ -172,7 +183,7 @@ def test_the_bias_of_a_linear_layer(device, shape, grad):
 
     inputs = [randn(*s, device=device, grad=grad) for s in (shape, (4, 6), (4,))]
     expected = "bias, relu, mul" if grad or device.type == "cpu" else "relu, mul"
-    assert check(function, inputs).chains == [expected]
+    assert check(function, inputs).operators == [expected]
 
 
 @pytest.mark.parametrize("batch", [(), (2,)])
@@ -183,7 +194,7 @@ def test_the_bias_of_a_convolution(device, name, batch):
     inputs = [randn(*s, device=device, dtype=torch.float64, grad=True) for s in shapes]
     convolve = getattr(F, name)
     log = check(lambda x, weight, bias: F.leaky_relu(convolve(x, weight, bias)), inputs)
-    assert log.chains == ["bias, leaky_relu"]
+    assert log.operators == ["bias, leaky_relu"]
 
 
 def test_a_lookup_does_not_cut_a_chain(device):

@@ -4,6 +4,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 from backend_support import check, observe
+from torch.utils.checkpoint import checkpoint
 
 pytestmark = pytest.mark.slow
 
@@ -29,11 +30,16 @@ OTHERS = [
     *("{v}.t()", "{v}.view_as({v})", "{v}.contiguous()", "{v}.reshape(4, 4)", "{v}.detach()"),
     *("{v}[0].expand(4, 4)", "{v}.transpose(0, 1)", "F.dropout({v}, 0.5, True)"),
     "F.batch_norm({v}, mean, variance, training=True)",
+    *("{v}.t().roll(1, 0)", "checkpoint(noisy, {v}, {o}, use_reentrant=False)"),
 ]
 STATEMENTS = [
     *("row.mul_(2)", "{o}[1] = {n}", "{o}.t_()", "mean.add_(1)", "column[0].zero_()"),
     *("{v}.add_(row)", "{v}.relu_()", "{v}.mul_({o})", "{v} += {o}", "{o}[0].add_(row)"),
 ]
+
+
+def noisy(v, o):
+    return F.dropout(F.silu(v + o), 0.5)
 
 
 def random_program(rng):
@@ -53,7 +59,7 @@ def random_program(rng):
 
 def random_case(rng, device):
     source = random_program(rng)
-    names = {"torch": torch, "F": F}
+    names = {"torch": torch, "F": F, "checkpoint": checkpoint, "noisy": noisy}
     exec(source, names)
     training = rng.random() < 0.6
     leaves = [
@@ -84,9 +90,14 @@ def runs_eagerly(case):
     return True
 
 
-def test_random_program(device, rng):
+def check_one(rng, device):
     source, case = random_case(rng, device)
     while not runs_eagerly(case):
         source, case = random_case(rng, device)
     print(source)
-    check(*case, fullgraph=False, dynamic=rng.random() < 0.15)
+    return check(*case, fullgraph=False, dynamic=rng.random() < 0.15)
+
+
+def test_random_program(device, rng):
+    """Some programs have nothing to fuse, so each seed goes on until one has."""
+    assert any(check_one(rng, device).chains for _ in range(10))

@@ -1,10 +1,19 @@
 """What the backend must leave alone, and where it may write in place."""
 
+import cProfile
+import functools
+import math
+import pstats
+from unittest import mock
+
 import pytest
 import torch
 import torch.nn.functional as F
-from backend_support import check
-from support import randn
+from backend_support import check, logged, through_backend
+from support import channels_last, randn
+from torch.utils.checkpoint import checkpoint
+
+from torch_postops._backend import postops
 
 pytestmark = pytest.mark.slow
 
@@ -185,47 +194,91 @@ def buckets_as_in_t5(x, y):
     return (x.abs().log() / 2).to(torch.long), (y.exp() * 3).floor(), halves
 
 
+def whole_numbers_further_on(x, y):
+    return ((x.abs().sqrt() / 2).view(-1)[1:].cumsum(0) + 1).long()
+
+
+def whole_numbers_by_assignment(x, y):
+    index = torch.zeros(4, 4, dtype=torch.long, device=x.device)
+    index[:] = x.detach().exp() * 3
+    return index
+
+
+def whole_numbers_from_a_buffer(x, y):
+    buffer = torch.zeros_like(x)
+    buffer[0].copy_(y[0].exp() * 3)
+    return buffer.floor()
+
+
+def whole_numbers_across_checkpoints(x, y):
+    inside = checkpoint(lambda v: v.exp() * 3, x, use_reentrant=False)
+    return inside.floor(), checkpoint(lambda v: v.floor(), y.exp() * 3, use_reentrant=False)
+
+
+def comparisons_and_buckets(x, y):
+    bounds = torch.arange(4.0, device=x.device)
+    return x.exp() * 3 >= 2, torch.bucketize(y.exp() * 3, bounds), (y.tanh() * 5) % 2
+
+
+def a_write_after_set(x, y):
+    v = y.detach() @ y.detach()
+    v.set_(x.detach())
+    return v.view(16).add_(1).relu_().sum()
+
+
+def a_number_past_int64(x, y):
+    return (x + 2**63).relu()
+
+
 def a_hook(x, y):
     v = x + y
     v.register_hook(lambda grad: grad * 2)
     return v.relu()
 
 
-LEFT_ALONE = [
-    another_reader,
-    a_write_to_the_input_in_between,
-    a_write_to_an_operand_through_a_view,
-    a_write_by_out,
-    a_write_by_batch_norm,
-    a_write_by_an_embedding,
-    a_view_in_between,
-    in_place_on_an_argument,
-    in_place_under_a_view,
-    in_place_on_what_may_be_the_argument,
-    in_place_on_the_operand,
-    a_broadcast_that_enlarges,
-    a_promotion,
-    an_operand_that_the_input_cannot_hold,
-    a_boolean_operand,
-    integers,
-    complex_numbers,
-    an_unknown_argument,
-    a_tensor_for_a_bound,
-    a_reduction_with_an_elementwise_name,
-    a_change_of_grad_mode,
-    in_place_without_a_gradient,
-    a_layout_from_the_other_side,
-    a_batch_norm_that_changes_the_layout,
-    a_later_transpose_in_place,
-    dropout_in_training,
-    reversed_bounds,
-    a_batch_norm_with_a_matrix_for_a_weight,
-    a_bias_that_is_squeezed_later,
-    an_odd_stride_on_a_dimension_of_size_one,
-    a_cast_that_rounds,
-    a_cast_that_copies,
-    buckets_as_in_t5,
-]
+# Each with a part of the reason that the report must give.
+LEFT_ALONE = {
+    another_reader: "another reader",
+    a_write_to_the_input_in_between: "something in between may write",
+    a_write_to_an_operand_through_a_view: "something in between may write",
+    a_write_by_out: "something in between may write",
+    a_write_by_batch_norm: "something in between may write",
+    a_write_by_an_embedding: "something in between may write",
+    a_view_in_between: "alone, it would gain nothing",
+    in_place_on_an_argument: "writes a tensor that something else can reach",
+    in_place_under_a_view: "writes a tensor that something else can reach",
+    in_place_on_what_may_be_the_argument: "writes a tensor that something else can reach",
+    in_place_on_the_operand: "writes a tensor that something else can reach",
+    a_broadcast_that_enlarges: "broadcasts its input",
+    a_promotion: "it promotes",
+    an_operand_that_the_input_cannot_hold: "cannot hold",
+    a_boolean_operand: "dense floating tensor",
+    integers: "dense floating tensor",
+    complex_numbers: "dense floating tensor",
+    an_unknown_argument: "it rounds to whole numbers",
+    a_tensor_for_a_bound: "not a real number",
+    a_reduction_with_an_elementwise_name: "alone, it would gain nothing",
+    a_change_of_grad_mode: "change a mode",
+    in_place_without_a_gradient: "writes a tensor that something else can reach",
+    a_layout_from_the_other_side: "other strides",
+    a_batch_norm_that_changes_the_layout: "other strides",
+    a_later_transpose_in_place: "changes the shape",
+    dropout_in_training: "draws random numbers",
+    reversed_bounds: "bounds are reversed",
+    a_batch_norm_with_a_matrix_for_a_weight: "not all vectors",
+    a_bias_that_is_squeezed_later: "alone, it would gain nothing",
+    an_odd_stride_on_a_dimension_of_size_one: "other strides",
+    a_cast_that_rounds: "alone, it would gain nothing",
+    a_cast_that_copies: "alone, it would gain nothing",
+    buckets_as_in_t5: "a later `to`",
+    whole_numbers_further_on: "a later `long`",
+    whole_numbers_by_assignment: "a later `setitem`",
+    whole_numbers_from_a_buffer: "a later `floor`",
+    whole_numbers_across_checkpoints: "a later `floor`",
+    comparisons_and_buckets: "a later `bucketize`",
+    a_write_after_set: "writes a tensor that something else can reach",
+    a_number_past_int64: "does not fit 64 bits",
+}
 
 
 @pytest.mark.parametrize("function", LEFT_ALONE, ids=lambda function: function.__name__)
@@ -234,7 +287,85 @@ def test_left_alone(device, function):
         pytest.skip("Dynamo refuses these bounds before any backend runs")
     log = check(function, squares(device))
     assert log.chains == []
-    assert log.reasons
+    assert [reason for reason in log.reasons if LEFT_ALONE[function] in reason], log.reasons
+
+
+def test_the_bucket_of_a_power_of_two(device):
+    def bucket(x):
+        return (x.log() / math.log(2)).view(-1).long()
+
+    check(bucket, [2.0 ** torch.arange(31, device=device)])
+
+
+def test_whole_numbers_after_a_product_stop_no_chain_before_it(device):
+    def function(x, y):
+        h = (x + 1).relu()
+        return (h @ y).argmax(1), h.isnan(), torch.ones_like(h, dtype=torch.bool)
+
+    assert check(function, squares(device)).chains == ["add, relu"]
+
+
+@pytest.mark.parametrize("dynamic", [False, True])
+def test_real_strides_that_differ_from_dynamos(device, dynamic):
+    def function(a, b):
+        return (a + b.roll(1, 3).relu()).view(2, -1)
+
+    a, b = (randn(2, 3, 4, 5, device=device, grad=True) for _ in range(2))
+    log = check(function, [a, channels_last(b)], dynamic=dynamic)
+    assert log.chains or "other strides than Dynamo predicted" in log.reasons[0]
+
+
+def doubled(function):
+    @functools.wraps(function)
+    def replacement(*args, **kwargs):
+        return function(*args, **kwargs).mul(2)
+
+    return replacement
+
+
+@pytest.mark.parametrize("when", ["before", "after"])
+@pytest.mark.parametrize(
+    ("owner", "name", "function"),
+    [
+        (F, "silu", lambda x, w: F.silu(F.linear(x, w, w[0])) + 1),
+        (torch, "relu", lambda x, w: F.relu(F.linear(x, w, w[0])) + 1),
+        (torch.Tensor, "sigmoid", lambda x, w: F.linear(x, w, w[0]).sigmoid() + 1),
+        (torch.Tensor, "sigmoid", lambda x, w: x * x.sigmoid()),
+        (torch.Tensor, "__add__", lambda x, w: (x + w).relu()),
+    ],
+)
+def test_a_replaced_function_still_runs(device, owner, name, function, when):
+    compiled, inputs = through_backend(function, fullgraph=False), squares(device)
+    if when == "after":
+        with logged() as log:
+            compiled(*inputs)
+        assert log.chains
+    try:
+        with mock.patch.object(owner, name, doubled(getattr(owner, name))):
+            # Dynamo lists PyTorch's functions once, and takes the replacement for one of them.
+            torch._dynamo.trace_rules.get_torch_obj_rule_map.cache_clear()
+            torch.testing.assert_close(compiled(*inputs), function(*inputs))
+    finally:
+        torch._dynamo.trace_rules.get_torch_obj_rule_map.cache_clear()
+
+
+def test_a_run_of_writes_takes_linear_work():
+    def calls_in_the_backend(writes):
+        def function(x):
+            v = x * 2
+            for _ in range(writes):
+                v.add_(1)
+            return v
+
+        def backend(module, inputs):
+            return profile.runcall(postops, module, inputs)
+
+        torch.compiler.reset()
+        profile = cProfile.Profile()
+        assert torch.compile(function, backend=backend)(torch.zeros(1)) == writes
+        return pstats.Stats(profile).total_calls
+
+    assert calls_in_the_backend(400) < 4.4 * calls_in_the_backend(100)
 
 
 def test_a_hook_on_a_value_still_runs(device):
@@ -242,7 +373,8 @@ def test_a_hook_on_a_value_still_runs(device):
 
 
 def test_a_reader_inside_a_formula(device):
-    assert check(a_reader_inside_a_formula, squares(device)).chains == ["sigmoid"]
+    inputs = [x.float() for x in squares(device)]
+    assert check(a_reader_inside_a_formula, inputs).chains == ["sigmoid"]
 
 
 def test_a_write_inside_a_formula(device):
@@ -345,6 +477,7 @@ def test_a_result_from_no_grad_can_be_trained_in_place(device):
     assert y.requires_grad
 
 
+@pytest.mark.filterwarnings("ignore:.*whole graph")
 @pytest.mark.xfail(
     torch.__version__ < "2.13", reason="Dynamo applies the override twice, with any backend"
 )

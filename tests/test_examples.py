@@ -65,9 +65,10 @@ def test_stylegan_discriminator():
 @pytest.mark.download
 def test_resnet50():
     printed = run_script("resnet50")
-    counts = [int(count) for count in re.findall(r"^ *(\d+) x ", printed, re.MULTILINE)]
+    table = printed.partition("Left alone")[0]
+    counts = [int(count) for count in re.findall(r"^ *(\d+) x ", table, re.MULTILINE)]
     # At least one for each ReLU: the stem's, and three in each of 16 blocks.
-    assert sum(counts) == number_after("Fused chains", printed) >= 1 + 3 * 16
+    assert sum(counts) == number_after("Fused", printed) >= 1 + 3 * 16
     assert "palace" in printed
     assert "Same prediction: 8 of 8" in printed
     assert number_after("Largest difference in a logit", printed) < 1e-3

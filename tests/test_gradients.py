@@ -3,8 +3,9 @@
 import cases
 import pytest
 import torch
+import torch.nn.functional as F
 from formulas import ACTIVATIONS, BINARY, FLOATING, REVERSIBLE, Call
-from support import FLOATS, assert_equal, each_dtype, randn
+from support import FLOATS, assert_equal, each_dtype, each_layout, randn
 from torch.autograd import gradcheck, gradgradcheck
 
 import torch_postops as tp
@@ -225,3 +226,33 @@ def test_a_chain_that_saves_nothing_allows_a_second_backward(device):
     loss.backward()
     loss.backward()
     assert bias.grad.tolist() == [4, 4, 4]
+
+
+@each_layout
+@pytest.mark.parametrize("strides", [(6, 1, 1, 1), (6, 1, 6, 6)], ids=str)
+def test_a_broadcast_operands_gradient_has_its_strides(device, layout, strides):
+    """DDP warns otherwise."""
+    x = layout(randn(2, 6, 3, 3, device=device))
+    bias = torch.zeros(6, device=device).as_strided((1, 6, 1, 1), strides).requires_grad_()
+    tp.fused_postops(x, [steps.mul(x), steps.add(bias), steps.relu()]).sum().backward()
+    assert bias.grad.stride() == strides
+    assert bias.grad.flatten().tolist() == [18] * 6
+
+
+@pytest.mark.parametrize(
+    ("step", "function"),
+    [
+        (steps.elu(0.5), lambda x: F.elu(x, 0.5)),
+        (steps.softplus(2, 6), lambda x: F.softplus(x, 2, 6)),
+        (steps.hardswish(), F.hardswish),
+    ],
+    ids=["elu", "softplus", "hardswish"],
+)
+def test_second_derivative_where_two_pieces_meet(device, step, function):
+    x = torch.tensor([-3.0, -0.0, 0.0, 3.0], device=device, requires_grad=True)
+
+    def curvature(y):
+        (slope,) = torch.autograd.grad(y.sum(), x, create_graph=True)
+        return torch.autograd.grad(slope.sum(), x)
+
+    torch.testing.assert_close(curvature(tp.fused_postops(x, [step])), curvature(function(x)))

@@ -133,11 +133,12 @@ def test_backward_frees_what_was_saved_unless_the_graph_is_retained(device, step
 
 @pytest.mark.parametrize("step", [steps.leaky_relu, steps.gelu, steps.tanh])
 @pytest.mark.parametrize("inplace", [False, True])
-def test_dropping_the_result_frees_it_without_the_garbage_collector(device, step, inplace):
+@pytest.mark.parametrize("view", [lambda t: t, torch.t, lambda t: t[1:]], ids=["own", "t", "part"])
+def test_dropping_the_result_frees_it_without_the_garbage_collector(device, step, inplace, view):
     x = randn(4, 8, device=device, grad=True)
     gc.disable()
     try:
-        y = tp.fused_postops(x.clone(), [steps.add(1), step()], inplace)
+        y = tp.fused_postops(view(x.clone()), [steps.add(1), step()], inplace)
         storage = weakref.ref(y.untyped_storage())
         del y
         assert storage() is None
@@ -155,6 +156,13 @@ def test_saved_tensors_survive_being_moved_by_hooks(device):
         moved = tp.fused_postops(x, chain)
     kept = tp.fused_postops(x, chain)
     assert_equal(*(torch.autograd.grad(y.sum(), x) for y in (moved, kept)))
+
+
+def test_an_unpack_hook_that_changes_the_masks_dtype_is_named(device):
+    with torch.autograd.graph.saved_tensors_hooks(torch.Tensor.bfloat16, torch.Tensor.float):
+        y = tp.relu(randn(9, device=device, grad=True))
+    with pytest.raises(ValueError, match="an unpack hook must restore the dtype"):
+        y.sum().backward()
 
 
 def allocated_bytes(function, device):

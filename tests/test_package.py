@@ -1,5 +1,6 @@
 """Importing the package, and `python -m torch_postops`."""
 
+import importlib.metadata
 import json
 import shutil
 import subprocess
@@ -70,3 +71,7 @@ def test_library_built_for_another_pytorch_says_how_to_rebuild(copied_package):
     assert "2.1.0" in message
     assert torch.__version__ in message
     assert "--no-build-isolation --no-deps --no-cache-dir --force-reinstall" in message
+
+
+def test_the_version_is_the_distributions():
+    assert tp.__version__ == importlib.metadata.version("torch-postops")

@@ -6,7 +6,16 @@ import pytest
 import torch
 import torch.nn.functional as F
 from arm_formulas import act
-from support import assert_equal, channels_last, randn, small_integers, with_gradients
+from support import (
+    assert_equal,
+    channels_last,
+    each_dtype,
+    freshly_compiled,
+    randn,
+    small_integers,
+    with_gradients,
+)
+from torch.fx import symbolic_trace
 from torch.multiprocessing.reductions import StorageWeakRef
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils.checkpoint import checkpoint, create_selective_checkpoint_contexts
@@ -151,8 +160,9 @@ def test_bias_is_not_one_of_the_32_entries(device):
 
 
 @pytest.mark.parametrize("name", ["linear", "conv2d"])
-def test_errors_name_the_function_and_the_users_position(name):
-    call = Call(name, "cpu")
+@each_dtype([torch.float64, torch.bfloat16])
+def test_errors_name_the_function_and_the_users_position(name, dtype):
+    call = Call(name, "cpu", dtype)
     with pytest.raises(ValueError, match=rf"^{name}: step 1 \(add\): .*got \(7,\)"):
         call.ours(steps.relu(), steps.add(torch.ones(7)))
     for error, bias in [
@@ -177,3 +187,33 @@ def test_autocast_takes_a_bias_of_rank_two(device):
         y = tp.linear(x, weight, torch.ones(1, 4, device=device), post_ops=[steps.square()])
     assert y.dtype == torch.bfloat16
     assert y.tolist() == [[16] * 4] * 2
+
+
+@each_dtype([torch.bfloat16, torch.float16])
+@pytest.mark.parametrize("how", ["16_bits", "autocast", "float32_bias", "compiled", "traced"])
+@pytest.mark.parametrize("op", ["linear", "conv2d"])
+def test_a_16_bit_product_is_rounded_after_its_bias(device, op, how, dtype):
+    if device.type == "cuda" and op == "conv2d":
+        pytest.skip("PyTorch adds the bias after cuDNN has rounded")
+
+    def layer(x, weight, bias):
+        return getattr(tp, op)(x, weight, bias, post_ops=[steps.relu()])
+
+    large = 2 / torch.finfo(dtype).eps  # the first number that 1 cannot be added to
+    shape = (1, 2, 1, 1) if op == "conv2d" else (1, 2)
+    stored = torch.float32 if how == "autocast" else dtype
+    x, weight = torch.tensor([large, 1]).view(shape).to(device, stored), torch.ones(shape)
+    bias = torch.tensor([0.25 - large] if how == "float32_bias" else [-large], device=device)
+    bias = (bias if how == "float32_bias" else bias.to(stored)).requires_grad_()
+    layer = {"compiled": freshly_compiled, "traced": symbolic_trace}.get(how, lambda f: f)(layer)
+    with torch.autocast(device.type, dtype, enabled=how == "autocast"):
+        y = layer(x, weight.to(x), bias)
+    assert (y.dtype, y.item()) == (dtype, 1.25 if how == "float32_bias" else 1)
+    assert torch.autograd.grad(y.sum(), bias)[0].item() == 1
+
+
+@each_call
+@each_dtype([torch.float32, torch.bfloat16])
+def test_a_result_that_is_saved_is_freed_without_a_backward(device, name, dtype):
+    storage = StorageWeakRef(Call(name, device, dtype).ours(steps.sigmoid()).untyped_storage())
+    assert storage.expired()

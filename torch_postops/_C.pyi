@@ -2,11 +2,8 @@ from types import NotImplementedType
 
 from torch import Tensor
 
-# Step codes, by the traits in csrc/engine/formulas.h.
+# The codes of the steps that take an operand.
 BINARY: frozenset[int]
-FROM_OUTPUT: frozenset[int]
-GRAD_READS_VALUE: frozenset[int]
-OPERAND_GRAD_READS_VALUE: frozenset[int]
 
 MAX_ENTRIES: int
 MAX_STEPS: int
@@ -26,3 +23,4 @@ def leaky_relu(
 def fused_postops(
     input: object, post_ops: object, inplace: object, out: object, /
 ) -> Tensor | NotImplementedType: ...
+def kept_for_backward(input: Tensor, post_ops: object, /) -> tuple[int, int]: ...

@@ -8,7 +8,7 @@ from torch.nn import Parameter
 
 from torch_postops import steps
 from torch_postops._encoding import describe, encode, is_number, is_tensor, overflows_float, unwrap
-from torch_postops._exporting import is_exporting
+from torch_postops._pytorch import in_forward_ad, is_exporting
 from torch_postops._symbolic import with_tensor_operand
 from torch_postops.steps import Step
 
@@ -84,7 +84,7 @@ def _is_compiled_call(*tensors: Tensor) -> bool:
     return (
         torch.compiler.is_dynamo_compiling()
         and not is_exporting()
-        and torch.autograd.forward_ad._current_level < 0
+        and not in_forward_ad()
         and all(type(tensor) in (Tensor, Parameter) for tensor in tensors)
     )
 

@@ -3,49 +3,46 @@
 Dynamo's graph stays in Python and under eager autograd, so nothing is compiled, weights are read at
 each call, and double backward works.
 
-    calls        reads a node as a call, however it is spelled
-    patterns     the table of what can become steps
-    matching     finds the table's rows in a graph
-    effects      what each node may write, and who can reach a tensor
-    safety       the rules that keep a program's meaning
-    buffers      the rules for what may be overwritten, and kept for backward
-    chains       grows the longest chains that the rules allow
-    rewriting    puts `fused_postops` in their place
+    graphs         takes one graph through all of the below
+    higher_order   gives checkpoints and custom functions their eager meaning back
+    calls          reads a node as a call, however it is spelled
+    replacements   notices functions that are no longer PyTorch's own
+    patterns       the table of what can become steps
+    matching       finds the table's rows in a graph
+    effects        what each node may write, and who can reach a tensor
+    safety         the rules that keep a program's meaning
+    whole_numbers  the values whose last bit matters
+    lifetimes      the rule that keeps the peak of memory
+    buffers        the rules for what may be overwritten, and kept for backward
+    chains         grows the longest chains that the rules allow
+    rewriting      puts one call in the place of each
+    runtime        that call, which checks what only real tensors can tell
+    report         what was done, and why not
 """
 
-import logging
-from collections.abc import Callable, Sequence
+import warnings
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
-from torch import Tensor
 from torch.fx import GraphModule
-from torch.nn import Parameter
 
-from torch_postops._backend.chains import find_chains
-from torch_postops._backend.rewriting import rewrite, thread_writes
-
-_log = logging.getLogger("torch_postops")
-
-# Other higher-order operators differentiate their bodies by rules of their own.
-_CHECKPOINTS = ("tag_activation_checkpoint", "wrap_activation_checkpoint")
+from torch_postops._backend.graphs import FusedGraph
 
 
-def postops(module: GraphModule, example_inputs: Sequence[object]) -> Callable[..., Any]:
+def postops(
+    module: GraphModule,
+    example_inputs: Sequence[object],
+    *,
+    mode: str | None = None,
+    options: Mapping[str, object] | None = None,
+) -> Callable[..., Any]:
     """The backend, which Dynamo finds by the `torch_dynamo_backends` entry point."""
-    subclasses = {type(x) for x in example_inputs if isinstance(x, Tensor)} - {Tensor, Parameter}
-    if subclasses:
-        _log.debug("left a graph alone: its inputs %s may redefine any operator", subclasses)
-    else:
-        _fuse(module)
-    return module.forward
+    if mode is not None:
+        _warn_of_ignored(f"mode={mode!r}")
+    for name in options or ():
+        _warn_of_ignored(f"the option {name!r}")
+    return FusedGraph(module, example_inputs).run
 
 
-def _fuse(module: GraphModule) -> None:
-    for node in module.graph.nodes:
-        if getattr(node.target, "__name__", None) in _CHECKPOINTS:
-            _fuse(getattr(module, node.args[0].target))
-    thread_writes(module.graph)
-    for fusion in find_chains(module.graph):
-        _log.info("fused %s", fusion)
-        rewrite(fusion)
-    module.recompile()
+def _warn_of_ignored(setting: str) -> None:
+    warnings.warn(f"torch_postops: the backend ignores {setting}", stacklevel=1)

@@ -1,72 +1,58 @@
-"""The rules for what a chain may overwrite, and for what it may keep until backward."""
+"""The rules for what a chain may overwrite, and for what it may keep until backward.
+
+The graph tells who else can reach a tensor. What backward keeps is asked of the library at each
+call, since that depends on sizes and on which tensors need a gradient.
+"""
 
 from collections.abc import Sequence
+from dataclasses import dataclass
 
 from torch.fx import Node
 
-from torch_postops._backend.calls import example, same_sizes
+from torch_postops._backend.calls import example
 from torch_postops._backend.effects import Effects
-from torch_postops._backend.matching import Link, name_of, tensor_operand, tensors_in
-from torch_postops._backend.patterns import Derived
-from torch_postops._extension import _C
+from torch_postops._backend.matching import Link, name_of, tensor_operand
 from torch_postops.steps import Step
 
-# Tensors to copy. Each may have a witness: if that needs a gradient, eager keeps the tensor too.
-Copies = dict[Node, Node | Derived | None]
+
+@dataclass(frozen=True)
+class Buffers:
+    may_overwrite: bool
+    must_overwrite: bool  # eager does, so another buffer would raise the peak
+    # The tensors that others can reach: bit 0 is the input, and bit 1 + i is operand i. The program
+    # is free to overwrite what eager does not keep for backward, so ours must keep a copy of it.
+    exposed: int
+    # Eager keeps the input where the first step's derivative reads it, with these two exceptions.
+    eager_drops_input: bool
+    batch_norm_steps: int  # it always keeps the input of these first steps, if they need a gradient
 
 
-def may_overwrite(links: Sequence[Link], chain: Sequence[Step], effects: Effects) -> bool:
-    """Whether the chain's input is dead, for backward too."""
-    source = links[0].value
-    if not effects.is_private(source, links[0].nodes):
+def plan(links: Sequence[Link], chain: Sequence[Step], effects: Effects) -> Buffers:
+    first, nodes = links[0], [node for link in links for node in link.nodes]
+    operands = [operand for step in chain if (operand := tensor_operand(step)) is not None]
+    exposed = [
+        isinstance(tensor, Node) and not effects.is_private(tensor, nodes)
+        for tensor in (first.value, *operands)
+    ]
+    return Buffers(
+        may_overwrite(first, effects),
+        writes_its_input(first, effects),
+        sum(is_exposed << bit for bit, is_exposed in enumerate(exposed)),
+        len(first.nodes) > 1 or name_of(first.steps[0]) == "div_reverse",
+        len(first.steps) if first.name == "batch_norm" else 0,
+    )
+
+
+def may_overwrite(first: Link, effects: Effects) -> bool:
+    """Whether the chain's input is dead, for the backward of earlier nodes too."""
+    source = first.value
+    if not effects.is_private(source, first.nodes):
         return False
-    if example(source).requires_grad and not effects.forgets_result(source):
-        return False
-    return _last_value_needed(links, chain) is None
+    is_forgotten = not example(source).requires_grad or effects.forgets_result(source)
+    return is_forgotten or writes_its_input(first, effects)
 
 
-def needs_copies(links: Sequence[Link], chain: Sequence[Step], effects: Effects) -> Copies:
-    """The tensors that our backward may keep though PyTorch's does not, and that others can reach.
-
-    The program is free to overwrite those before backward, so the chain gets copies.
-    """
-    last = _last_value_needed(links, chain)
-    if last is None:
-        return {}
-    source, nodes = links[0].value, [node for link in links for node in link.nodes]
-    # Backward recomputes through small operands, and never through one as large as the input.
-    exposed: Copies = {
-        operand: None
-        for operand in map(tensor_operand, chain[:last])
-        if isinstance(operand, Node)
-        and not same_sizes(example(operand).shape, example(source).shape)
-    }
-    exposed[source] = _witness(links[0])
-    return {node: exposed[node] for node in exposed if not effects.is_private(node, nodes)}
-
-
-def _witness(link: Link) -> Node | Derived | None:
-    """The tensor for whose gradient eager PyTorch keeps the link's input."""
-    step = link.steps[0]
-    code = step._spec[0]
-    # For these, eager keeps the result.
-    if len(link.nodes) > 1 or code in _C.FROM_OUTPUT or name_of(step) == "div_reverse":
-        return None
-    if code in _C.GRAD_READS_VALUE:
-        return link.value
-    return tensor_operand(step) if code in _C.OPERAND_GRAD_READS_VALUE else None
-
-
-def _last_value_needed(links: Sequence[Link], chain: Sequence[Step]) -> int | None:
-    if not example(links[-1].nodes[-1]).requires_grad:
-        return None
-    needy = [k for k, step in enumerate(chain) if _needs_value(step)]
-    if needy == [len(chain) - 1] and chain[-1]._spec[0] in _C.FROM_OUTPUT:
-        return None  # We keep the result, as eager does.
-    return max(needy, default=None)
-
-
-def _needs_value(step: Step) -> bool:
-    learns = any(tensor.requires_grad for tensor in tensors_in(tensor_operand(step)))
-    code = step._spec[0]
-    return code in _C.GRAD_READS_VALUE or (learns and code in _C.OPERAND_GRAD_READS_VALUE)
+def writes_its_input(link: Link, effects: Effects) -> bool:
+    """Whether eager PyTorch runs the link in place."""
+    call = effects.calls[link.nodes[0]]
+    return call is not None and call.written is link.value

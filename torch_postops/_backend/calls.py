@@ -7,11 +7,12 @@ from dataclasses import dataclass
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, UntypedStorage
 from torch.fx import Node
 from torch.fx.experimental.symbolic_shapes import statically_known_true, sym_eq
 
-_NAMESPACES = (torch, torch.nn.functional, torch.special, torch.linalg, Tensor, torch._C._nn)
+from torch_postops import _pytorch
+from torch_postops._backend.replacements import NAMESPACES, is_replaced
 
 # Those with in-place and reflected forms, such as `__iadd__` and `__radd__`.
 _BINARY_OPERATORS = frozenset(
@@ -51,17 +52,40 @@ class Call:
         """The tensor that a method is called on, and that an in-place form writes."""
         return self.argument(0, "input")
 
+    @property
+    def written(self) -> Any:
+        """The argument that the call announces it overwrites, or None."""
+        return self.first if self.inplace else self.kwargs.get("out")
+
+    @property
+    def reads_only_the_shape(self) -> bool:
+        return self.name in ("size", "numel")
+
     def argument(self, position: int, name: str, default: Any = None) -> Any:
         return self.args[position] if len(self.args) > position else self.kwargs.get(name, default)
 
 
 def example(value: object) -> Any:
     """What Dynamo saw in a node's place: a fake tensor, or a symbolic number. Constants stay."""
-    return value.meta.get("example_value") if isinstance(value, Node) else value
+    return _pytorch.example_value(value) if isinstance(value, Node) else value
 
 
 def is_tensor(value: object) -> bool:
     return isinstance(example(value), Tensor)
+
+
+def is_plain(tensor: object) -> bool:
+    """Whether this example is a dense tensor. Inside `torch.func`, it is a wrapper instead."""
+    return (
+        type(tensor) is _pytorch.FakeTensor
+        and tensor.layout == torch.strided
+        and not tensor.is_nested
+    )
+
+
+def storages_of(value: object) -> list[UntypedStorage]:
+    """Those of a node's examples. Real tensors may share memory where these do not."""
+    return [t.untyped_storage() for t in _pytorch.tree_leaves(example(value)) if is_plain(t)]
 
 
 def same_sizes(these: Sequence[Any], those: Sequence[Any]) -> bool:
@@ -71,9 +95,17 @@ def same_sizes(these: Sequence[Any], those: Sequence[Any]) -> bool:
 
 def read_call(node: Node) -> Call | None:
     """None for whatever is not a public function, method or operator of PyTorch."""
-    name = _spelling(node)
-    if name is None:
-        return None
+    spelling = spelling_of(node)
+    return None if spelling is None or is_replaced(spelling) else _read(node, spelling)
+
+
+def replaced_call(node: Node) -> Call | None:
+    """What the node would be, had the program not replaced the function."""
+    spelling = spelling_of(node)
+    return _read(node, spelling) if spelling and is_replaced(spelling) else None
+
+
+def _read(node: Node, name: str) -> Call | None:
     args, kwargs = node.args, dict(node.kwargs)
     if name.startswith("__"):
         return _read_operator(name.strip("_"), args, kwargs)
@@ -94,7 +126,7 @@ def read_call(node: Node) -> Call | None:
     return Call(_SYNONYMS.get(name, name), args, kwargs, inplace)
 
 
-def _spelling(node: Node) -> str | None:
+def spelling_of(node: Node) -> str | None:
     if node.op == "call_method" and is_tensor(node.args[0]):
         return str(node.target)
     if node.op != "call_function":
@@ -104,13 +136,15 @@ def _spelling(node: Node) -> str | None:
         return f"__{name.strip('_')}__"
     # torch.special calls its functions special_expit and so on.
     for short in (name, name.partition("_")[2]):
-        if any(getattr(namespace, short, None) is node.target for namespace in _NAMESPACES):
+        if any(getattr(namespace, short, None) is node.target for namespace in NAMESPACES):
             return short
     return None
 
 
 def _read_operator(name: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Call:
     inplace = name == "setitem"
+    if "other" in kwargs:
+        args = (*args, kwargs.pop("other"))
     if name[1:] in _BINARY_OPERATORS and name[0] in "ir":
         # `total += x` makes a new tensor where `total` is a number.
         inplace = name[0] == "i" and is_tensor(args[0])

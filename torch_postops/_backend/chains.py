@@ -1,26 +1,26 @@
 """Grows the longest chains that the safety rules allow, and keeps those that pay."""
 
-import logging
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 
 from torch.fx import Graph, Node
 
 from torch_postops._backend import buffers, safety
-from torch_postops._backend.calls import example
+from torch_postops._backend.buffers import Buffers
+from torch_postops._backend.calls import replaced_call
 from torch_postops._backend.effects import Effects
+from torch_postops._backend.lifetimes import Lifetimes
 from torch_postops._backend.matching import (
     Link,
+    is_candidate,
     match_bias,
     match_call,
     match_formulas,
-    name_of,
     tensor_operand,
 )
+from torch_postops._backend.report import Entry, source_line
 from torch_postops._extension import _C
 from torch_postops.steps import Step
-
-_log = logging.getLogger("torch_postops")
 
 
 @dataclass(frozen=True)
@@ -31,87 +31,100 @@ class Fusion:
     nodes: tuple[Node, ...]
     steps: tuple[Step, ...]
     takes_bias: bool  # the first step adds it, and the source no longer does
-    inplace: bool
-    copied: buffers.Copies
-
-    def __str__(self) -> str:
-        names = [name_of(step) for step in self.steps]
-        if self.takes_bias:
-            names[0] = "bias"
-        where = f"{self.source} {list(example(self.source).shape)}"
-        return f"{', '.join(names)}{' in place' * self.inplace}: {where} to {self.nodes[-1]}"
+    entry: Entry
+    buffers: Buffers
 
 
-def find_chains(graph: Graph) -> list[Fusion]:
-    effects = Effects(graph)
-    fusions = (_plan(links, effects) for links in _grow(effects))
-    return [fusion for fusion in fusions if fusion is not None]
+class Search:
+    """The `fusions` of one graph, and the candidates that are `left`."""
 
+    def __init__(self, graph: Graph, delicate: Mapping[Node, str]) -> None:
+        self._effects = Effects(graph)
+        self._lifetimes = Lifetimes(graph)
+        self._delicate = delicate
+        self._cuts: dict[Node, str] = {}  # why a chain ends just before or after a node
+        self.left: list[Entry] = []
+        self.fusions = [fusion for links in self._grow() if (fusion := self._plan(links))]
 
-def _grow(effects: Effects) -> list[list[Link]]:
-    chains: dict[Node, list[Link]] = {}  # by their last node
-    for ways in _safe_links(effects):
-        for link in ways:
-            if link.value in chains and _can_join(chains[link.value], link, effects):
-                chains[link.nodes[-1]] = [*chains.pop(link.value), link]
-                break
-        else:
-            # A dead input can be overwritten.
-            link = max(ways, key=lambda link: effects.is_private(link.value, link.nodes))
-            if link.steps:
-                chains[link.nodes[-1]] = [link]
-    return list(chains.values())
+    def _grow(self) -> list[list[Link]]:
+        chains: dict[Node, list[Link]] = {}  # by their last node
+        for ways in self._safe_links():
+            for link in ways:
+                if link.value in chains and self._can_join(chains[link.value], link):
+                    chains[link.nodes[-1]] = [*chains.pop(link.value), link]
+                    break
+            else:
+                # A dead input can be overwritten.
+                link = max(ways, key=lambda link: self._effects.is_private(link.value, link.nodes))
+                if link.steps:
+                    chains[link.nodes[-1]] = [link]
+        return list(chains.values())
 
+    def _safe_links(self) -> Iterator[list[Link]]:
+        """For each node in order, the ways in which steps can give its value."""
+        found = match_formulas(self._effects.calls)
+        formulas = {node: link for node, link in found.items() if not self._why_not(link)}
+        covered = {node for link in formulas.values() for node in link.nodes}
+        for node, call in self._effects.calls.items():
+            if node in formulas:
+                yield [formulas[node]]
+            elif node in covered:
+                continue
+            elif call is not None:
+                verdicts = [(way, self._why_not(way)) for way in match_call(node, call)]
+                if objections := [why for _, why in verdicts if why]:
+                    self._cuts[node] = objections[0]
+                if ways := [way for way, why in verdicts if isinstance(way, Link) and not why]:
+                    yield ways
+                elif objections and is_candidate(node, call):
+                    self._leave(call.name, node, objections[0])
+            elif (call := replaced_call(node)) and is_candidate(node, call):
+                self._leave(call.name, node, "a function of this name has been replaced")
 
-def _safe_links(effects: Effects) -> Iterator[list[Link]]:
-    """For each node in order, the ways in which steps can give its value."""
-    formulas = {
-        node: link
-        for node, link in match_formulas(effects.calls).items()
-        if _is_safe(link, effects)
-    }
-    covered = {node for link in formulas.values() for node in link.nodes}
-    for node, call in effects.calls.items():
-        if node in formulas:
-            yield [formulas[node]]
-        elif call is not None and node not in covered:
-            ways = [link for link in match_call(node, call) if _is_safe(link, effects)]
-            if ways:
-                yield ways
+    def _why_not(self, way: Link | str) -> str | None:
+        if isinstance(way, str):
+            return way
+        if use := self._delicate.get(way.nodes[-1]):
+            return f"its last bit could change the result of a later `{use}`"
+        return safety.why_not_link(way, self._effects)
 
+    def _can_join(self, links: Sequence[Link], link: Link) -> bool:
+        objection = safety.why_not_join(links, link, self._effects)
+        if not objection and not _fits_one_pass(_steps_of([*links, link])):
+            objection = "the chain before it fills one pass"
+        if not objection and self._raises_peak(links, link):
+            objection = "a longer chain would hold tensors that eager has freed"
+        if objection:
+            self._cuts[link.value] = self._cuts[link.nodes[-1]] = objection
+        return not objection
 
-def _is_safe(link: Link, effects: Effects) -> bool:
-    objection = safety.why_not_link(link, effects)
-    if objection:
-        _log.debug("did not fuse %s after %s: %s", link.nodes[-1], link.value, objection)
-    return not objection
+    def _raises_peak(self, links: Sequence[Link], link: Link) -> bool:
+        operands = [o for step in _steps_of(links) if isinstance(o := tensor_operand(step), Node)]
+        held = self._lifetimes.held_between([links[0].value, *operands], link.value, link.nodes)
+        # Eager holds the running value, and its next step may need no other buffer.
+        writes = buffers.writes_its_input(link, self._effects)
+        needs_another = writes and not buffers.may_overwrite(links[0], self._effects)
+        return not held <= (0 if needs_another else 1)
 
+    def _plan(self, links: Sequence[Link]) -> Fusion | None:
+        first, effects, chain = links[0], self._effects, _steps_of(links)
+        nodes = tuple(node for link in links for node in link.nodes)
+        names = [link.name for link in links if link.steps]
+        bias = match_bias(first.value, effects.calls[first.value])
+        takes_bias = False
+        if bias and _fits_one_pass([bias, *chain]) and safety.may_take_bias(links, effects):
+            chain, names, takes_bias = (bias, *chain), ["bias", *names], True
+        if len(names) == 1 and not first.pays_alone:
+            cut = self._cuts.get(nodes[-1]) or self._cuts.get(nodes[0])
+            reason = "alone, it would gain nothing" + (f", and {cut}" if cut else "")
+            self._leave(first.name, nodes[0], reason)
+            return None
+        entry = Entry(tuple(names), source_line(first.nodes[-1]))
+        plan = buffers.plan(links, chain, effects)
+        return Fusion(first.value, nodes, chain, takes_bias, entry, plan)
 
-def _can_join(links: Sequence[Link], link: Link, effects: Effects) -> bool:
-    objection = safety.why_not_join(links, link, effects)
-    if not objection and not _fits_one_pass(_steps_of([*links, link])):
-        objection = "the chain fills one pass"
-    if objection:
-        _log.debug("did not fuse %s after %s: %s", link.nodes[-1], link.value, objection)
-    return not objection
-
-
-def _plan(links: Sequence[Link], effects: Effects) -> Fusion | None:
-    source, chain = links[0].value, _steps_of(links)
-    nodes = tuple(node for link in links for node in link.nodes)
-    if objection := safety.why_not_end(nodes[-1], effects):
-        _log.debug("did not fuse %s after %s: %s", nodes[-1], source, objection)
-        return None
-    bias = match_bias(source, effects.calls[source])
-    takes_bias = False
-    if bias and _fits_one_pass([bias, *chain]) and safety.may_take_bias(links, effects):
-        chain, takes_bias = (bias, *chain), True
-    if len(chain) == 1 and not links[0].pays_alone:
-        _log.debug("did not fuse %s: alone, it would gain nothing", nodes[0])
-        return None
-    inplace = buffers.may_overwrite(links, chain, effects)
-    copied = buffers.needs_copies(links, chain, effects)
-    return Fusion(source, nodes, chain, takes_bias, inplace, copied)
+    def _leave(self, name: str, node: Node, reason: str) -> None:
+        self.left.append(Entry((name,), source_line(node), reason))
 
 
 def _steps_of(links: Sequence[Link]) -> tuple[Step, ...]:

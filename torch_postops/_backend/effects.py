@@ -5,11 +5,13 @@ real one's. So nothing here compares storages: a tensor is private only if the g
 reader, and a write to any other may reach everything.
 """
 
-from collections.abc import Collection
+import functools
+from collections.abc import Collection, Iterator
 
 import torch
 from torch.fx import Graph, Node
 
+from torch_postops import _pytorch
 from torch_postops._backend.calls import Call, example, is_tensor, read_call
 from torch_postops._backend.patterns import PATTERNS, PRODUCERS
 
@@ -28,10 +30,7 @@ _ALLOCATE = (_FORGET_THEIR_RESULT | {pattern.name for pattern in PATTERNS}) - _P
 _HIDDEN_WRITERS = ("batch_norm", "instance_norm", "embedding", "fake_quant")
 
 # Not operators, but known to change nothing.
-_INERT = (getattr, torch._C._log_api_usage_once, torch._assert, torch._check)
-
-# Shapes need no tensor of their own: an elementwise chain's input has the same.
-_SHAPE_READERS = ("size", "numel")
+_INERT = (getattr, *_pytorch.INERT_FUNCTIONS)
 
 
 class Effects:
@@ -43,9 +42,10 @@ class Effects:
         self._stretch: dict[Node, int] = {}
         self._writers: set[Node] = set()
         self._reshaped: set[int] = set()
+        self._sole_owners: set[Node] = set()  # No earlier node shares their memory with others.
         scope = 0
         for node, call in self.calls.items():
-            unknown = self._is_unknown(node, call)
+            unknown = _is_unknown(node, call)
             scope += unknown
             self._scope[node] = scope
             if unknown or (call is not None and self._writes_shared(node, call)):
@@ -53,26 +53,21 @@ class Effects:
             self._stretch[node] = len(self._writers)
             if call is not None and call.inplace and _changes_metadata(call.name):
                 self._reshaped.add(id(example(call.first)))
+            elif call is not None and self._gets_own_memory(node, call):
+                self._sole_owners.add(node)
 
-    def readers(self, node: Node) -> list[Node]:
-        """The users that need the node's elements."""
+    def readers(self, node: Node) -> Iterator[Node]:
+        """The users that need the node's elements. A chain's input has the same shape."""
         calls = ((user, self.calls[user]) for user in node.users)
-        return [user for user, call in calls if call is None or call.name not in _SHAPE_READERS]
+        return (user for user, call in calls if call is None or not call.reads_only_the_shape)
 
-    def is_private(self, node: Node, to: Collection[Node]) -> bool:
+    def is_private(self, node: object, to: Collection[Node]) -> bool:
         """Whether only the nodes `to` can ever reach this node's memory."""
-        while True:
-            call = self.calls.get(node)  # `first` is None under a NumPy keyword, such as `x=`.
-            if call is None or "out" in call.kwargs:
-                return False
-            if not all(
-                reader in to and self._scope.get(reader) == self._scope[node]
-                for reader in self.readers(node)
-            ):
-                return False
-            if not (call.inplace or call.name in _PASS_THROUGH):
-                return call.name in _ALLOCATE
-            node, to = call.first, (node,)
+        # A call's `first` is None under a NumPy keyword, such as `x=`.
+        if not isinstance(node, Node) or node not in self._sole_owners:
+            return False
+        scope = self._scope[node]
+        return all(user in to and self._scope.get(user) == scope for user in self.readers(node))
 
     def forgets_result(self, node: Node) -> bool:
         call = self.calls[node]
@@ -90,15 +85,12 @@ class Effects:
         """Dynamo's example shows a tensor as the graph leaves it, so `t_()` falsifies its past."""
         return id(example(node)) in self._reshaped
 
-    @staticmethod
-    def _is_unknown(node: Node, call: Call | None) -> bool:
-        if node.op in ("placeholder", "get_attr") or node.target in _INERT:
+    def _gets_own_memory(self, node: Node, call: Call) -> bool:
+        if "out" in call.kwargs:
             return False
-        if call is None:
-            # Arithmetic on sizes, such as math.sqrt, takes no tensor.
-            is_number = isinstance(example(node), (torch.SymInt, torch.SymFloat, torch.SymBool))
-            return not is_number or any(map(is_tensor, node.all_input_nodes))
-        return example(node) is None and not call.inplace
+        if call.inplace or call.name in _PASS_THROUGH:
+            return self.is_private(call.first, (node,))
+        return call.name in _ALLOCATE
 
     def _writes_shared(self, node: Node, call: Call) -> bool:
         if "out" in call.kwargs:
@@ -112,8 +104,27 @@ class Effects:
         return any(part in call.name for part in _HIDDEN_WRITERS)
 
 
+def may_enter_a_context(node: Node) -> bool:
+    """Whether the node may begin a `with` block, other than one that only sets the grad mode."""
+    gives_tensors = any(isinstance(x, torch.Tensor) for x in _pytorch.tree_leaves(example(node)))
+    if node.op == "output" or gives_tensors or node.target is _pytorch.SET_GRAD_ENABLED:
+        return False
+    return _is_unknown(node, read_call(node))
+
+
+def _is_unknown(node: Node, call: Call | None) -> bool:
+    if node.op in ("placeholder", "get_attr") or node.target in _INERT:
+        return False
+    if call is None:
+        # Arithmetic on sizes, such as math.sqrt, takes no tensor.
+        is_number = isinstance(example(node), (torch.SymInt, torch.SymFloat, torch.SymBool))
+        return not is_number or any(map(is_tensor, node.all_input_nodes))
+    return example(node) is None and not call.inplace
+
+
+@functools.cache
 def _changes_metadata(name: str) -> bool:
-    if name in ("requires_grad", "detach"):
+    if name in ("requires_grad", "detach", "set"):
         return True
     packet = getattr(torch.ops.aten, f"{name}_", None)
     return packet is not None and any(

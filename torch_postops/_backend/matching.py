@@ -2,7 +2,6 @@
 
 import heapq
 import inspect
-import logging
 import operator
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
@@ -14,11 +13,18 @@ from torch.fx import Node
 
 from torch_postops import _entries, steps
 from torch_postops._backend.calls import Call, example, is_tensor
-from torch_postops._backend.patterns import FORMULAS, GATES, PATTERNS, PRODUCERS, Derived
+from torch_postops._backend.patterns import (
+    CASTS,
+    FORMULAS,
+    GATES,
+    LIBRARY_CALLS_IN_FLOAT64,
+    PATTERNS,
+    PRODUCERS,
+    Derived,
+    Pattern,
+)
 from torch_postops._backend.polynomial import NotPolynomial, Polynomial, X
 from torch_postops.steps import _NAMES, Step
-
-_log = logging.getLogger("torch_postops")
 
 Calls = Mapping[Node, Call | None]
 
@@ -35,6 +41,7 @@ _MAX_FORMULA_NODES = 16
 class Link:
     """Nodes that take `value` through `steps`. The last node has the result."""
 
+    name: str  # of the operator, or of the activation that the nodes write out
     value: Node
     nodes: tuple[Node, ...]
     steps: tuple[Step, ...]
@@ -59,26 +66,45 @@ def name_of(step: Step) -> str:
     return _NAMES[step._spec[0]]
 
 
-def match_call(node: Node, call: Call) -> Iterator[Link]:
-    """Each way to read one call as steps: a binary one has a way for either side."""
-    # With a tensor for `other`, and only then, max and min are elementwise.
-    name = f"{call.name}imum" if call.name in ("max", "min") and is_tensor(node) else call.name
-    for pattern in PATTERNS:
-        if pattern.name != name:
-            continue
+def is_candidate(node: Node, call: Call) -> bool:
+    """Whether a user would want to know why this call is in no chain."""
+    if not is_tensor(node) or call.name in CASTS or not _patterns_for(call):
+        return False
+    does_nothing = any(isinstance(way, Link) and not way.steps for way in match_call(node, call))
+    result = example(node)
+    return (result.is_floating_point() or result.is_complex()) and not does_nothing
+
+
+def match_call(node: Node, call: Call) -> Iterator[Link | str]:
+    """Each way to read one call as steps, or why it fails. A binary call has one for each side."""
+    for pattern in _patterns_for(call):
         try:
             arguments = inspect.signature(pattern.build).bind(*call.args, **call.kwargs).arguments
-        except TypeError as error:
-            _log.debug("did not fuse %s: %s", node, error)
+        except TypeError:
+            yield "no step takes these arguments"
             continue
         value = arguments[pattern.value]
         if not is_tensor(value):
             continue
         built = pattern.build(**arguments)
-        if built is None:
-            _log.debug("did not fuse %s: no step takes these arguments", node)
+        if isinstance(built, str):
+            yield built
         else:
-            yield Link(value, (node,), tuple(built), pattern.pays_alone, pattern.standard_layout)
+            pays_alone = pattern.pays_alone and not (
+                call.name in LIBRARY_CALLS_IN_FLOAT64 and is_cpu_float64(example(value))
+            )
+            yield Link(call.name, value, (node,), tuple(built), pays_alone, pattern.standard_layout)
+
+
+def is_cpu_float64(tensor: Tensor) -> bool:
+    return tensor.is_cpu and tensor.dtype == torch.float64
+
+
+def _patterns_for(call: Call) -> list[Pattern]:
+    # With a tensor for `other`, and only then, max and min are elementwise.
+    is_extremum = call.name in ("max", "min") and is_tensor(call.argument(1, "other"))
+    name = f"{call.name}imum" if is_extremum else call.name
+    return [pattern for pattern in PATTERNS if pattern.name == name]
 
 
 def match_bias(producer: Node, call: Call | None) -> Step | None:
@@ -88,6 +114,9 @@ def match_bias(producer: Node, call: Call | None) -> Step | None:
     row, result = PRODUCERS[call.name], example(producer)
     bias = call.argument(2, "bias")
     if not is_tensor(bias) or example(bias).dim() != 1 or result.dim() < -row.dim:
+        return None
+    # PyTorch adds the bias before it rounds the product to 16 bits.
+    if result.itemsize < 4:
         return None
     # Its gradient costs PyTorch a pass on any device.
     learns = example(bias).requires_grad and result.requires_grad
@@ -126,7 +155,8 @@ def _formulas_of(x: Node, calls: Calls, order: Mapping[Node, int]) -> Iterator[L
         for formula in FORMULAS:
             if form.is_close(formula.expand(X, form.gate_slope), tolerance):
                 nodes = tuple(sorted(needs[node], key=order.__getitem__))
-                yield Link(x, nodes, tuple(formula.build(form.gate_slope)), len(nodes) > 1)
+                (step,) = formula.build(form.gate_slope)
+                yield Link(name_of(step), x, nodes, (step,), len(nodes) > 1)
                 break
 
 

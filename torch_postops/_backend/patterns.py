@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from torch_postops import steps
-from torch_postops._backend import runtime
+from torch_postops._backend import batch_norm
 from torch_postops._backend.polynomial import Polynomial
 from torch_postops.steps import Step
 
@@ -16,7 +16,7 @@ class Pattern:
     """One call. `build` has the call's own parameters, so no unknown argument can get past it."""
 
     name: str  # as in calls.Call
-    build: Callable[..., list[Step] | None]  # None declines
+    build: Callable[..., list[Step] | str]  # a string declines, and says why
     value: str = "input"  # the parameter that takes the running value
     pays_alone: bool = False  # it is faster, or saves less, even with no neighbour
     standard_layout: bool = False  # its result is contiguous or channels-last, whatever Dynamo says
@@ -48,26 +48,31 @@ def _batch_norm(
     momentum: Any = 0.1,
     eps: Any = 1e-5,
     cudnn_enabled: Any = True,
-) -> list[Step] | None:
+) -> list[Step] | str:
     if training is not False or running_mean is None or running_var is None:
-        return None
-    scale: Any = Derived(runtime.batch_norm_scale, (running_var, weight, eps))
-    shift: Any = Derived(runtime.batch_norm_shift, (running_mean, bias, scale))
-    return [steps.mul(scale, dim=1), steps.add(shift, dim=1)]
+        return "it takes its statistics from the batch"
+    scale: Any = Derived(batch_norm.scale, (running_var, weight, eps))
+    # Folded into the bias, a large mean would cancel, in the result and in the weight's gradient.
+    centred = [steps.sub(running_mean, dim=1), steps.mul(scale, dim=1)]
+    return centred if bias is None else [*centred, steps.add(bias, dim=1)]
 
 
-def _sub(input: Any, other: Any, *, alpha: Any = 1) -> list[Step] | None:
+def _sub(input: Any, other: Any, *, alpha: Any = 1) -> list[Step] | str:
     if not isinstance(alpha, (int, float)):
-        return None
+        return "its alpha is not a constant"
     return [steps.sub(other) if alpha == 1 else steps.add(other, alpha=-alpha)]
 
 
-def _div(input: Any, other: Any, *, rounding_mode: str | None = None) -> list[Step] | None:
-    return None if rounding_mode else [steps.div(other)]
+def _div(input: Any, other: Any, *, rounding_mode: str | None = None) -> list[Step] | str:
+    return "it rounds to whole numbers" if rounding_mode else [steps.div(other)]
 
 
-def _dropout(input: Any, p: Any = 0.5, training: Any = True) -> list[Step] | None:
-    return [] if training is False or p == 0 else None
+def _pow(input: Any, exponent: Any) -> list[Step] | str:
+    return [steps.square()] if exponent == 2 else "its exponent is not 2"
+
+
+def _dropout(input: Any, p: Any = 0.5, training: Any = True) -> list[Step] | str:
+    return [] if training is False or p == 0 else "it draws random numbers"
 
 
 PATTERNS = (
@@ -97,7 +102,7 @@ PATTERNS = (
     Pattern("tanh", lambda input: [steps.tanh()], pays_alone=True),
     Pattern("abs", lambda input: [steps.abs()]),
     Pattern("square", lambda input: [steps.square()]),
-    Pattern("pow", lambda input, exponent: [steps.square()] if exponent == 2 else None),
+    Pattern("pow", _pow),
     Pattern("sqrt", lambda input: [steps.sqrt()]),
     Pattern("exp", lambda input: [steps.exp()]),
     Pattern("log", lambda input: [steps.log()]),
@@ -126,6 +131,10 @@ PATTERNS = (
     Pattern("type_as", lambda input, other: []),
 )
 
+# In float64 on the CPU, these call the same library function as eager, and do not pay alone.
+LIBRARY_CALLS_IN_FLOAT64 = ("elu", "silu", "softplus", "sigmoid", "tanh")
+
+CASTS = ("to", "float", "type_as")
 GATES = ("sigmoid", "tanh", "erf")
 
 FORMULAS = (

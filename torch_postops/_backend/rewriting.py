@@ -1,60 +1,99 @@
-"""Changes the graph: puts a call of `fused_postops` in the place of a chain's nodes."""
+"""Changes the graph: puts one call in the place of a chain's nodes."""
 
+import functools
+import operator
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
-from torch.fx import Graph, Node
+from torch import Tensor
+from torch.fx import Graph, GraphModule, Node
 
-from torch_postops._backend import runtime
-from torch_postops._backend.calls import example, is_tensor, read_call
+from torch_postops._backend.calls import example, is_tensor, read_call, spelling_of
 from torch_postops._backend.chains import Fusion
+from torch_postops._backend.matching import tensor_operand
 from torch_postops._backend.patterns import Derived
-from torch_postops._functional import fused_postops
-from torch_postops.steps import Step, _call_that_made
+from torch_postops._backend.replacements import Watch
+from torch_postops._backend.runtime import Expected, FusedChain
+from torch_postops.steps import Step
 
 
 def thread_writes(graph: Graph) -> None:
     """Turns `v.add_(1); f(v)` into `f(v.add_(1))`, which hands `f` the same object."""
-    passed: set[Node] = set()
+    origin: dict[Node, Node] = {}  # of each write: the node that first gave its tensor
+    latest: dict[Node, Node] = {}  # of each origin: the last write so far
     for node in graph.nodes:
-        passed.add(node)
+        for source in node.all_input_nodes:
+            if (write := latest.get(origin.get(source, source), source)) is not source:
+                node.replace_input_with(source, write)
         call = read_call(node)
         if call and call.inplace and is_tensor(node) and example(node) is example(call.first):
-            for user in call.first.users.keys() - passed:
-                user.replace_input_with(call.first, node)
+            origin[node] = origin.get(call.first, call.first)
+            latest[origin[node]] = node
 
 
-def rewrite(fusion: Fusion) -> None:
+def rewrite(fusion: Fusion) -> FusedChain:
     *inner, last = fusion.nodes
-    graph = last.graph
-    emitted: dict[Any, Node] = {}
-
-    def emit(value: Any) -> Any:
-        if value in emitted:
-            return emitted[value]
-        if isinstance(value, Step):
-            function, args, kwargs = _call_that_made(value)
-            keywords = {name: emit(argument) for name, argument in kwargs.items()}
-            return graph.call_function(function, tuple(map(emit, args)), keywords)
-        if isinstance(value, Derived):
-            emitted[value] = graph.call_function(value.function, tuple(map(emit, value.args)))
-        elif value in fusion.copied:
-            witness = fusion.copied[value]
-            witness = emit(witness) if isinstance(witness, Derived) else witness
-            emitted[value] = graph.call_function(runtime.copy_unless_kept, (value, witness))
-        return emitted.get(value, value)
-
-    with graph.inserting_before(last):
-        source = emit(fusion.source)
-        chain = [emit(step) for step in fusion.steps]
-        inplace = fusion.inplace and graph.call_function(runtime.may_overwrite, (source,))
+    for node in inner:  # Their other users read only the shape.
+        node.replace_all_uses_with(fusion.source, lambda user: user not in fusion.nodes)
+    bias = [tensor_operand(fusion.steps[0])] if fusion.takes_bias else []
+    read = [source for node in fusion.nodes for source in node.all_input_nodes]
+    arguments: list[Any] = [fusion.source, *bias, *(n for n in read if n not in fusion.nodes)]
+    places = {node: place for place, node in enumerate(dict.fromkeys(arguments))}
+    chain = FusedChain(
+        [_step_maker(step, places) for step in fusion.steps],
+        _unfused(fusion, places),
+        [(place, Expected(example(node))) for node, place in places.items() if is_tensor(node)],
+        Watch(filter(None, map(spelling_of, fusion.nodes))),
+        fusion.buffers,
+    )
     # The last node stays the same object, since other chains have it as an input or an operand.
-    last.op, last.target = "call_function", fused_postops
-    last.args, last.kwargs = (source, chain, inplace), {}
+    last.op, last.target = "call_function", chain
+    last.args, last.kwargs = tuple(places), {}
     for node in reversed(inner):
-        node.replace_all_uses_with(fusion.source)  # Those that are left read only its shape.
-        graph.erase_node(node)
+        node.graph.erase_node(node)
     if fusion.takes_bias:
         _remove_bias(fusion.source)
+    return chain
+
+
+def _step_maker(step: Step, places: Mapping[Node, int]) -> Callable[[Sequence[Any]], Step]:
+    code, first, second, dim, saturate = step._spec
+    if not any(isinstance(value, (Node, Derived)) for value in (first, second)):
+        return lambda arguments: step
+    get_first, get_second = _getter(first, places), _getter(second, places)
+    return lambda arguments: Step(
+        (code, get_first(arguments), get_second(arguments), dim, saturate)
+    )
+
+
+def _getter(value: object, places: Mapping[Node, int]) -> Callable[[Sequence[Any]], Any]:
+    if isinstance(value, Node):
+        return operator.itemgetter(places[value])
+    if isinstance(value, Derived):
+        function, getters = value.function, [_getter(arg, places) for arg in value.args]
+        return lambda arguments: function(*[get(arguments) for get in getters])
+    return lambda arguments: value
+
+
+def _unfused(fusion: Fusion, places: Mapping[Node, int]) -> Callable[..., Tensor]:
+    graph = Graph()
+    twins = {node: graph.placeholder(f"argument_{place}") for node, place in places.items()}
+    if fusion.takes_bias:
+        _, bias, _, dim, _ = fusion.steps[0]._spec
+        assert isinstance(bias, Node)
+        twins[fusion.source] = graph.call_function(
+            _add_bias, (twins[fusion.source], twins[bias], dim)
+        )
+    for node in fusion.nodes:
+        twins[node] = graph.node_copy(node, twins.__getitem__)
+    graph.output(twins[fusion.nodes[-1]])
+    # Most chains never need the code, which takes a while to generate.
+    module = functools.cache(lambda: GraphModule({}, graph))
+    return lambda *arguments: module().forward(*arguments)
+
+
+def _add_bias(product: Tensor, bias: Tensor, dim: int) -> Tensor:
+    return product + bias.view(-1, *[1] * (-1 - dim))
 
 
 def _remove_bias(producer: Node) -> None:

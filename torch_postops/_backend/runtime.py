@@ -1,33 +1,114 @@
-"""What a rewritten graph calls, besides the public functions."""
+"""What a rewritten graph calls in the place of a chain's nodes."""
 
-import torch
+import logging
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
 from torch import Tensor
+from torch.nn import Parameter
 
-from torch_postops import steps
+from torch_postops import _entries, _pytorch
+from torch_postops._backend.buffers import Buffers
+from torch_postops._backend.replacements import Watch
+from torch_postops._dead_buffers import as_destination
+from torch_postops._extension import _C
 from torch_postops._functional import fused_postops
+from torch_postops.steps import Step
+
+_log = logging.getLogger("torch_postops")
+
+_INPUT = 1  # its bit, in a set of a chain's tensors
 
 
-def may_overwrite(dead: Tensor) -> bool:
-    # A view would hand its restrictions on to the result. A dispatch mode may have kept the tensor,
-    # as selective checkpointing does.
-    return not (dead._is_view() or torch._C._len_torch_dispatch_stack())
+class Expected:
+    """What the safety rules took a tensor to be. Some operators' fake results differ from it."""
+
+    def __init__(self, example: Tensor) -> None:
+        self._dtype, self._order = example.dtype, _memory_order(example)
+        self._strides_seen: tuple[int, ...] | None = None
+
+    def why_not(self, tensor: Tensor) -> str | None:
+        if type(tensor) not in (Tensor, Parameter):
+            return "one of its tensors is a subclass, which may redefine any operator"
+        if tensor.dtype is not self._dtype:
+            return "one of its tensors has another dtype than Dynamo predicted"
+        if (strides := tensor.stride()) != self._strides_seen:
+            if _memory_order(tensor) != self._order:
+                return "one of its tensors has other strides than Dynamo predicted"
+            self._strides_seen = strides
+        return None
 
 
-def copy_unless_kept(tensor: Tensor, witness: Tensor | None) -> Tensor:
-    # Dynamo's example cannot tell: a later write may be what makes the witness need a gradient.
-    return tensor if witness is not None and witness.requires_grad else tensor.clone()
+def _memory_order(tensor: Tensor) -> list[int]:
+    """The dimensions that have a say in the strides of an elementwise result, innermost first."""
+    sizes, strides = (
+        [_pytorch.size_hint(n) or 0 for n in numbers] for numbers in (tensor.shape, tensor.stride())
+    )
+    dims = (d for d, size in enumerate(sizes) if size > 1 and strides[d] > 0)
+    return sorted(dims, key=strides.__getitem__)
 
 
-def batch_norm_scale(variance: Tensor, weight: Tensor | None, eps: float) -> Tensor:
-    numerator = 1 if weight is None else weight
-    chain = [steps.add(eps), steps.sqrt(), steps.div(numerator, reverse=True)]
-    return fused_postops(_widened(variance), chain)
+@dataclass(eq=False)
+class FusedChain:
+    """Takes the chain's input, and then whatever else its nodes read."""
+
+    step_makers: Sequence[Callable[[Sequence[Any]], Step]]  # from the arguments
+    unfused: Callable[..., Tensor]  # the original nodes
+    expected: Sequence[tuple[int, Expected]]  # by the argument's place
+    functions: Watch
+    buffers: Buffers
+    refusal: str | None = None  # why the last call ran unfused
+
+    __name__ = "fused_chain"  # for the graph's code
+
+    def __call__(self, *arguments: Any) -> Tensor:
+        if objection := self._why_not(arguments):
+            return self._run_unfused(objection, arguments)
+        source, buffers = arguments[0], self.buffers
+        chain = [make(arguments) for make in self.step_makers]
+        kept, only_ours = _C.kept_for_backward(source, chain)
+        destination = None
+        if buffers.may_overwrite and not kept & _INPUT:
+            # A dispatch mode may have kept the buffer, as selective checkpointing does.
+            destination = None if _pytorch.dispatch_mode_count() else as_destination(source)
+            if destination is None and buffers.must_overwrite:
+                return self._run_unfused("it could not work in place, as eager does", arguments)
+        if kept & buffers.exposed:
+            copied = buffers.exposed & self._dropped_by_eager(kept, only_ours, source, chain)
+            source, chain = _with_copies(copied, source, chain)
+        self.refusal = None
+        if destination is None:
+            return fused_postops(source, chain)
+        return fused_postops(destination, chain, True)
+
+    def _dropped_by_eager(self, kept: int, only_ours: int, source: Tensor, chain: list[Any]) -> int:
+        if self.buffers.eager_drops_input:
+            return only_ours | kept & _INPUT
+        if count := self.buffers.batch_norm_steps:
+            tensors: list[Any] = [source, *map(_entries.operand_of, chain[:count])]
+            if any(tensor.requires_grad for tensor in tensors):
+                return only_ours & ~_INPUT
+        return only_ours
+
+    def _why_not(self, arguments: Sequence[Any]) -> str | None:
+        for place, expected in self.expected:
+            if objection := expected.why_not(arguments[place]):
+                return objection
+        return "one of its functions has been replaced" if self.functions.sees_a_change() else None
+
+    def _run_unfused(self, objection: str, arguments: Sequence[Any]) -> Tensor:
+        if objection != self.refusal:
+            _log.info("a fused chain ran unfused: %s", objection)
+        self.refusal = objection
+        return self.unfused(*arguments)
 
 
-def batch_norm_shift(mean: Tensor, bias: Tensor | None, scale: Tensor) -> Tensor:
-    chain = [steps.mul(scale), steps.sub(0 if bias is None else bias, reverse=True)]
-    return fused_postops(_widened(mean), chain)
-
-
-def _widened(statistic: Tensor) -> Tensor:
-    return statistic.float() if statistic.itemsize < 4 else statistic
+def _with_copies(bits: int, source: Tensor, chain: list[Any]) -> tuple[Tensor, list[Step]]:
+    source = source.clone() if bits & _INPUT else source
+    for k, step in enumerate(chain):
+        if isinstance(operand := _entries.operand_of(step), Tensor):
+            bits >>= 1
+            if bits & 1:
+                chain[k] = _entries.with_operand(step, operand.clone())
+    return source, chain

@@ -1,26 +1,26 @@
 """The rules that keep a program's meaning. Each `why_not` gives its objection, or None."""
 
 import operator
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 
 import torch
 from torch import Tensor
-from torch._prims_common import (
-    is_contiguous_for_memory_format_or_false,
-    make_channels_last_2d_strides_for,
-    make_contiguous_strides_for,
-)
-from torch._subclasses import FakeTensor
 from torch.fx import Node
 from torch.fx.experimental.symbolic_shapes import (
     has_free_unbacked_symbols,
     statically_known_true,
 )
 
-from torch_postops._backend.calls import example, is_tensor, same_sizes
+from torch_postops import _pytorch
+from torch_postops._backend.calls import example, is_plain, same_sizes
 from torch_postops._backend.effects import Effects
-from torch_postops._backend.matching import Link, name_of, tensor_operand, tensors_in
-from torch_postops._backend.patterns import Derived
+from torch_postops._backend.matching import (
+    Link,
+    is_cpu_float64,
+    name_of,
+    tensor_operand,
+    tensors_in,
+)
 from torch_postops._extension import _C
 from torch_postops.steps import Step
 
@@ -30,8 +30,7 @@ _CLAMPS = ("clamp", "clamp_min", "clamp_max")
 # Before 2.14, torch.clamp's gradient on a bound is 1. Ours is 0.
 _CLAMP_KINK_DIFFERS = torch.__version__ < "2.14.0a0"
 
-_ROUNDINGS = ("floor", "ceil", "round", "trunc", "fix", "floordiv", "floor_divide")
-_CASTS = ("to", "type", "type_as", "long", "int", "short", "char", "byte")
+_NO_KERNELS = "there are no kernels for"
 
 
 def why_not_link(link: Link, effects: Effects) -> str | None:
@@ -39,7 +38,7 @@ def why_not_link(link: Link, effects: Effects) -> str | None:
     result = link.nodes[-1]
     operands = [op for step in link.steps if isinstance(op := tensor_operand(step), Node)]
     tensors = [link.value, *link.nodes, *operands]
-    if not all(_is_plain(example(node)) for node in tensors):
+    if not all(_kernels_take(example(node)) for node in tensors):
         return "it takes or gives something other than a dense floating tensor of known shape"
     if any(_meets_reshaped(node, effects) for node in link.nodes):
         return "the graph changes the shape or the autograd state of one of its tensors in place"
@@ -63,11 +62,16 @@ def why_not_step(step: Step, result: Tensor) -> str | None:
     numbers = step._spec[1:3] if operand is None else step._spec[2:3]
     if not all(type(example(n)) in (int, float, torch.SymInt, torch.SymFloat) for n in numbers):
         return "a parameter is not a real number"
+    if any(type(n) is int and not -(2**63) <= n < 2**63 for n in numbers):
+        return "a parameter does not fit 64 bits"
     if _CLAMP_KINK_DIFFERS and result.requires_grad and name_of(step) in _CLAMPS:
         return "this PyTorch's clamp has another gradient on a bound"
+    if name_of(step) == "log" and is_cpu_float64(result):
+        return "PyTorch's float64 logarithm is faster"
     if name_of(step) == "hardtanh" and statically_known_true(operator.gt(*map(example, numbers))):
         return "its bounds are reversed"
-    if isinstance(operand, Derived) and any(t.dim() != 1 for t in tensors_in(operand)):
+    is_per_channel = step._spec[3] is not None and name_of(step) != "prelu"
+    if is_per_channel and any(tensor.dim() != 1 for tensor in tensors_in(operand)):
         return "its statistics and weights are not all vectors"
     if not isinstance(operand, Node):
         return None
@@ -82,22 +86,14 @@ def why_not_step(step: Step, result: Tensor) -> str | None:
 def why_not_join(links: Sequence[Link], link: Link, effects: Effects) -> str | None:
     """Whether a chain can go on through `link`, and so read its tensors that much later."""
     if any(reader not in link.nodes for reader in effects.readers(link.value)):
-        return f"{link.value} has another reader"
+        return "a value on the way has another reader"
     if not effects.is_quiet_between(links[0].nodes[0], link.nodes[-1]):
         return "something in between may write a tensor or change a mode"
     return None
 
 
-def why_not_end(last: Node, effects: Effects) -> str | None:
-    """Our last bit may differ from eager's, and index arithmetic lands on whole numbers."""
-    for reader in last.users:
-        call = effects.calls[reader]
-        if call is None or not is_tensor(reader):
-            continue
-        truncates = call.name in _CASTS and not example(reader).is_floating_point()
-        if truncates or call.name in _ROUNDINGS or call.kwargs.get("rounding_mode"):
-            return f"{reader} makes whole numbers of its result"
-    return None
+def are_about_devices(objections: Collection[str]) -> bool:
+    return any(objection.startswith(_NO_KERNELS) for objection in objections)
 
 
 def may_take_bias(links: Sequence[Link], effects: Effects) -> bool:
@@ -115,11 +111,11 @@ def _meets_reshaped(node: Node, effects: Effects) -> bool:
 
 def _why_not_result(value: Tensor, result: Tensor) -> str | None:
     if not (result.is_cpu or (result.is_cuda and _C.has_cuda_kernels())):
-        return f"there are no kernels for {result.device}"
+        return f"{_NO_KERNELS} {result.device.type} tensors"
     if result.dtype != value.dtype or result.device != value.device:
         return f"it promotes {value.dtype} on {value.device} to {result.dtype} on {result.device}"
     if not same_sizes(result.shape, value.shape):
-        return f"it enlarges {list(value.shape)} to {list(result.shape)}"
+        return "it broadcasts its input to a larger shape"
     # A later `view` may depend on them.
     if not same_sizes(result.stride(), torch.empty_like(value).stride()) or _has_odd_strides(value):
         return "its result would have other strides"
@@ -131,11 +127,8 @@ def _has_odd_strides(tensor: Tensor) -> bool:
 
     Such a stride decides whether the next convolution gives a channels-last result.
     """
-    for layout, strides_for in (
-        (torch.contiguous_format, make_contiguous_strides_for),
-        (torch.channels_last, make_channels_last_2d_strides_for),
-    ):
-        if is_contiguous_for_memory_format_or_false(tensor, memory_format=layout):
+    for layout, strides_for in _pytorch.STANDARD_STRIDES.items():
+        if _pytorch.is_laid_out_as(tensor, memory_format=layout):
             dims = zip(tensor.shape, tensor.stride(), strides_for(tensor.shape), strict=True)
             return any(same_sizes([size], [1]) and not same_sizes([a], [b]) for size, a, b in dims)
     return False
@@ -143,15 +136,8 @@ def _has_odd_strides(tensor: Tensor) -> bool:
 
 def _has_standard_layout(tensor: Tensor) -> bool:
     formats = (torch.contiguous_format, torch.channels_last, torch.channels_last_3d)
-    return any(is_contiguous_for_memory_format_or_false(tensor, memory_format=f) for f in formats)
+    return any(_pytorch.is_laid_out_as(tensor, memory_format=f) for f in formats)
 
 
-def _is_plain(tensor: object) -> bool:
-    # Inside torch.func, the examples are wrappers of another type.
-    return (
-        type(tensor) is FakeTensor
-        and tensor.dtype in _FLOATS
-        and tensor.layout == torch.strided
-        and not tensor.is_nested
-        and not has_free_unbacked_symbols(tensor)
-    )
+def _kernels_take(tensor: Tensor) -> bool:
+    return is_plain(tensor) and tensor.dtype in _FLOATS and not has_free_unbacked_symbols(tensor)

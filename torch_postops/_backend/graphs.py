@@ -1,0 +1,107 @@
+"""One of Dynamo's graphs, rewritten, with the record of what was done to it."""
+
+import contextlib
+import functools
+import logging
+import warnings
+from collections.abc import Iterator, Sequence
+from contextvars import ContextVar
+from dataclasses import replace
+from typing import Any
+
+from torch import Tensor
+from torch.fx import GraphModule
+from torch.nn import Parameter
+
+from torch_postops import _pytorch
+from torch_postops._backend import higher_order, safety
+from torch_postops._backend.calls import read_call
+from torch_postops._backend.chains import Search
+from torch_postops._backend.higher_order import Bodies, find_bodies
+from torch_postops._backend.matching import is_candidate
+from torch_postops._backend.report import Entry, Report, rows, source_line
+from torch_postops._backend.rewriting import rewrite, thread_writes
+from torch_postops._backend.runtime import FusedChain
+from torch_postops._backend.whole_numbers import find_delicate
+
+_log = logging.getLogger("torch_postops")
+_open_report: ContextVar[Report | None] = ContextVar("open_report", default=None)
+
+# Where DDP splits a graph, all inputs are fake, and each chain looks at its real ones.
+_PLAIN_TYPES = (Tensor, Parameter, _pytorch.FakeTensor)
+
+
+@contextlib.contextmanager
+def reporting() -> Iterator[Report]:
+    """Each graph that runs inside this block adds its entries."""
+    report = Report([], [])
+    token = _open_report.set(report)
+    try:
+        yield report
+    finally:
+        _open_report.reset(token)
+
+
+class FusedGraph:
+    def __init__(self, module: GraphModule, inputs: Sequence[object]) -> None:
+        self._fused: list[tuple[Entry, FusedChain]] = []
+        self._left: list[Entry] = []
+        bodies = find_bodies(module, inputs)
+        higher_order.restore(module, bodies)
+        types = {type(x) for x in inputs if isinstance(x, Tensor)}.difference(_PLAIN_TYPES)
+        if types:
+            names = ", ".join(sorted(subclass.__name__ for subclass in types))
+            reason = f"an input is a tensor subclass ({names}), which may redefine any operator"
+            self._leave(module, reason)
+        else:
+            self._fuse(module, bodies, use_of_outputs=None)
+        self._forward = module.forward
+        self._tell(has_subclass=bool(types))
+
+    def run(self, *inputs: Any) -> Any:
+        outputs = self._forward(*inputs)
+        if (report := _open_report.get()) is not None:
+            for entry, chain in self._fused:
+                entries = report.left if chain.refusal else report.fused
+                entries.append(replace(entry, reason=chain.refusal))
+            report.left.extend(self._left)
+        return outputs
+
+    def _fuse(self, module: GraphModule, bodies: Bodies, use_of_outputs: str | None) -> None:
+        thread_writes(module.graph)
+        delicate = find_delicate(module, bodies, use_of_outputs)
+        search = Search(module.graph, delicate)
+        self._left += search.left
+        self._fused += [(fusion.entry, rewrite(fusion)) for fusion in search.fusions]
+        module.recompile()
+        for node, body in bodies.items():
+            if checkpoint := next(filter(higher_order.is_checkpoint, node.users), None):
+                self._fuse(body, find_bodies(body), delicate.get(checkpoint))
+            elif any(user.op != "output" for user in node.users):
+                self._leave(body, "it is inside a custom autograd function, a hook or control flow")
+
+    def _leave(self, module: GraphModule, reason: str) -> None:
+        for node in module.graph.nodes:
+            if (call := read_call(node)) and is_candidate(node, call):
+                self._left.append(Entry((call.name,), source_line(node), reason))
+        for body in find_bodies(module).values():
+            self._leave(body, reason)
+
+    def _tell(self, has_subclass: bool) -> None:
+        for count, operators, source, _ in rows(entry for entry, _ in self._fused):
+            _log.info("fused %s %s%s", count, operators, source and f" at {source}")
+        for count, operators, source, reason in rows(self._left):
+            _log.debug("left %s %s%s: %s", count, operators, source and f" at {source}", reason)
+        # A small graph between two graph breaks often has nothing to fuse, and that is no news.
+        reasons = {str(entry.reason) for entry in self._left}
+        if reasons and not self._fused and (has_subclass or safety.are_about_devices(reasons)):
+            _warn_once(min(reasons))
+
+
+@functools.cache
+def _warn_once(reason: str) -> None:
+    warnings.warn(
+        f"torch_postops: the backend left a whole graph unfused, because {reason}. "
+        "`torch_postops.explain` lists what is fused and what is not.",
+        stacklevel=1,
+    )

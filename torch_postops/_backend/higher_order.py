@@ -1,0 +1,112 @@
+"""Gives checkpoints and custom autograd functions their eager meaning back.
+
+Dynamo turns each into a higher-order operator that is meant to be traced by AOTAutograd. Run as it
+is, a checkpoint draws new random numbers when it recomputes. A custom function hides its saved
+tensors from version checks and hooks, and its backward cannot be differentiated.
+"""
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch.fx import GraphModule, Node
+from torch.utils.checkpoint import checkpoint
+
+from torch_postops import _pytorch
+from torch_postops._backend.effects import may_enter_a_context
+
+Bodies = Mapping[Node, GraphModule]
+
+
+def find_bodies(module: GraphModule, inputs: Sequence[object] = ()) -> Bodies:
+    """The nodes that stand for graphs. Where DDP splits a graph, one can arrive as an input."""
+    found = dict(zip(module.graph.find_nodes(op="placeholder"), inputs, strict=False))
+    for node in module.graph.find_nodes(op="get_attr"):
+        found[node] = getattr(module, str(node.target), None)
+    return {node: value for node, value in found.items() if isinstance(value, GraphModule)}
+
+
+def restore(module: GraphModule, bodies: Bodies) -> None:
+    for body in bodies.values():
+        restore(body, find_bodies(body))
+    for node in module.graph.nodes:
+        name = getattr(node.target, "__name__", None)
+        if name in _pytorch.CHECKPOINTS:
+            node.target = _eager_checkpoint(bodies[node.args[0]], dict(node.kwargs))
+            node.kwargs = {}
+        elif name == _pytorch.CUSTOM_FUNCTION:
+            node.target = _eager_function(node, bodies[node.args[0]], bodies[node.args[1]])
+    module.recompile()
+
+
+def is_checkpoint(node: Node) -> bool:
+    return getattr(node.target, "__name__", None) == "eager_checkpoint"
+
+
+def _eager_checkpoint(body: GraphModule, options: dict[str, Any]) -> Callable[..., Any]:
+    # Dynamo has traced the body with autograd on, which is the non-reentrant kind's way.
+    was_reentrant = options.get("use_reentrant") is not False
+    options["use_reentrant"] = False
+    if context := _pytorch.checkpoint_context(body):
+        options["context_fn"] = context
+    # Recomputation stops early by raising, and a graph's `with` blocks have no `finally`.
+    graphs = [inner.graph for inner in body.modules() if isinstance(inner, GraphModule)]
+    if was_reentrant or any(may_enter_a_context(node) for graph in graphs for node in graph.nodes):
+        options["early_stop"] = False
+
+    def eager_checkpoint(body: GraphModule, *args: Any) -> Any:
+        return checkpoint(body.forward, *args, **options)
+
+    return eager_checkpoint
+
+
+@dataclass(frozen=True)
+class _Traced:
+    forward: GraphModule  # returns the outputs, and the values that backward reads
+    backward: GraphModule  # takes the gradients, then those values
+    saved: Sequence[int]  # places among those values
+    dirty: Sequence[int]  # places among the outputs
+    non_differentiable: Sequence[int]
+
+
+class CustomFunction(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, traced: _Traced, *args: Any) -> Any:
+        result, values = traced.forward.forward(*args)
+        outputs = result if isinstance(result, (tuple, list)) else [result]
+        ctx.traced = traced
+        ctx.values = [None if i in traced.saved else value for i, value in enumerate(values)]
+        ctx.save_for_backward(*(values[i] for i in traced.saved))
+        ctx.mark_dirty(*(outputs[i] for i in traced.dirty))
+        ctx.mark_non_differentiable(*(outputs[i] for i in traced.non_differentiable))
+        return result
+
+    @staticmethod
+    def backward(ctx: Any, *grads: Any) -> Any:
+        values = list(ctx.values)
+        for i, tensor in zip(ctx.traced.saved, ctx.saved_tensors, strict=True):
+            values[i] = tensor
+        return None, *ctx.traced.backward.forward(*grads, *values)
+
+
+def _eager_function(node: Node, forward: GraphModule, backward: GraphModule) -> Callable[..., Any]:
+    _follow_the_callers_grad_mode(backward)
+    traced = _Traced(forward, backward, *_pytorch.custom_function_marks(node))
+    dynamos: Any = node.target
+
+    def eager_function(*args: Any, **marks: Any) -> Any:
+        if _pytorch.in_func_transform():  # It has no saved-tensor hooks, and rules of its own.
+            return dynamos(*args, **marks)
+        return CustomFunction.apply(traced, *args[2:])
+
+    return eager_function
+
+
+def _follow_the_callers_grad_mode(backward: GraphModule) -> None:
+    """Dynamo brackets a backward with `no_grad`, where `create_graph=True` should decide."""
+    switches = backward.graph.find_nodes(op="call_function", target=_pytorch.SET_GRAD_ENABLED)
+    if switches and switches[0].args == (False,) and switches[-1].args == (True,):
+        backward.graph.erase_node(switches[0])
+        backward.graph.erase_node(switches[-1])
+        backward.recompile()

@@ -1,0 +1,66 @@
+"""Notices where a program has put a function of its own in the place of one of PyTorch's.
+
+A call counts as replaced if any function or method of its name is, since one often calls another:
+`F.sigmoid` calls `Tensor.sigmoid`, and `F.relu` calls `torch.relu`.
+"""
+
+import inspect
+import operator
+import os
+from collections.abc import Iterable
+
+import torch
+
+from torch_postops import _pytorch
+
+PYTORCH_FOLDER = os.path.dirname(torch.__file__) + os.sep
+
+# Parameter shows the methods of Tensor too.
+NAMESPACES = (
+    *(torch, torch.nn.functional, torch.special, torch.linalg),
+    *(torch.nn.Parameter, _pytorch.BUILTIN_LAYER_FUNCTIONS),
+)
+
+
+def is_replaced(spelling: str) -> bool:
+    return not all(
+        _is_pytorchs(getattr(namespace, name, None), name)
+        for namespace in NAMESPACES
+        for name in _related(spelling)
+    )
+
+
+class Watch:
+    """Tells of later replacements. Dynamo has no guard on methods, nor on what PyTorch calls."""
+
+    def __init__(self, spellings: Iterable[str]) -> None:
+        names = {name for spelling in spellings for name in _related(spelling)}
+        self._seen = []
+        for namespace in NAMESPACES:
+            if present := [name for name in names if hasattr(namespace, name)]:
+                get = operator.attrgetter(*present)
+                self._seen.append((get, namespace, get(namespace)))
+
+    def sees_a_change(self) -> bool:
+        for get, namespace, functions in self._seen:  # noqa: SIM110, as a generator is slower
+            if get(namespace) != functions:
+                return True
+        return False
+
+
+def _related(spelling: str) -> tuple[str, str]:
+    name = spelling.strip("_")
+    return (spelling, f"__r{name}__") if spelling.startswith("__") else (name, f"{name}_")
+
+
+def _is_pytorchs(value: object, name: str) -> bool:
+    if not callable(value) or isinstance(value, type):
+        return True  # A namesake, as the dtype `torch.float` is of the method.
+    if not inspect.isroutine(value):
+        return False
+    # `functools.wraps` copies a function's name and module, but not its code.
+    for layer in (value, inspect.unwrap(value)):
+        if hasattr(layer, "__code__") and not layer.__code__.co_filename.startswith(PYTORCH_FOLDER):
+            return False
+    # PyTorch itself binds operators to methods of other names.
+    return name.startswith("__") or value.__name__.endswith(name)

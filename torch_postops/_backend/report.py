@@ -1,0 +1,61 @@
+"""What the backend did with a model, for `explain` and for the log."""
+
+import os
+import re
+from collections import Counter
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass, replace
+
+from torch.fx import Node
+
+from torch_postops._backend.replacements import PYTORCH_FOLDER
+
+_FRAME = re.compile(r'^  File "(.*)", line (\d+)', re.MULTILINE)
+_GRAPH_BREAKS = "Code that Dynamo could not trace is not listed: see TORCH_LOGS=graph_breaks."
+
+
+@dataclass(frozen=True)
+class Entry:
+    """One chain that was fused, or one candidate that was not."""
+
+    operators: tuple[str, ...]
+    source: str  # "path:line", or empty where all of the code is PyTorch's
+    reason: str | None = None
+
+
+@dataclass(frozen=True, repr=False)
+class Report:
+    """The result of `explain`. Its entries are in the order in which their graphs ran."""
+
+    fused: list[Entry]
+    left: list[Entry]
+    _breaks_graph: bool = False
+
+    def __repr__(self) -> str:
+        lines = [*_table("Fused", self.fused), *_table("Left alone", self.left)]
+        return "\n".join(lines + [_GRAPH_BREAKS] * self._breaks_graph)
+
+
+def source_line(node: Node) -> str:
+    """The innermost line outside PyTorch that led to the node."""
+    frames = _FRAME.findall(node.stack_trace or "")
+    lines = [f"{path}:{line}" for path, line in frames if not path.startswith(PYTORCH_FOLDER)]
+    return lines[-1] if lines else ""
+
+
+def rows(entries: Iterable[Entry]) -> list[tuple[str, str, str, str]]:
+    """The count, operators, source and reason. Repeated layers share a row."""
+    counts = Counter(replace(entry, source=os.path.basename(entry.source)) for entry in entries)
+    return [
+        (f"{count} x", ", ".join(entry.operators), entry.source, entry.reason or "")
+        for entry, count in counts.most_common()
+    ]
+
+
+def _table(title: str, entries: list[Entry]) -> Iterator[str]:
+    yield f"{title}: {len(entries)}"
+    cells = rows(entries)
+    widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
+    for count, operators, source, reason in cells:
+        line = f"  {count:>{widths[0]}} {operators:{widths[1]}}  {source:{widths[2]}}  {reason}"
+        yield line.rstrip()

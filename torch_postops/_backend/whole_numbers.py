@@ -1,0 +1,86 @@
+"""Finds the values whose last bit could move an index, a bucket or a comparison.
+
+Ours may differ from eager's there, and index arithmetic lands exactly on whole numbers: `log(8192)
+/ log(2)` is just below 13 in one and 13 in the other.
+"""
+
+from collections.abc import Mapping
+
+from torch import SymFloat, Tensor, UntypedStorage
+from torch.fx import GraphModule, Node
+
+from torch_postops import _pytorch
+from torch_postops._backend.calls import Call, example, is_tensor, read_call, storages_of
+from torch_postops._backend.higher_order import Bodies, find_bodies
+from torch_postops._backend.patterns import PRODUCERS
+
+_ROUNDINGS = {
+    *("floor", "ceil", "round", "trunc", "fix", "frac", "sign", "sgn", "heaviside"),
+    *("floordiv", "floor_divide", "mod", "fmod", "remainder", "histc", "histogram"),
+}
+# These give integers or booleans that no last bit can change.
+_INSENSITIVE = ("isnan", "isinf", "isfinite", "isposinf", "isneginf")
+# Their results are sums of many rounded terms, so no program can count on their last bits.
+_MIXING = frozenset(PRODUCERS) | {
+    *("matmul", "mm", "bmm", "addmm", "baddbmm", "einsum", "scaled_dot_product_attention"),
+    *("batch_norm", "group_norm", "instance_norm", "layer_norm", "rms_norm"),
+}
+
+
+def find_delicate(
+    module: GraphModule, bodies: Bodies, use_of_outputs: str | None = None
+) -> Mapping[Node, str]:
+    """For each such value, the name of the operator that makes whole numbers of it."""
+    delicate: dict[Node, str] = {}
+    read_later: dict[UntypedStorage, str] = {}  # for writes, whose readers need not be their users
+    for node in reversed(module.graph.nodes):
+        call = read_call(node)
+        if node.op == "output":
+            use = use_of_outputs
+        elif any(source in bodies for source in node.all_input_nodes):
+            use = _use_inside(node, bodies, delicate.get(node))
+        elif call is not None and (call.name in _MIXING or _ignores_values(call)):
+            continue
+        else:
+            written = storages_of(call.written) if call else []
+            later = next((read_later[s] for s in written if s in read_later), None)
+            use = _own_use(node, call) or delicate.get(node) or later
+        for source in node.all_input_nodes:
+            if use and _has_floats(source):
+                delicate[source] = use
+                read_later.update(dict.fromkeys(storages_of(source), use))
+    return delicate
+
+
+def _use_inside(node: Node, bodies: Bodies, use_of_result: str | None) -> str | None:
+    for body in (bodies[source] for source in node.all_input_nodes if source in bodies):
+        for inner, use in find_delicate(body, find_bodies(body), use_of_result).items():
+            if inner.op == "placeholder":
+                return use
+    return None
+
+
+def _ignores_values(call: Call) -> bool:
+    makes_another = call.name.startswith("new") or call.name.endswith("_like")
+    return makes_another or call.reads_only_the_shape or call.name in _INSENSITIVE
+
+
+def _own_use(node: Node, call: Call | None) -> str | None:
+    name = call.name if call else getattr(node.target, "__name__", str(node.target))
+    if name == "getitem" and not is_tensor(node.args[0]):
+        return None  # It only picks one of several results.
+    if name.partition(".")[0] in _ROUNDINGS or node.kwargs.get("rounding_mode"):
+        return name
+    results = _pytorch.tree_leaves([example(node), example(call and call.written)])
+    return name if any(map(_is_discrete, results)) else None
+
+
+def _is_discrete(value: object) -> bool:
+    if isinstance(value, Tensor):
+        return not (value.is_floating_point() or value.is_complex())
+    return isinstance(value, SymFloat)  # Python may do anything with the result of `item`.
+
+
+def _has_floats(node: Node) -> bool:
+    leaves = _pytorch.tree_leaves(example(node))
+    return any(isinstance(leaf, Tensor) and not _is_discrete(leaf) for leaf in leaves)

@@ -1,0 +1,41 @@
+"""`explain`: what the backend does with a model."""
+
+import inspect
+from collections.abc import Callable
+from dataclasses import replace
+from typing import TYPE_CHECKING, Any
+
+from torch_postops import _pytorch
+
+if TYPE_CHECKING:
+    from torch_postops._backend.report import Report
+
+
+def explain(model: Callable[..., Any], /, *args: Any, **kwargs: Any) -> "Report":
+    """Calls `model(*args, **kwargs)` once through `backend="postops"`, and says what that fused.
+
+    It is a real call, in the present grad mode: a batch norm in training updates its statistics.
+    Functions that are already compiled stay as they were.
+
+    Returns:
+        A report that prints as a table. Its lists `fused` and `left` have an entry for each chain
+        and for each candidate that stayed, with `operators`, `source` and `reason`.
+    """
+    if not callable(model):
+        raise TypeError(f"explain: model must be callable, got {type(model).__name__}")
+    # The backend imports SymPy, which is slow.
+    from torch_postops._backend import postops
+    from torch_postops._backend.graphs import reporting
+
+    breaks_before = _pytorch.graph_break_count()
+    with (
+        _pytorch.compiled_apart(_pytorch.uncompiled(model), postops) as compiled,
+        reporting() as report,
+    ):
+        compiled(*args, **kwargs)
+    # A model made only of PyTorch's layers has no line of the user's but this call.
+    caller = inspect.stack(0)[1]
+    line = f"{caller.filename}:{caller.lineno}"
+    for entries in (report.fused, report.left):
+        entries[:] = [replace(entry, source=entry.source or line) for entry in entries]
+    return replace(report, _breaks_graph=_pytorch.graph_break_count() > breaks_before)

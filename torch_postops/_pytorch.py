@@ -1,0 +1,136 @@
+"""Every use of PyTorch's private Python API. Check this file against each new release.
+
+Tested on 2.13 and 2.14. Dynamo is imported inside the functions that need it, since that is slow.
+"""
+
+import contextlib
+import inspect
+from collections import defaultdict
+from collections.abc import Callable, Iterator
+from types import CodeType
+from typing import Any
+from unittest import mock
+
+import torch
+from torch import Tensor
+from torch._prims_common import (
+    is_contiguous_for_memory_format_or_false,
+    make_channels_last_2d_strides_for,
+    make_contiguous_strides_for,
+)
+from torch._subclasses import FakeTensor
+from torch.fx import GraphModule, Node
+from torch.utils._python_dispatch import _get_current_dispatch_mode_stack
+from torch.utils._pytree import tree_leaves
+
+__all__ = ["FakeTensor", "is_exporting", "tree_leaves"]
+
+# The state of the running thread.
+
+if torch.__version__ >= "2.13":
+    from torch.compiler import is_exporting
+else:
+
+    def is_exporting() -> bool:
+        # In PyTorch 2.11, Dynamo takes the public function to be always true. 2.16 has no flag.
+        return torch.compiler._is_exporting_flag
+
+
+def in_forward_ad() -> bool:
+    return torch.autograd.forward_ad._current_level >= 0
+
+
+in_func_transform = torch._C._are_functorch_transforms_active
+dispatch_mode_count = torch._C._len_torch_dispatch_stack
+
+
+def in_selective_checkpoint() -> bool:
+    return dispatch_mode_count() > 0 and any(
+        type(mode).__module__ == "torch.utils.checkpoint"
+        for mode in _get_current_dispatch_mode_stack()
+    )
+
+
+# Tensors.
+
+is_view = Tensor._is_view
+is_laid_out_as = is_contiguous_for_memory_format_or_false
+STANDARD_STRIDES: dict[torch.memory_format, Callable[..., Any]] = {
+    torch.contiguous_format: make_contiguous_strides_for,
+    torch.channels_last: make_channels_last_2d_strides_for,
+}
+
+
+def untracked_view(contiguous: Tensor) -> Tensor:
+    """The same memory, which autograd takes for a tensor of its own."""
+    alias: Tensor = torch.ops.aten._unsafe_view.default(contiguous, contiguous.shape)
+    return alias
+
+
+def size_hint(size: int | torch.SymInt) -> int | None:
+    """The size in the call that is being compiled, or None where it depends on data."""
+    hint: Any = size if isinstance(size, int) else size.node.hint
+    return hint if isinstance(hint, int) else None
+
+
+# What Dynamo's graphs hold.
+
+BUILTIN_LAYER_FUNCTIONS = torch._C._nn
+INERT_FUNCTIONS = (torch._C._log_api_usage_once, torch._assert, torch._check)
+SET_GRAD_ENABLED = torch._C._set_grad_enabled
+
+# Higher-order operators, by name. They take their bodies as their first arguments.
+CHECKPOINTS = ("tag_activation_checkpoint", "wrap_activation_checkpoint")
+CUSTOM_FUNCTION = "autograd_function_apply"
+
+
+def example_value(node: Node) -> Any:
+    return node.meta.get("example_value")
+
+
+def checkpoint_context(body: GraphModule) -> Callable[..., Any] | None:
+    """The `context_fn` that the user gave to `checkpoint`."""
+    return body.meta.get("_checkpoint_context_fn")
+
+
+def custom_function_marks(node: Node) -> list[Any]:
+    """The places of what went to `save_for_backward`, `mark_dirty`, `mark_non_differentiable`."""
+    keys = ("saved_for_backward_idx", "dirty_idx", "non_differentiable_idx")
+    return [node.kwargs.get(key, ()) for key in keys]
+
+
+# Dynamo's caches.
+
+
+def uncompiled(model: Any) -> Any:
+    """What `torch.compile(model)` or `model.compile()` wrapped."""
+    model = getattr(model, "_orig_mod", model)
+    return model._call_impl if getattr(model, "_compiled_call_impl", None) else model
+
+
+def graph_break_count() -> int:
+    from torch._dynamo.utils import counters
+
+    return sum(counters["graph_break"].values())
+
+
+@contextlib.contextmanager
+def compiled_apart(function: Callable[..., Any], backend: Any) -> Iterator[Callable[..., Any]]:
+    """`torch.compile`, without using up recompilations or making later sizes dynamic."""
+    from torch._C._dynamo.eval_frame import _debug_get_cache_entry_list, reset_code
+    from torch._dynamo import convert_frame, pgo
+
+    def traced_code() -> list[CodeType]:
+        return [code for reference in convert_frame.input_codes.seen if (code := reference())]
+
+    in_use = {id(code): code for code in traced_code() if _debug_get_cache_entry_list(code)}
+    # PyTorch 2.11 has one cache for each function, and so counts one compilation of those in use.
+    can_isolate = "isolate_recompiles" in inspect.signature(torch.compile).parameters
+    options: dict[str, Any] = {"isolate_recompiles": True} if can_isolate else {}
+    try:
+        with mock.patch.object(pgo, "_CODE_STATE", defaultdict(pgo.CodeState)):
+            yield torch.compile(function, backend=backend, **options)
+    finally:
+        for code in traced_code():
+            if id(code) not in in_use:
+                reset_code(code)
