@@ -70,6 +70,8 @@ def pytest_generate_tests(metafunc):
 def backend_of(item):
     if "cuda" in getattr(item, "fixturenames", ()):
         return "cuda"
+    if "simulator" in getattr(item, "fixturenames", ()):
+        return "simulated"
     return item.callspec.params.get("backend", "cpu") if hasattr(item, "callspec") else "cpu"
 
 
@@ -98,6 +100,15 @@ def cuda():
     """The GPU, for tests that make sense nowhere else."""
     with gpu() as device:
         yield device
+
+
+@pytest.fixture
+def simulator():
+    """The simulated grid, for tests that ask it what the kernels did."""
+    import simulated_cuda
+
+    with simulated_cuda.engine():
+        yield simulated_cuda
 
 
 @pytest.fixture

@@ -17,9 +17,16 @@ __global__ void __launch_bounds__(kThreads)
     forward_kernel(const __grid_constant__ Arguments<Index> arguments) {
   constexpr int U = kPacks<T, Kernel::kForward>;
   Tile<T, U, Index> tile(arguments, start_of_stretch<T, U, Index>(), kThreads * kPackSize<T>,
-                         nullptr);
+                         {0, arguments.numel}, nullptr);
   tile.prefetch_dense_views();
   run_forward(arguments.program, tile);
+}
+
+template <class Index>
+POSTOPS_INLINE Slice<Index> slice_of(const Arguments<Index>& arguments, Index column) {
+  const Index index = divide(column, arguments.row);
+  return {index * (arguments.slice_length - arguments.row.size),
+          (index + 1) * arguments.slice_length};
 }
 
 template <class T, class Index>
@@ -51,18 +58,21 @@ __global__ void __launch_bounds__(kThreads)
   Computed<T>* sums = reinterpret_cast<Computed<T>*>(shared_memory) + threadIdx.x;
   for (int s = 0; s < arguments.sums_per_thread; ++s) sums[s * kThreads] = 0;
 
-  const bool in_rows = arguments.row_length != 0;
+  const bool in_rows = arguments.columns != 0;
   const Index first_column = Index(blockIdx.x) * kThreads * kPackSize<T>;
   const Index column = first_column + threadIdx.x * kPackSize<T>;
-  if (in_rows && column >= arguments.row_length) return;
-  const Index spacing = in_rows ? arguments.row_length : kThreads * kPackSize<T>;
-  Index start = in_rows ? first_column : start_of_stretch<T, U, Index>();
+  if (in_rows && column >= arguments.columns) return;
+  const Slice<Index> slice =
+      in_rows ? slice_of(arguments, column) : Slice<Index>{0, arguments.numel};
+  const Index spacing = in_rows ? arguments.row.size : kThreads * kPackSize<T>;
+  const Index start = in_rows ? first_column : start_of_stretch<T, U, Index>();
+  Index walked = 0;
   do {
-    Tile<T, U, Index> tile(arguments, start, spacing, sums);
+    Tile<T, U, Index> tile(arguments, start + walked, spacing, slice, sums);
     tile.prefetch_dense_views();
     run_backward<kValues>(arguments.program, tile);
-    start += U * spacing;
-  } while (in_rows && start < arguments.numel);
+    walked += U * spacing;
+  } while (walked < arguments.slice_length);
   if (in_rows) write_partials<T>(arguments, column, sums);
 }
 

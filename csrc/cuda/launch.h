@@ -55,9 +55,10 @@ struct Arguments {
   Index numel;
   Index plane_bytes;
   uint8_t* masks;
-  // With sums, the elements are seen as rows this long. A thread walks down one column of packs,
-  // and every summed layout repeats in each row, so it keeps meeting the same sums. Else 0.
-  Index row_length;
+  // See cut.h. All 0 without sums.
+  Index columns;  // in all slices together
+  Index slice_length;
+  Dim<Index> row;
   uint32_t prefetched;  // a bit for each view that is read whole, in the dtype of the input
   uint8_t view_count;
   uint8_t sums_per_thread;

@@ -6,12 +6,10 @@
 #include <algorithm>
 #include <numeric>
 
+#include "cuda/cut.h"
+
 namespace postops::cuda {
 namespace {
-
-// About what a large GPU keeps resident.
-constexpr int64_t kThreadsToFillGpu = 128 * 1024;
-constexpr int64_t kMaxRowsPerThread = 64;
 
 constexpr int64_t kMaxTableLength = 1 << 20;  // stays in the L2 cache
 
@@ -53,31 +51,20 @@ Access access_of(const View& view, int64_t numel, int pack) {
   return whole_packs && rows_aligned ? Access::kWide : Access::kScattered;
 }
 
-// Rows hold a whole number of packs and of every sum's period. Few long rows give many threads;
-// many short ones give few partials. Returns 0 where nothing is summed.
-template <class T, Kernel kKernel>
-int64_t row_length_for(const Pass& pass) {
-  int64_t unit = 0;
-  for (int i = 0; i < pass.view_count; ++i) {
-    const View& view = pass.views[i];
-    if (view.summed) unit = std::lcm(unit ? unit : kPackSize<T>, period_of(view.layout));
-  }
-  if (unit == 0) return 0;
-  const int64_t rows = std::clamp<int64_t>(
-      at::round_up<int64_t>(pass.numel / kPackSize<T> / kThreadsToFillGpu, kPacks<T, kKernel>),
-      kPacks<T, kKernel>, kMaxRowsPerThread);
-  return std::min(at::round_up(at::ceil_div(pass.numel, rows), unit),
-                  at::round_up<int64_t>(pass.numel, kPackSize<T>));
+int64_t columns_of(const Pass& pass, const Cut& cut) {
+  return cut.sums ? pass.numel / cut.slice_length * cut.row_length : 0;
 }
 
 template <class T, Kernel kKernel, class Index>
-void launch_indexed(const Pass& pass, int64_t row_length, const Target& target) {
+void launch_indexed(const Pass& pass, const Cut& cut, const Target& target) {
   Arguments<Index> arguments;
   arguments.program = pass.program;
   arguments.numel = pass.numel;
   arguments.plane_bytes = pass.plane_bytes;
   arguments.masks = pass.masks;
-  arguments.row_length = row_length;
+  arguments.columns = columns_of(pass, cut);
+  arguments.slice_length = cut.slice_length;
+  arguments.row = cut.sums ? dim_of<Index>(cut.row_length, 1) : Dim<Index>{};
   arguments.prefetched = 0;
   arguments.view_count = pass.view_count;
   arguments.sums_per_thread = 0;
@@ -101,25 +88,25 @@ void launch_indexed(const Pass& pass, int64_t row_length, const Target& target) 
     }
   }
   const int64_t blocks =
-      row_length ? at::ceil_div<int64_t>(row_length, kThreads * kPackSize<T>)
-                 : at::ceil_div<int64_t>(pass.numel, kThreads * kPackSize<T> * kPacks<T, kKernel>);
+      cut.sums ? at::ceil_div<int64_t>(arguments.columns, kThreads * kPackSize<T>)
+               : at::ceil_div<int64_t>(pass.numel, kThreads * kPackSize<T> * kPacks<T, kKernel>);
   const size_t shared_bytes =
       arguments.sums_per_thread * kThreads * std::max(sizeof(T), sizeof(float));
   launch<T, kKernel>(arguments, {unsigned(blocks), unsigned(shared_bytes), target.stream});
 }
 
 template <class T, Kernel kKernel>
-void launch_typed(const Pass& pass, int64_t row_length, const Target& target) {
+void launch_typed(const Pass& pass, const Cut& cut, const Target& target) {
   // Threads form element numbers up to one tile past the end.
   int64_t reach =
-      pass.numel + kPacks<T, kKernel> * std::max<int64_t>(row_length, kThreads * kPackSize<T>);
+      pass.numel + kPacks<T, kKernel> * std::max<int64_t>(cut.row_length, kThreads * kPackSize<T>);
   for (int i = 0; i < pass.view_count; ++i) {
     reach = std::max(reach, extent_of(pass.views[i].layout));
   }
   if (reach < target.narrow_index_limit) {
-    launch_indexed<T, kKernel, uint32_t>(pass, row_length, target);
+    launch_indexed<T, kKernel, uint32_t>(pass, cut, target);
   } else {
-    launch_indexed<T, kKernel, uint64_t>(pass, row_length, target);
+    launch_indexed<T, kKernel, uint64_t>(pass, cut, target);
   }
 }
 
@@ -167,29 +154,45 @@ Tables tabulate_short_patterns(Pass& pass, const Target& target) {
   return tables;
 }
 
-// Gives a summed view its partials: one for each element of a row, or for each pack.
 template <class T>
-Partials attach_partials(View& view, int64_t numel, int64_t row_length, at::Device device) {
-  const int64_t fold = access_of(view, numel, kPackSize<T>) == Access::kPackSum ? kPackSize<T> : 1;
-  const auto dtype = std::is_same_v<T, double> ? at::kDouble : at::kFloat;
-  const at::Tensor values = at::empty({row_length / fold}, at::device(device).dtype(dtype));
-  view.data = values.mutable_data_ptr();
-  Partials partials{values, view.layout};
+at::Tensor empty_partials(int64_t count, at::Device device) {
+  return at::empty({count},
+                   at::device(device).dtype(std::is_same_v<T, double> ? at::kDouble : at::kFloat));
+}
+
+// Gives a summed view its partials: one for each column, or for each pack of columns.
+template <class T>
+Partials attach_partials(View& view, const Pass& pass, const Cut& cut, at::Device device) {
+  const bool by_packs = access_of(view, pass.numel, kPackSize<T>) == Access::kPackSum;
+  const int64_t fold = by_packs ? kPackSize<T> : 1;
+  Partials partials{empty_partials<T>(columns_of(pass, cut) / fold, device),
+                    layout_of_partials(view.layout, cut)};
   if (view.layout.rank > 0) partials.layout.size[0] /= fold;
-  if (row_length > numel) partials.values = values.narrow(0, 0, at::ceil_div(numel, fold));
+  view.data = partials.values.mutable_data_ptr();
   return partials;
+}
+
+// For a sum that the cut does not serve, the kernel writes out every term.
+template <class T>
+Partials attach_terms(View& view, int64_t numel, at::Device device) {
+  const Partials terms{empty_partials<T>(numel, device), view.layout};
+  const DType dtype = std::is_same_v<T, double> ? DType::f64 : DType::f32;
+  view = {terms.values.mutable_data_ptr(), dtype, true, false, {1, {numel}, {1}}};
+  return terms;
 }
 
 template <class T, Kernel kKernel>
 AllPartials run(Pass pass, const Target& target) {
   const Tables tables = tabulate_short_patterns<T>(pass, target);
-  const int64_t row_length = row_length_for<T, kKernel>(pass);
+  const Cut cut = CutSearch(pass, kPackSize<T>, kPacks<T, kKernel>).best();
   AllPartials partials;
   for (int i = 0; i < pass.view_count; ++i) {
-    if (!pass.views[i].summed) continue;
-    partials.push_back(attach_partials<T>(pass.views[i], pass.numel, row_length, target.device));
+    View& view = pass.views[i];
+    if (!view.summed) continue;
+    partials.push_back(cut.sums >> i & 1 ? attach_partials<T>(view, pass, cut, target.device)
+                                         : attach_terms<T>(view, pass.numel, target.device));
   }
-  launch_typed<T, kKernel>(pass, row_length, target);
+  launch_typed<T, kKernel>(pass, cut, target);
   return partials;
 }
 

@@ -22,8 +22,6 @@ struct Partials {
   Layout layout;
 };
 using AllPartials = c10::SmallVector<Partials, kMaxPassOperands>;
-AllPartials launch_backward(const Pass& pass,
-
-                            const Target& target);
+AllPartials launch_backward(const Pass& pass, const Target& target);
 
 }  // namespace postops::cuda

@@ -3,7 +3,19 @@
 
 #include "cuda/memory.cuh"
 
+// The simulated grid of the tests counts the work here.
+#ifndef POSTOPS_ON_TILE
+#define POSTOPS_ON_TILE(elements)
+#endif
+
 namespace postops::cuda {
+
+// Where a thread's slice lies. See cut.h.
+template <class Index>
+struct Slice {
+  Index skipped;  // the elements of earlier slices, less their first rows
+  Index end;
+};
 
 template <class T, int U, class Index>
 class Tile {
@@ -14,15 +26,19 @@ class Tile {
   using V = Lane<Scalar>;
   static constexpr int kCount = N * U;
 
-  // `start` is where the block's first thread starts. `sums` is the thread's first accumulator in
-  // shared memory. The next is kThreads further.
-  POSTOPS_INLINE Tile(const Arguments<Index>& arguments, Index start, Index spacing, Scalar* sums)
+  // `start` is where the block's first thread would start if nothing were skipped. `sums` is the
+  // thread's first accumulator in shared memory. The next is kThreads further.
+  POSTOPS_INLINE Tile(const Arguments<Index>& arguments, Index start, Index spacing,
+                      Slice<Index> slice, Scalar* sums)
       : arguments_(arguments),
-        start_(start + threadIdx.x * N),
+        start_(start + threadIdx.x * N + slice.skipped),
         spacing_(spacing),
+        end_(slice.end),
         ragged_(arguments.numel % N != 0 &&
                 start + (U - 1) * spacing + kThreads * N > arguments.numel),
-        sums_(sums) {}
+        sums_(sums) {
+    POSTOPS_ON_TILE(kCount);
+  }
 
   POSTOPS_INLINE void load(int view, V (&values)[kCount]) const {
     load_as<T>(arguments_.views[view], values);
@@ -91,7 +107,7 @@ class Tile {
 
  private:
   POSTOPS_INLINE Index first(int u) const { return start_ + u * spacing_; }
-  POSTOPS_INLINE bool exists(int u) const { return first(u) < arguments_.numel; }
+  POSTOPS_INLINE bool exists(int u) const { return first(u) < end_; }
   // Reads past the end go to element 0 instead, which is cheaper than a branch.
   POSTOPS_INLINE Index readable(int u) const { return exists(u) ? first(u) : 0; }
 
@@ -128,10 +144,10 @@ class Tile {
       const Index number = opaque(start_) + i / N * spacing_ + i % N;
       Index numbers[kBatch], offsets[kBatch];
       POSTOPS_UNROLL
-      for (int j = 0; j < kBatch; ++j) numbers[j] = number + j < arguments_.numel ? number + j : 0;
+      for (int j = 0; j < kBatch; ++j) numbers[j] = number + j < end_ ? number + j : 0;
       locate(view, numbers, offsets);
       POSTOPS_UNROLL
-      for (int j = 0; j < kBatch; ++j) function(i + j, offsets[j], number + j < arguments_.numel);
+      for (int j = 0; j < kBatch; ++j) function(i + j, offsets[j], number + j < end_);
     }
   }
 
@@ -203,7 +219,7 @@ class Tile {
         const Index number = opaque(start_) + u * spacing_;
         POSTOPS_UNROLL
         for (int j = 0; j < N; ++j) {
-          if (number + j < arguments_.numel) column[j] += values[u * N + j].native;
+          if (number + j < end_) column[j] += values[u * N + j].native;
         }
       } else if (exists(u)) {
         POSTOPS_UNROLL
@@ -224,7 +240,8 @@ class Tile {
   const Arguments<Index>& arguments_;
   Index start_;
   Index spacing_;
-  bool ragged_;  // one of the block's packs may be cut short by the end
+  Index end_;
+  bool ragged_;  // one of the block's packs may be cut short; then there is only one slice
   Scalar* sums_;
 };
 

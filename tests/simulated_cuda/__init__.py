@@ -52,3 +52,10 @@ def engine():
         yield
     finally:
         _library().swap_cpu_engine()
+
+
+def last_backward():
+    """The elements that its threads visited, idle packs included, and the partial sums it left."""
+    visited, partials = ctypes.c_int64(), ctypes.c_int64()
+    _library().read_last_backward(ctypes.byref(visited), ctypes.byref(partials))
+    return visited.value, partials.value

@@ -53,14 +53,22 @@ void watched(const Pass& pass, bool writes_masks, Launch launch) {
   }
 }
 
+struct Work {
+  int64_t visited, partials;
+};
+Work last_backward;
+
 void forward(const Pass& pass) {
   watched(pass, true, [&](const Target& target) { launch_forward(pass, target); });
 }
 
 void backward(const Pass& pass, c10::ArrayRef<at::TensorBase> sums) {
   AllPartials partials;
+  simulation::elements_visited = 0;
   watched(pass, false, [&](const Target& target) { partials = launch_backward(pass, target); });
+  last_backward = {int64_t(simulation::elements_visited), 0};
   for (size_t i = 0; i < sums.size(); ++i) {
+    last_backward.partials += partials[i].values.numel();
     sum_partials(partials[i].values, partials[i].layout, sums[i]);
   }
 }
@@ -71,5 +79,10 @@ const Engine* set_aside = &kEngine;
 }  // namespace
 
 extern "C" C10_EXPORT void swap_cpu_engine() { std::swap(engine_for(c10::kCPU), set_aside); }
+
+extern "C" C10_EXPORT void read_last_backward(int64_t* visited, int64_t* partials) {
+  *visited = last_backward.visited;
+  *partials = last_backward.partials;
+}
 
 }  // namespace postops::cuda

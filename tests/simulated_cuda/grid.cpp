@@ -17,6 +17,7 @@ namespace simulation {
 
 Index block_index, thread_index;
 std::vector<Region> regions;
+size_t elements_visited;
 
 namespace {
 

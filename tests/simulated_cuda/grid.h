@@ -23,6 +23,9 @@ struct Region {
 };
 extern std::vector<Region> regions;
 
+// The size of all tiles that threads have worked on, idle packs included.
+extern size_t elements_visited;
+
 // Throws, after stopping the grid, at a thread's first fault.
 void run_grid(unsigned blocks, unsigned threads, size_t shared_bytes,
               const std::function<void()>& thread);

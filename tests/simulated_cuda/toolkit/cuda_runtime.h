@@ -16,6 +16,8 @@
 #define POSTOPS_ON_ACCESS(address, written) \
   simulation::check_access(address, sizeof(*address), alignof(decltype(*address)), written)
 
+#define POSTOPS_ON_TILE(elements) simulation::elements_visited += elements
+
 template <class Arguments>
 void cudaLaunchKernel(void (*kernel)(Arguments), unsigned blocks, unsigned threads,
                       void** arguments, size_t shared_bytes, void* /*stream*/) {
