@@ -61,3 +61,9 @@ def test_accesses_are_128_bits_wide(symbol):
     )
     assert {"LDG.E.128", "STG.E.128"} <= opcodes
     assert not [opcode for opcode in opcodes if opcode.startswith(("LDL", "STL"))]
+
+
+@pytest.mark.parametrize("symbol", [("backward_from_masks", "bfloat16")], indirect=True, ids=str)
+def test_two_mask_planes_are_asked_for_before_the_gradient(symbol):
+    loads = re.findall(r"\bLDG\.E\.(U8|128)\b", cuobjdump("--dump-sass", "--function", symbol))
+    assert loads[:12] == ["U8"] * 8 + ["128"] * 4

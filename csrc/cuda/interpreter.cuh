@@ -3,6 +3,7 @@
 // A Tile says where the values come from:
 //   V, kCount                        the tile is V[kCount]
 //   load, store                      a view that has the input's dtype
+//   load_gradient                    the source of a backward pass, before any load_mask
 //   load_operand                     a view of any dtype that the engine takes
 //   store_operand_grad               such a view, or a sum
 //   Bits, set_bit, get_bit           one mask bit for each value of the tile
@@ -142,7 +143,7 @@ template <bool kValues, class Tile>
 POSTOPS_INLINE void run_backward(const Program& program, Tile& tile) {
   using V = typename Tile::V;
   V g[Tile::kCount];
-  tile.load(kSource, g);
+  tile.load_gradient(g);
   for (int k = program.count - 1; k >= program.first; --k) {
     const Instruction& step = program.steps[k];
     V v[Tile::kCount] = {};

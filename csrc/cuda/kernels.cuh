@@ -47,8 +47,12 @@ POSTOPS_INLINE void write_partials(const Arguments<Index>& arguments, Index colu
   }
 }
 
+// Six blocks leave a thread 80 registers. Left to choose, which 0 means, ptxas spills to fit seven.
 template <class T, class Index, bool kValues>
-__global__ void __launch_bounds__(kThreads)
+constexpr int kResidentBlocks = kValues && sizeof(T) <= 4 && sizeof(Index) == 4 ? 6 : 0;
+
+template <class T, class Index, bool kValues>
+__global__ void __launch_bounds__(kThreads, kResidentBlocks<T, Index, kValues>)
     backward_kernel(const __grid_constant__ Arguments<Index> arguments) {
   constexpr int U = kPacks < T,
                 kValues ? Kernel::kBackwardFromValues : Kernel::kBackwardFromMasks > ;

@@ -60,6 +60,7 @@ struct Arguments {
   Index slice_length;
   Dim<Index> row;
   uint32_t prefetched;  // a bit for each view that is read whole, in the dtype of the input
+  uint8_t mask_planes;
   uint8_t view_count;
   uint8_t sums_per_thread;
   DeviceView<Index> views[kMaxViews];

@@ -114,7 +114,7 @@ POSTOPS_INLINE void prefetch([[maybe_unused]] const void* address) {
 #endif
 }
 
-// The same value, but the compiler cannot tell. It would otherwise hoist what rare paths derive
+// The same value, but the compiler cannot tell. It would otherwise hoist what the steps derive
 // from it out of the loop over steps, and spend half the registers on that.
 template <class Index>
 POSTOPS_INLINE Index opaque(Index value) {

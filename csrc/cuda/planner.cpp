@@ -62,6 +62,7 @@ void launch_indexed(const Pass& pass, const Cut& cut, const Target& target) {
   arguments.numel = pass.numel;
   arguments.plane_bytes = pass.plane_bytes;
   arguments.masks = pass.masks;
+  arguments.mask_planes = pass.mask_planes;
   arguments.columns = columns_of(pass, cut);
   arguments.slice_length = cut.slice_length;
   arguments.row = cut.sums ? dim_of<Index>(cut.row_length, 1) : Dim<Index>{};

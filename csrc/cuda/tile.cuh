@@ -84,15 +84,27 @@ class Tile {
     }
   }
 
-  POSTOPS_INLINE Bits load_mask(int plane) const {
-    const uint8_t* bytes = plane_of(plane);
-    Bits bits = 0;
-    POSTOPS_UNROLL
-    for (int u = 0; u < U; ++u) {
-      const Index number = readable(u);
-      bits |= Bits(read(bytes + number / 8)) >> (N < 8 ? number % 8 : 0) << 8 * u;
+  // Widening a 16-bit gradient waits for it, and each step would then wait again for its mask. So
+  // the planes that backward meets first are asked for along with the gradient, and held.
+  POSTOPS_INLINE void load_gradient(V (&values)[kCount]) {
+    if constexpr (kIsHalf<T>) {
+      MaskBytes bytes[kHeldPlanes] = {};
+      POSTOPS_UNROLL
+      for (int i = 0; i < kHeldPlanes; ++i) {
+        if (i < arguments_.mask_planes) bytes[i] = read_mask(arguments_.mask_planes - 1 - i);
+      }
+      load(kSource, values);
+      POSTOPS_UNROLL
+      for (int i = 0; i < kHeldPlanes; ++i) held_[i] = opaque(merge(bytes[i]));
+    } else {
+      load(kSource, values);
     }
-    return bits;
+  }
+
+  POSTOPS_INLINE Bits load_mask(int plane) const {
+    const int from_last = arguments_.mask_planes - 1 - plane;
+    if (kIsHalf<T> && from_last < kHeldPlanes) return from_last == 0 ? held_[0] : held_[1];
+    return merge(read_mask(plane));
   }
 
   // Steps load their operands one after another. Asking for all at once overlaps the waits.
@@ -106,13 +118,34 @@ class Tile {
   }
 
  private:
-  POSTOPS_INLINE Index first(int u) const { return start_ + u * spacing_; }
+  POSTOPS_INLINE Index first(int u) const { return opaque(start_) + u * spacing_; }
   POSTOPS_INLINE bool exists(int u) const { return first(u) < end_; }
   // Reads past the end go to element 0 instead, which is cheaper than a branch.
   POSTOPS_INLINE Index readable(int u) const { return exists(u) ? first(u) : 0; }
 
   POSTOPS_INLINE uint8_t* plane_of(int plane) const {
     return arguments_.masks + uint64_t(plane) * arguments_.plane_bytes;
+  }
+
+  static constexpr int kHeldPlanes = 2;
+
+  struct MaskBytes {
+    Bits of_pack[U];
+  };
+
+  POSTOPS_INLINE MaskBytes read_mask(int plane) const {
+    const uint8_t* data = plane_of(plane);
+    MaskBytes bytes;
+    POSTOPS_UNROLL
+    for (int u = 0; u < U; ++u) bytes.of_pack[u] = read(data + readable(u) / 8);
+    return bytes;
+  }
+
+  POSTOPS_INLINE Bits merge(const MaskBytes& bytes) const {
+    Bits bits = 0;
+    POSTOPS_UNROLL
+    for (int u = 0; u < U; ++u) bits |= bytes.of_pack[u] >> (N < 8 ? readable(u) % 8 : 0) << 8 * u;
+    return bits;
   }
 
   // The planner converts operands of any other dtype beforehand.
@@ -141,7 +174,7 @@ class Tile {
     constexpr int kBatch = N < 4 ? N : 4;
     POSTOPS_UNROLL
     for (int i = 0; i < kCount; i += kBatch) {
-      const Index number = opaque(start_) + i / N * spacing_ + i % N;
+      const Index number = first(i / N) + i % N;
       Index numbers[kBatch], offsets[kBatch];
       POSTOPS_UNROLL
       for (int j = 0; j < kBatch; ++j) numbers[j] = number + j < end_ ? number + j : 0;
@@ -216,7 +249,7 @@ class Tile {
     POSTOPS_UNROLL
     for (int u = 0; u < U; ++u) {
       if (ragged_) {
-        const Index number = opaque(start_) + u * spacing_;
+        const Index number = first(u);
         POSTOPS_UNROLL
         for (int j = 0; j < N; ++j) {
           if (number + j < end_) column[j] += values[u * N + j].native;
@@ -243,6 +276,7 @@ class Tile {
   Index end_;
   bool ragged_;  // one of the block's packs may be cut short; then there is only one slice
   Scalar* sums_;
+  Bits held_[kHeldPlanes] = {};  // the last plane first
 };
 
 }  // namespace postops::cuda
