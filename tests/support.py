@@ -2,6 +2,7 @@
 
 import contextlib
 import inspect
+import platform
 
 import pytest
 import torch
@@ -68,6 +69,14 @@ def assert_same_bits(actual, expected, context=""):
     bits = BITS[actual.element_size()]
     actual, expected = (t.detach().masked_fill(t.isnan(), 0).view(bits) for t in (actual, expected))
     assert_equal(actual, expected, f"the signs of zero differ\n{context}")
+
+
+def assert_relu_bits(actual, expected, backend):
+    """PyTorch's relu(-0.0) has one sign only on x86 CPUs, so elsewhere either zero passes."""
+    if backend == "cpu" and platform.machine() == "x86_64":
+        assert_same_bits(actual, expected)
+    else:
+        assert_equal(actual, expected)
 
 
 def residual(bias, skip, weight):

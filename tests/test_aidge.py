@@ -6,7 +6,7 @@ import weakref
 import pytest
 import torch
 import torch.nn.functional as F
-from support import assert_equal, assert_same_bits, randn, with_gradients
+from support import assert_equal, assert_relu_bits, assert_same_bits, randn, with_gradients
 
 from torch_postops import aidge
 
@@ -30,7 +30,7 @@ def register(op, key, cls):
 
 
 @each_node
-def test_node_and_operator_train(device, make, formula):
+def test_node_and_operator_train(backend, device, make, formula):
     x = randn(4, 9, device=device, grad=True)
     x.data[0, :3] = torch.tensor([float("nan"), -0.0, 0.0])
     expected = with_gradients(formula(x), [x])
@@ -41,7 +41,10 @@ def test_node_and_operator_train(device, make, formula):
     op.set_backend(device.type, device.index or 0)
     op.associate_input(0, x)
     op.forward()
-    assert_same_bits(op.get_output(0), expected[0])
+    if formula is F.relu:
+        assert_relu_bits(op.get_output(0), expected[0], backend)
+    else:
+        assert_same_bits(op.get_output(0), expected[0])
     assert_equal(with_gradients(op.get_output(0), [x]), expected)
 
 

@@ -14,6 +14,7 @@ from formulas import ACTIVATIONS, BINARY, Call, build
 from support import (
     FLOATS,
     assert_equal,
+    assert_relu_bits,
     assert_same_bits,
     channels_last,
     each_dtype,
@@ -76,9 +77,11 @@ def test_prelu_ignores_a_nan_on_the_side_it_does_not_select(device):
 @each_dtype(FLOATS)
 def test_relu_of_negative_zero(backend, device, dtype):
     x = filled(-0.0, device, dtype)
-    expected = torch.zeros_like(x) if backend == "simulated" else torch.relu(x)
-    assert_same_bits(tp.relu(x), expected)
-    assert_same_bits(tp.relu(x.requires_grad_()), expected)
+    y = tp.relu(x)
+    assert_relu_bits(y, torch.relu(x), backend)
+    # Whatever the sign, it is the same at every position, and in training.
+    assert_same_bits(y, y[0].expand_as(y))
+    assert_same_bits(tp.relu(x.requires_grad_()), y)
 
 
 @each_dtype(FLOATS)

@@ -9,7 +9,16 @@ import pytest
 import torch
 import torch.nn.functional as F
 from formulas import ACTIVATIONS, Call, build
-from support import BITS, FLOATS, assert_equal, assert_same_bits, each_dtype, randn, thread_count
+from support import (
+    BITS,
+    FLOATS,
+    assert_equal,
+    assert_relu_bits,
+    assert_same_bits,
+    each_dtype,
+    randn,
+    thread_count,
+)
 
 import torch_postops as tp
 from torch_postops import steps
@@ -121,11 +130,11 @@ def test_float32_functions_at_the_ends_of_their_range(name, x):
 @each_dtype(FLOATS)
 def test_relu_has_pytorchs_bits(backend, device, dtype):
     x = sweep(dtype).to(device)
-    expected = torch.relu(x).abs() if backend == "simulated" else torch.relu(x)
-    assert_same_bits(tp.relu(x), expected)
-    assert_same_bits(tp.relu(x.clone(), inplace=True), expected)
-    assert_same_bits(tp.relu(x, out=torch.empty_like(x)), expected)
-    assert_same_bits(tp.fused_postops(x, [steps.relu()]), expected)
+    y = tp.relu(x)
+    assert_relu_bits(y, torch.relu(x), backend)
+    assert_same_bits(tp.relu(x.clone(), inplace=True), y)
+    assert_same_bits(tp.relu(x, out=torch.empty_like(x)), y)
+    assert_same_bits(tp.fused_postops(x, [steps.relu()]), y)
 
 
 @each_dtype(FLOATS)

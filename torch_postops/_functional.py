@@ -15,7 +15,8 @@ from torch_postops._extension import _C
 def relu(input: Tensor, inplace: bool = False, *, out: Tensor | None = None) -> Tensor:
     """`max(input, 0)`, with the bits of `torch.relu`.
 
-    `inplace` and `out` are as in `fused_postops`.
+    The sign of `relu(-0.0)` is promised to match on x86 CPUs only. `inplace` and `out` are as in
+    `fused_postops`.
     """
     if not is_dynamo_compiling():
         result = _C.relu(input, inplace, out)

@@ -20,7 +20,7 @@ using Lane = Lanes<OneValue<T>>;
 using Float = Lane<float>;
 using Double = Lane<double>;
 
-// These pass on a NaN in `v`. Like PyTorch on CUDA, at_least(-0.0, 0.0) is +0.0.
+// These pass on a NaN in `v`. at_least(-0.0, 0.0) is +0.0; PyTorch's sign varies by release.
 template <class T>
 POSTOPS_INLINE Lane<T> at_least(Lane<T> v, Lane<T> bound) {
   return select(v <= bound, bound, v);
