@@ -1,5 +1,6 @@
 """Calls from many Python threads at once, and from forked workers."""
 
+import functools
 import threading
 from concurrent.futures import ThreadPoolExecutor
 
@@ -73,22 +74,25 @@ def test_threads_that_share_steps_and_a_graph(device, shape):
     assert_equal([t.grad for t in inputs], list(expected))
 
 
-def train_in_worker(samples):
-    inputs = [t.requires_grad_() for t in samples]
-    results = with_gradients(fused_residual(*inputs), inputs)
+def run_in_worker(inputs, train):
+    y = fused_residual(*(t.requires_grad_(train) for t in inputs))
+    results = with_gradients(y, inputs) if train else [y]
     return torch.utils.data.get_worker_info().id, [t.detach() for t in results]
 
 
+@pytest.mark.parametrize("train", [False, True], ids=["forward", "training"])
 @pytest.mark.filterwarnings("ignore:.*multi-threaded, use of fork", "ignore:This DataLoader will")
-def test_forked_workers_after_the_parent_used_its_threads():
+def test_forked_workers_after_the_parent_used_its_threads(train):
     """GNU OpenMP's threads do not survive a fork, and a child that waits for them hangs."""
+    if train and torch.accelerator.device_count() > 0:
+        pytest.skip("once autograd has a thread for a GPU, PyTorch refuses it in a forked child")
     samples = [residual_inputs("cpu", SHAPES[1]) for _ in range(4)]
-    expected = [eager_results(inputs) for inputs in samples]
+    expected = [eager_results(inputs)[: None if train else 1] for inputs in samples]
     loader = DataLoader(
         samples,
         batch_size=None,
         num_workers=2,
-        collate_fn=train_in_worker,
+        collate_fn=functools.partial(run_in_worker, train=train),
         multiprocessing_context="fork",
         timeout=TIMEOUT,
     )
