@@ -13,6 +13,8 @@ from torch.utils import cpp_extension
 
 # One for each binary-compatible family, from Turing on.
 DEFAULT_ARCHITECTURES = ("7.5", "8.0", "9.0", "10.0", "12.0")
+# The kernels take their arguments as __grid_constant__, which needs Volta.
+OLDEST_ARCHITECTURE = "7.0"
 
 
 @dataclass(frozen=True)
@@ -25,6 +27,7 @@ class Toolkit:
 @dataclass(frozen=True)
 class NoCuda:
     reason: str
+    remedy: str = f"point CUDA_HOME at a CUDA {torch.version.cuda} toolkit"
 
 
 def configure_cuda() -> Toolkit | NoCuda:
@@ -44,8 +47,8 @@ def configure_cuda() -> Toolkit | NoCuda:
     elif torch.version.cuda:
         print(
             f"torch_postops: building the CPU kernels only, because {cuda.reason}.\n"
-            "CUDA tensors will run unfused, in plain PyTorch. For the CUDA kernels, point "
-            f"CUDA_HOME at a CUDA {torch.version.cuda} toolkit and build again.",
+            "CUDA tensors will run unfused, in plain PyTorch. For the CUDA kernels, "
+            f"{cuda.remedy} and build again.",
             file=sys.stderr,
         )
     return cuda
@@ -75,10 +78,13 @@ def find_toolkit() -> Toolkit | NoCuda:
         return NoCuda(f"{nvcc} does not work: {' '.join(errors) or 'it gave no message'}")
     if major[1] != torch.version.cuda.split(".")[0]:
         return NoCuda(f"{nvcc} is from CUDA {major[1]} and PyTorch needs CUDA {torch.version.cuda}")
-    return Toolkit(Path(here[1]).resolve().parent, int(major[1]), choose_architectures(nvcc))
+    architectures = choose_architectures(nvcc)
+    if isinstance(architectures, NoCuda):
+        return architectures
+    return Toolkit(Path(here[1]).resolve().parent, int(major[1]), architectures)
 
 
-def choose_architectures(nvcc: str) -> str:
+def choose_architectures(nvcc: str) -> str | NoCuda:
     """TORCH_CUDA_ARCH_LIST, else the visible GPUs, else the defaults that `nvcc` knows."""
     requested = os.environ.get("TORCH_CUDA_ARCH_LIST", "")
     if requested not in ("", "native"):
@@ -88,6 +94,20 @@ def choose_architectures(nvcc: str) -> str:
     known = {f"{major}.{minor}" for major, minor in re.findall(r"compute_(\d+)(\d)", listing)}
     gpus = range(torch.cuda.device_count() if torch.cuda.is_available() else 0)
     visible = {"{}.{}".format(*torch.cuda.get_device_capability(gpu)) for gpu in gpus}
-    chosen = visible if visible and visible <= known else known.intersection(DEFAULT_ARCHITECTURES)
+    oldest = max(OLDEST_ARCHITECTURE, min(known, key=float), key=float)
+    usable = {gpu for gpu in visible if float(gpu) >= float(oldest)}
+    if visible and not usable:
+        return NoCuda(
+            f"the newest visible GPU has compute capability {max(visible, key=float)}, and with "
+            f"this nvcc the kernels need {oldest}",
+            remedy="name a newer GPU in TORCH_CUDA_ARCH_LIST",
+        )
+    if too_old := sorted(visible - usable, key=float):
+        print(
+            f"torch_postops: the CUDA kernels need compute capability {oldest}, and will not run "
+            f"on the visible GPUs that have {' or '.join(too_old)}.",
+            file=sys.stderr,
+        )
+    chosen = usable if usable and usable <= known else known.intersection(DEFAULT_ARCHITECTURES)
     # PTX lets the driver compile for later GPUs.
     return ";".join(sorted(chosen, key=float)) + "+PTX"
