@@ -55,6 +55,10 @@ def test_nothing_lives_in_local_memory(symbol, resources):
     assert "LOCAL:0 " in resources[symbol]
 
 
+def test_no_other_kernel_spills(resources):
+    assert [name for name, usage in resources.items() if "STACK:0 " not in usage] == []
+
+
 def test_accesses_are_128_bits_wide(symbol):
     opcodes = set(
         re.findall(r"\b(?:LD|ST)[GL]\b[.\w]*", cuobjdump("--dump-sass", "--function", symbol))

@@ -47,9 +47,10 @@ POSTOPS_INLINE void write_partials(const Arguments<Index>& arguments, Index colu
   }
 }
 
-// Six blocks leave a thread 80 registers. Left to choose, which 0 means, ptxas spills to fit seven.
+// Six blocks leave a thread 80 registers. Left to choose, which 0 means, ptxas spills in these
+// kernels to fit seven.
 template <class T, class Index, bool kValues>
-constexpr int kResidentBlocks = kValues && sizeof(T) <= 4 && sizeof(Index) == 4 ? 6 : 0;
+constexpr int kResidentBlocks = sizeof(Index) == 4 && (sizeof(T) == 8 ? !kValues : kValues) ? 6 : 0;
 
 template <class T, class Index, bool kValues>
 __global__ void __launch_bounds__(kThreads, kResidentBlocks<T, Index, kValues>)
