@@ -91,6 +91,7 @@ LONG_PERIODS = {
     "gate_channels_last": ((5, 40, 7, 7), channels_last, [(5, 40, 1, 1)], 0),
     "gate_on_3_channels": ((3, 3, 36, 36), channels_last, [(3, 3, 1, 1)], 0),
     "modulation": ((3, 77, 48), torch.clone, [(3, 1, 48)], 0),
+    "short_modulation": ((5, 7, 200), torch.clone, [(5, 1, 200)], 0),
     "row_scale": ((37, 264), torch.clone, [(37, 1)], 0),
     "pixel_scale": ((3, 24, 12, 12), torch.clone, [(3, 1, 12, 12)], 0),
     "two_summed_dims": ((3, 2, 5, 320), torch.clone, [(3, 1, 5, 1)], 0),
@@ -139,4 +140,5 @@ def test_long_periods_keep_cuda_threads_busy(simulator, name, step, dtype):
     shape, _, operand_shapes, unserved = LONG_PERIODS[name]
     numel = math.prod(shape)
     assert numel <= visited <= 1.4 * numel
-    assert partials <= numel * (unserved + 0.55 * (len(operand_shapes) - unserved))
+    # Threads take at least two rows at a time, of which the last may be short.
+    assert partials <= numel * (unserved + 0.6 * (len(operand_shapes) - unserved))
