@@ -9,12 +9,12 @@ import torch
 
 from benchmarks import cases, machine, report
 from benchmarks.cases import Case
-from benchmarks.inputs import DTYPES, IMAGE_LAYOUTS, MATRIX_LAYOUTS, parse_size
+from benchmarks.inputs import DTYPES, LAYOUTS, parse_size
 from benchmarks.measure import Result, measure
 from benchmarks.memory import measure_saved
 from benchmarks.works import WORKS
 
-FILTERS = ("work", "size", "dtype", "layout", "allocator")
+FILTERS = ("work", "mode", "size", "dtype", "layout", "allocator")
 
 
 def make_parser() -> argparse.ArgumentParser:
@@ -29,9 +29,10 @@ def make_parser() -> argparse.ArgumentParser:
     )
     filters = parser.add_argument_group("filters", "Each takes one or more values.")
     filters.add_argument("--work", nargs="+", choices=WORKS)
+    filters.add_argument("--mode", nargs="+", choices=sorted({w.mode for w in WORKS.values()}))
     filters.add_argument("--size", nargs="+", type=parse_size, help="elements, as in 64K or 32M")
     filters.add_argument("--dtype", nargs="+", choices=DTYPES)
-    filters.add_argument("--layout", nargs="+", choices=IMAGE_LAYOUTS + MATRIX_LAYOUTS)
+    filters.add_argument("--layout", nargs="+", choices=sum(LAYOUTS.values(), ()))
     filters.add_argument("--allocator", nargs="+", choices=("default", "warm"))
     return parser
 

@@ -4,7 +4,7 @@ import itertools
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 
-from benchmarks.inputs import DTYPES, IMAGE_LAYOUTS, MATRIX_LAYOUTS, K, M
+from benchmarks.inputs import DTYPES, LAYOUTS, K, M
 from benchmarks.works import WORKS
 
 SIZES = {"cpu": (K, 64 * K, M, 32 * M), "cuda": (K, 64 * K, M, 16 * M, 256 * M)}
@@ -14,6 +14,12 @@ NEED_INDUCTOR = ("inductor", "compiled")
 
 _MAIN_LAYOUTS = ("nchw", "rows")
 _BROADCASTING = ("residual", "stylegan", "train")
+# Sums whose operand repeats only once or twice, for which CUDA threads are placed differently.
+_LONG_PERIODS = {
+    "train": ("batch1", "batch2"),
+    "train_gate": ("nchw", "nchw7", "nhwc"),
+    "train_modulation": ("tokens",),
+}
 
 
 @dataclass(frozen=True)
@@ -25,6 +31,10 @@ class Case:
     layout: str
     allocator: str = "default"
     peers: tuple[str, ...] = ()
+
+    @property
+    def mode(self) -> str:
+        return WORKS[self.work].mode
 
     def without(self, *peers: str) -> "Case":
         return replace(self, peers=tuple(peer for peer in self.peers if peer not in peers))
@@ -39,7 +49,7 @@ def grid(device: str, sizes: Sequence[int]) -> Iterator[Case]:
             continue
         if work == "penalty" and dtype != "float32":
             continue  # Eager rounds before it clamps, and so computes another gradient.
-        for layout in IMAGE_LAYOUTS if WORKS[work].on_images else MATRIX_LAYOUTS:
+        for layout in LAYOUTS[WORKS[work].input]:
             yield Case(device, work, size, dtype, layout, allocator, _peers(device, work, size))
 
 
@@ -64,7 +74,13 @@ def _peers(device: str, work: str, size: int) -> tuple[str, ...]:
     return ("eager", "inductor", "copy") if size >= 16 * M else ("eager", "inductor")
 
 
+def _has_long_period(case: Case) -> bool:
+    return case.work in ("train_gate", "train_modulation") or case.layout in ("batch1", "batch2")
+
+
 def _in_cpu_table(case: Case) -> bool:
+    if _has_long_period(case):
+        return False
     main_layout = case.layout in _MAIN_LAYOUTS
     if case.work == "residual_out":
         return case.size == 32 * M and case.dtype == "float32" and case.allocator == "default"
@@ -89,6 +105,8 @@ def _skipped_on_cpu(case: Case) -> tuple[str, ...]:
 def _in_gpu_table(case: Case) -> bool:
     if case.dtype == "float16":
         return False
+    if _has_long_period(case):
+        return case.size == 256 * M and case.layout in _LONG_PERIODS.get(case.work, ())
     if case.work in ("gelu_tanh", "train_gelu", "swiglu"):
         return case.size == 256 * M
     if case.work in _BROADCASTING:
@@ -97,6 +115,8 @@ def _in_gpu_table(case: Case) -> bool:
 
 
 def _skipped_on_gpu(case: Case) -> tuple[str, ...]:
+    if _has_long_period(case):
+        return () if case.dtype == "bfloat16" else ("inductor",)
     smallest = 16 * M if case.work == "train" else 256 * M
     return (
         () if case.size >= smallest and case.layout in ("nchw", "nhwc", "rows") else ("inductor",)

@@ -13,8 +13,12 @@ M = 1 << 20
 DTYPES = {"float32": torch.float32, "bfloat16": torch.bfloat16, "float16": torch.float16}
 
 # nhwc is channels-last. nchw7 has 7x7 planes and nhwc3 has 3 channels: both make short inner runs.
-IMAGE_LAYOUTS = ("nchw", "nchw7", "nhwc", "nhwc3")
-MATRIX_LAYOUTS = ("rows",)
+# batch1 and batch2 are NCHW with that many images, and tokens is (B, T, D).
+LAYOUTS = {
+    "images": ("nchw", "nchw7", "nhwc", "nhwc3", "batch1", "batch2"),
+    "rows": ("rows",),
+    "tokens": ("tokens",),
+}
 
 
 def parse_size(text: str) -> int:
@@ -34,6 +38,11 @@ def shape_of(layout: str, size: int) -> tuple[int, ...]:
     item: tuple[int, ...]
     if layout == "rows":
         item = (min(1024, size // 4),)
+    elif layout == "tokens":
+        item = (256, 1024) if size >= M else (16, 32)
+    elif layout in ("batch1", "batch2"):
+        channels, width = (64, 64) if size >= M else (8, 8)
+        item = (channels, size // int(layout[-1]) // channels // width, width)
     elif layout == "nchw7":
         item = (min(256, size // 49), 7, 7)
     elif layout == "nhwc3":
@@ -52,10 +61,18 @@ def make_inputs(work: Work, size: int, dtype: str, layout: str, device: str) -> 
         shape_of(layout, size), dtype=DTYPES[dtype], device=device, memory_format=memory_format
     )
     operands = [
-        noise_like(x) if kind == "full" else x.new_empty(x.shape[1]).uniform_(-1, 1)
+        noise_like(x) if kind == "full" else x.new_empty(_operand_shape(kind, x)).uniform_(-1, 1)
         for kind in work.operands
     ]
     return [noise_like(x), *operands]
+
+
+def _operand_shape(kind: str, x: Tensor) -> tuple[int, ...]:
+    return {
+        "channel": (x.shape[1],),
+        "gate": (x.shape[0], x.shape[1], 1, 1),
+        "modulation": (x.shape[0], 1, x.shape[-1]),
+    }[kind]
 
 
 def noise_like(dense: Tensor) -> Tensor:

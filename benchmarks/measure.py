@@ -106,7 +106,7 @@ def check(actual: Outputs, expected: Outputs) -> None:
     for index, (got, want) in enumerate(zip(_as_tuple(actual), _as_tuple(expected), strict=True)):
         if got.shape != want.shape:
             raise AssertionError(f"output {index} has shape {got.shape}, not {want.shape}")
-        is_sum = got.dim() == 1
+        is_sum = got.shape != _as_tuple(actual)[0].shape
         tolerance = max(8 * torch.finfo(got.dtype).eps, 1e-3 if is_sum else 1e-4)
         # Cancellation leaves an error that follows the tensor's scale, not the element's.
         scale = want.abs()

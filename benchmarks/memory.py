@@ -7,7 +7,7 @@ from functools import partial
 import torch
 from torch import Tensor
 
-from benchmarks.inputs import M, make_inputs
+from benchmarks.inputs import LAYOUTS, M, make_inputs
 from benchmarks.works import WORKS
 
 
@@ -22,7 +22,7 @@ class Saved:
 def measure_saved(name: str, device: str) -> Saved:
     """For 1M float32 elements, with every tensor needing a gradient."""
     work = WORKS[name]
-    inputs = make_inputs(work, M, "float32", "nchw" if work.on_images else "rows", device)
+    inputs = make_inputs(work, M, "float32", LAYOUTS[work.input][0], device)
     inputs = [t.requires_grad_() for t in inputs]
     ours, eager = (saved_bytes(partial(chain, *inputs)) for chain in (work.ours, work.plain))
     return Saved(name, inputs[0].nbytes, ours, eager)

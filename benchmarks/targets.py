@@ -32,15 +32,19 @@ def _cpu_against_eager(case: Case) -> float | None:
         "swiglu": 1.5,
         "train": 1.8 if large else 1.3,
         "train_gelu": 2.0 if large else None,
+        "train_gate": None,
+        "train_modulation": None,
         "penalty": 1.5 if large else None,
     }[case.work]
 
 
-def _cpu_against_inductor(case: Case) -> float:
+def _cpu_against_inductor(case: Case) -> float | None:
     if case.work in ("relu", "leaky_relu"):
         return 1.0
     if case.work in ("residual", "stylegan"):
         return 1.5 if case.size <= M else 1.0
+    if case.work in ("train_gate", "train_modulation"):
+        return None
     return 2.0 if case.work == "train" else 1.2
 
 

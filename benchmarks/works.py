@@ -22,12 +22,13 @@ Chain = Callable[..., Tensor]
 class Work:
     ours: Chain
     plain: Chain
-    # After the input: "channel" is 1-D along dimension 1, "full" is like the input.
-    operands: tuple[Literal["channel", "full"], ...] = ()
+    # After the input: "channel" is 1-D along dimension 1, "full" is like the input, "gate" is
+    # (N, C, 1, 1) and "modulation" is (B, 1, D).
+    operands: tuple[Literal["channel", "full", "gate", "modulation"], ...] = ()
     # The fewest input-sized reads and writes that can do the job.
     passes: int = 2
     mode: Literal["forward", "out", "train", "penalty"] = "forward"
-    on_images: bool = True
+    input: Literal["images", "rows", "tokens"] = "images"
 
 
 def relu(x: Tensor) -> Tensor:
@@ -103,9 +104,25 @@ def plain_leaky_skip(x: Tensor, bias: Tensor, skip: Tensor) -> Tensor:
     return F.leaky_relu(x + bias.view(-1, 1, 1), SLOPE) + skip
 
 
+def gated(x: Tensor, gate: Tensor) -> Tensor:
+    return tp.fused_postops(x, [steps.mul(gate), steps.relu()])
+
+
+def plain_gated(x: Tensor, gate: Tensor) -> Tensor:
+    return F.relu(x * gate)
+
+
+def modulated(x: Tensor, scale: Tensor, shift: Tensor) -> Tensor:
+    return tp.fused_postops(x, [steps.mul(scale), steps.add(shift)])
+
+
+def plain_modulated(x: Tensor, scale: Tensor, shift: Tensor) -> Tensor:
+    return x * scale + shift
+
+
 _RESIDUAL = Work(residual, plain_residual, ("channel", "full", "channel"), passes=3)
 _STYLEGAN = Work(stylegan, plain_stylegan, ("channel",))
-_GELU_TANH = Work(gelu_tanh, plain_gelu_tanh, ("channel",), on_images=False)
+_GELU_TANH = Work(gelu_tanh, plain_gelu_tanh, ("channel",), input="rows")
 
 WORKS = {
     "relu": Work(relu, plain_relu),
@@ -113,10 +130,14 @@ WORKS = {
     "residual": _RESIDUAL,
     "stylegan": _STYLEGAN,
     "gelu_tanh": _GELU_TANH,
-    "gelu_erf": Work(gelu_erf, plain_gelu_erf, ("channel",), on_images=False),
-    "swiglu": Work(swiglu, plain_swiglu, ("full",), passes=3, on_images=False),
+    "gelu_erf": Work(gelu_erf, plain_gelu_erf, ("channel",), input="rows"),
+    "swiglu": Work(swiglu, plain_swiglu, ("full",), passes=3, input="rows"),
     "train": Work(leaky_skip, plain_leaky_skip, ("channel", "full"), passes=5, mode="train"),
     "train_gelu": replace(_GELU_TANH, passes=5, mode="train"),
+    "train_gate": Work(gated, plain_gated, ("gate",), passes=5, mode="train"),
+    "train_modulation": Work(
+        modulated, plain_modulated, ("modulation",) * 2, passes=5, mode="train", input="tokens"
+    ),
     "penalty": replace(_STYLEGAN, passes=9, mode="penalty"),
     "residual_out": replace(_RESIDUAL, mode="out"),
 }
