@@ -1,8 +1,11 @@
-"""Past 2^31 elements, and offsets past 2^32. Each test needs up to 14 GB."""
+"""Past 2^31 elements, and offsets past 2^32. Each test needs up to 14 GB, or 18 GB on a GPU."""
+
+import mmap
+import tempfile
 
 import pytest
 import torch
-from support import assert_equal, small_integers
+from support import FLOATS, INTEGERS, assert_equal, each_dtype, small_integers
 
 import torch_postops as tp
 from torch_postops import steps
@@ -65,3 +68,50 @@ def test_few_elements_at_far_offsets(device, role, stride, offset):
     tensors[role] = buffer.as_strided((5, 256), (stride, 1), offset).copy_(tensors[role])
     x, operand, out = tensors.values()
     assert_equal(tp.fused_postops(x, [steps.add(operand), steps.relu()], out=out), expected)
+
+
+def with_far_rows(tensor, misalignment):
+    """A copy of a matrix whose last row starts past element 2^32, or 2^31 for 8-byte elements."""
+    rows, columns = tensor.shape
+    stride = min(2**32, 2**34 // tensor.itemsize) // (rows - 1) + 16 + misalignment
+    length = (rows - 1) * stride + columns
+    if tensor.is_cuda:
+        buffer = tensor.new_empty(length)
+    else:
+        # Unlike malloc's, a file's untouched pages count against no memory limit.
+        with tempfile.TemporaryFile() as file:
+            file.truncate(length * tensor.itemsize)
+            buffer = torch.frombuffer(mmap.mmap(file.fileno(), 0), dtype=tensor.dtype)
+    return buffer.as_strided(tensor.shape, (stride, 1)).copy_(tensor)
+
+
+each_alignment = pytest.mark.parametrize("misalignment", [0, 1], ids=["aligned", "misaligned"])
+
+
+@pytest.mark.kernel
+@each_alignment
+@each_dtype(FLOATS + INTEGERS)
+def test_forward_with_64_bit_indices(device, dtype, misalignment):
+    x, bias = (small_integers(*s, device=device, dtype=dtype) for s in [(9, 1200), (1200,)])
+    far = with_far_rows(x, misalignment)
+    tp.fused_postops(far, [steps.add(bias), steps.relu()], inplace=True)
+    assert_equal(far, torch.relu(x + bias))
+
+
+@pytest.mark.kernel
+@each_alignment
+@each_dtype(FLOATS)
+@pytest.mark.parametrize("step", ["add", "mul"], ids=["from_masks", "from_values"])
+@pytest.mark.parametrize("operand_shape", [(1200,), (9, 1)], ids=["columns", "rows"])
+def test_backward_with_64_bit_indices(device, operand_shape, step, dtype, misalignment):
+    x, operand = leaves = [
+        small_integers(*s, device=device, dtype=dtype, grad=True)
+        for s in [(9, 1200), operand_shape]
+    ]
+    grad = small_integers(9, 1200, device=device, dtype=dtype)
+    y = tp.fused_postops(x, [getattr(steps, step)(operand), steps.relu()])
+    eager = getattr(torch, step)(x.double(), operand.double()).relu()
+    assert_equal(
+        torch.autograd.grad(y, leaves, with_far_rows(grad, misalignment)),
+        torch.autograd.grad(eager, leaves, grad.double()),
+    )
