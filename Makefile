@@ -9,6 +9,7 @@ BIN := $(VENV)/bin
 STAMPS := $(VENV)/stamps
 TORCH_STAMP := $(STAMPS)/torch-$(TORCH)
 KERNEL_TESTS := tests -m "kernel and not large"
+GPU_PARTS := gpu-test gpu-test-large gpu-sanitize gpu-accuracy gpu-bench-forward gpu-bench-train
 NATIVE_SOURCES = $(shell find csrc tests -name '*.cpp' -o -name '*.h' -o -name '*.cu' -o -name '*.cuh')
 LOWER_CAPABILITIES = $(BIN)/python -c "import torch; best = torch.backends.cpu.get_cpu_capability(); \
   print({'AVX512': 'avx2 default', 'AVX2': 'default'}.get(best, ''))"
@@ -29,7 +30,7 @@ export PYTHONPATH := $(CURDIR)$(if $(PYTHONPATH),:$(PYTHONPATH))
 .NOTPARALLEL:
 .PHONY: build venv demo test test-large bench lint format clean
 .PHONY: test-download test-long sanitize accuracy check-install bench-models figures
-.PHONY: gpu-check gpu-build gpu-test gpu-sanitize gpu-bench
+.PHONY: gpu-check gpu-build $(GPU_PARTS)
 
 # egg_info is what tells torch.compile of the backend.
 build: venv
@@ -115,20 +116,42 @@ format: $(STAMPS)/extra-lint
 clean:
 	rm -rf build dist *.egg-info torch_postops/*.so torch_postops/_build.*.json
 
-# These use the machine's own Python, with its PyTorch and pytest, and need no network.
-gpu-check: gpu-test gpu-sanitize gpu-bench
+# These use the machine's own Python, with its PyTorch, pytest and pytest-xdist, and need no network.
+# The parts take turns, so that each has every core and nothing disturbs a timing.
+GPU_JOBS ?= $(shell n=$$(nproc); echo $$((n < 16 ? n : 16)))
+GPU_TIME_LIMIT ?= 7m
+# Interrupted, pytest still reports the failures that it has seen.
+LIMITED := timeout --foreground --verbose --signal=INT --kill-after=30 $(GPU_TIME_LIMIT)
+ONE_THREAD := OMP_NUM_THREADS=1 TORCHINDUCTOR_COMPILE_THREADS=1
+
+gpu-check:
+	$(MAKE) --keep-going $(GPU_PARTS)
 
 gpu-build:
 	@$(PYTHON) -c "import sys, torch; torch.cuda.is_available() or sys.exit('PyTorch sees no GPU')"
 	FORCE_CUDA=1 TORCH_CUDA_ARCH_LIST=native $(PYTHON) setup.py egg_info build_ext --inplace
 
-gpu-test: gpu-build
-	$(PYTHON) -m pytest tests --backend cuda
+$(GPU_PARTS): gpu-build
 
-# The caching allocator would hide an overrun inside one of its blocks.
-gpu-sanitize: gpu-build
-	PYTORCH_NO_CUDA_MEMORY_CACHING=1 compute-sanitizer --tool memcheck --error-exitcode 1 \
-	  $(PYTHON) -m pytest $(KERNEL_TESTS) --backend cuda --quick
+gpu-test:
+	$(ONE_THREAD) $(LIMITED) $(PYTHON) -m pytest tests --backend cuda -q -n $(GPU_JOBS)
 
-gpu-bench: gpu-build
-	$(PYTHON) -m benchmarks --device cuda
+# One at a time, for their memory. Only these reach the kernels with 64-bit indices.
+gpu-test-large:
+	$(LIMITED) $(PYTHON) -m pytest tests/test_large.py -m large --backend cuda -q -rfEs
+
+# Each shard has a sanitizer of its own. The caching allocator would hide an overrun inside one of
+# its blocks.
+gpu-sanitize:
+	seq $(GPU_JOBS) | $(ONE_THREAD) PYTORCH_NO_CUDA_MEMORY_CACHING=1 xargs -P 0 -I {} \
+	  $(LIMITED) compute-sanitizer --tool memcheck --error-exitcode 1 \
+	  $(PYTHON) -m pytest $(KERNEL_TESTS) --backend cuda --quick -q --shard {}/$(GPU_JOBS)
+
+gpu-accuracy:
+	$(LIMITED) $(PYTHON) -m benchmarks.accuracy --device cuda
+
+gpu-bench-forward:
+	$(LIMITED) $(PYTHON) -m benchmarks --device cuda --mode forward
+
+gpu-bench-train:
+	$(LIMITED) $(PYTHON) -m benchmarks --device cuda --mode train

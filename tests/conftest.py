@@ -4,6 +4,7 @@ A test that takes `device` runs once for each backend. `simulated` hands out CPU
 CUDA device code stands in for the CPU engine; it is slow, so only `kernel` tests get it.
 """
 
+import argparse
 import contextlib
 import os
 import shutil
@@ -19,6 +20,13 @@ DEFAULT_CASES = {"cpu": 150, "simulated": 80, "cuda": 150}
 QUICK_CASES = 25
 
 
+def parse_shard(text):
+    index, count = map(int, text.split("/"))
+    if not 1 <= index <= count:
+        raise argparse.ArgumentTypeError(f"I must be from 1 to N, got {text}")
+    return slice(index - 1, None, count)
+
+
 def pytest_addoption(parser):
     group = parser.getgroup("torch_postops")
     group.addoption(
@@ -29,6 +37,9 @@ def pytest_addoption(parser):
     )
     group.addoption("--quick", action="store_true", help="few random cases and no slow tests")
     group.addoption("--cases", type=int, metavar="N", help="random cases for each property")
+    group.addoption(
+        "--shard", type=parse_shard, metavar="I/N", help="every Nth test, starting with the Ith"
+    )
 
 
 def pytest_configure(config):
@@ -81,9 +92,13 @@ def is_wanted(item, config):
     return backend_of(item) in chosen_backends(config)
 
 
+# Last, so that shards divide only the tests that -m and -k leave.
+@pytest.hookimpl(trylast=True)
 def pytest_collection_modifyitems(config, items):
-    config.hook.pytest_deselected(items=[item for item in items if not is_wanted(item, config)])
-    items[:] = [item for item in items if is_wanted(item, config)]
+    wanted = [item for item in items if is_wanted(item, config)]
+    wanted = wanted[config.getoption("shard") or slice(None)]
+    config.hook.pytest_deselected(items=list(set(items) - set(wanted)))
+    items[:] = wanted
 
 
 @contextlib.contextmanager
