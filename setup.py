@@ -54,10 +54,9 @@ KERNEL_FLAGS = BASELINE_KERNELS | (X86_KERNELS if platform.machine() == "x86_64"
 
 def extension(cuda: Toolkit | NoCuda) -> Extension:
     with_cuda = isinstance(cuda, Toolkit)
-    patterns = ["csrc/*.cpp", "csrc/engine/*.cpp", "csrc/cpu/*.cpp"]
-    if with_cuda:
-        patterns += ["csrc/cuda/*.cpp", "csrc/cuda/*.cu"]
-    sources = {path for pattern in patterns for path in glob(pattern)}
+    sources = {*glob("csrc/*/*.cpp"), *glob("csrc/*/*.cu")}
+    if not with_cuda:
+        sources -= {*glob("csrc/cuda/*")}
 
     cxx_flags = list(CXX_FLAGS)
     for folder in cpp_extension.include_paths("cuda" if with_cuda else "cpu"):

@@ -1,7 +1,7 @@
 // Decides what forward saves for backward.
 #pragma once
 
-#include "chain.h"
+#include "chain/chain.h"
 
 namespace postops {
 

@@ -1,14 +1,14 @@
-#include "passes.h"
+#include "plan/passes.h"
 
 #include <ATen/EmptyTensor.h>
 #include <ATen/ops/empty_like.h>
 #include <ATen/ops/empty_strided.h>
 
-#include "checks.h"
+#include "chain/checks.h"
 #include "cpu/huge_pages.h"
-#include "geometry.h"
-#include "planner.h"
-#include "recording.h"
+#include "plan/geometry.h"
+#include "plan/planner.h"
+#include "plan/recording.h"
 
 namespace postops::passes {
 namespace {

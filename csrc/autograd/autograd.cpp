@@ -1,4 +1,4 @@
-#include "autograd.h"
+#include "autograd/autograd.h"
 
 #include <ATen/TensorOperators.h>
 #include <c10/util/bit_cast.h>
@@ -7,11 +7,11 @@
 #include <torch/csrc/autograd/functions/tensor.h>
 #include <torch/library.h>
 
-#include "overlap.h"
-#include "plain_backward.h"
-#include "private_ops.h"
-#include "tensor_kinds.h"
-#include "zero_curvature.h"
+#include "autograd/zero_curvature.h"
+#include "chain/overlap.h"
+#include "composite/plain_backward.h"
+#include "ops/private_ops.h"
+#include "pytorch/tensor_kinds.h"
 
 namespace postops {
 namespace {

@@ -1,4 +1,4 @@
-#include "planner.h"
+#include "plan/planner.h"
 
 #include <ATen/ops/empty_permuted.h>
 #include <c10/core/DeviceGuard.h>
@@ -6,7 +6,7 @@
 #include <algorithm>
 #include <cmath>
 
-#include "overlap.h"
+#include "chain/overlap.h"
 
 namespace postops {
 namespace {

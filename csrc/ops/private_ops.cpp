@@ -1,12 +1,12 @@
-#include "private_ops.h"
+#include "ops/private_ops.h"
 
 #include <ATen/core/LegacyTypeDispatch.h>
 #include <ATen/core/dispatch/Dispatcher.h>
 #include <torch/csrc/autograd/autograd_not_implemented_fallback.h>
 #include <torch/library.h>
 
-#include "passes.h"
-#include "tensor_kinds.h"
+#include "plan/passes.h"
+#include "pytorch/tensor_kinds.h"
 
 namespace postops::private_ops {
 namespace {

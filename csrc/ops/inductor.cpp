@@ -1,11 +1,11 @@
-#include "inductor.h"
+#include "ops/inductor.h"
 
 #include <ATen/Parallel.h>
 
 #include <algorithm>
 
-#include "recording.h"
-#include "tensor_kinds.h"
+#include "plan/recording.h"
+#include "pytorch/tensor_kinds.h"
 
 namespace postops {
 namespace {

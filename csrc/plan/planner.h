@@ -1,7 +1,7 @@
 // Builds a pass from tensors, for either device, and runs it.
 #pragma once
 
-#include "chain.h"
+#include "chain/chain.h"
 #include "engine/engine.h"
 
 namespace postops {

@@ -1,7 +1,7 @@
 // What every operator refuses, before anything is written. Sizes may be symbolic.
 #pragma once
 
-#include "chain.h"
+#include "chain/chain.h"
 
 namespace postops {
 

@@ -4,7 +4,7 @@
 
 #include <torch/csrc/autograd/custom_function.h>
 
-#include "chain.h"
+#include "chain/chain.h"
 
 namespace postops {
 

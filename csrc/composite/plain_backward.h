@@ -2,8 +2,8 @@
 // engines. It is differentiable, and takes batched and dual gradients.
 #pragma once
 
-#include "geometry.h"
-#include "recording.h"
+#include "plan/geometry.h"
+#include "plan/recording.h"
 
 namespace postops {
 

@@ -1,8 +1,8 @@
-#include "recording.h"
+#include "plan/recording.h"
 
 #include <algorithm>
 
-#include "tensor_kinds.h"
+#include "pytorch/tensor_kinds.h"
 
 namespace postops {
 namespace {

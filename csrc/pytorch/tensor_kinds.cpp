@@ -1,4 +1,4 @@
-#include "tensor_kinds.h"
+#include "pytorch/tensor_kinds.h"
 
 #include <ATen/TensorSubclassLikeUtils.h>
 #include <torch/csrc/utils/pybind.h>

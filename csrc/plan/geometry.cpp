@@ -1,11 +1,11 @@
-#include "geometry.h"
+#include "plan/geometry.h"
 
 #include <c10/util/llvmMathExtras.h>
 
 #include <algorithm>
 #include <numeric>
 
-#include "planner.h"
+#include "plan/planner.h"
 
 namespace postops {
 namespace {

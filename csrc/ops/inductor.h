@@ -1,7 +1,7 @@
 // Which chains a compiled graph runs faster on the engines than in Inductor's own code.
 #pragma once
 
-#include "chain.h"
+#include "chain/chain.h"
 
 namespace postops {
 

@@ -2,7 +2,7 @@
 // dual tensors, subclasses, other devices.
 #pragma once
 
-#include "chain.h"
+#include "chain/chain.h"
 
 namespace postops {
 

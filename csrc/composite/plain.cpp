@@ -1,4 +1,4 @@
-#include "plain.h"
+#include "composite/plain.h"
 
 #include <ATen/TensorOperators.h>
 #include <ATen/ops/elu.h>

@@ -1,4 +1,4 @@
-#include "overlap.h"
+#include "chain/overlap.h"
 
 #include <ATen/MemoryOverlap.h>
 

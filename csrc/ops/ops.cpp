@@ -2,13 +2,13 @@
 
 #include <torch/library.h>
 
-#include "autograd.h"
-#include "checks.h"
-#include "inductor.h"
-#include "overlap.h"
-#include "plain.h"
-#include "private_ops.h"
-#include "tensor_kinds.h"
+#include "autograd/autograd.h"
+#include "chain/checks.h"
+#include "chain/overlap.h"
+#include "composite/plain.h"
+#include "ops/inductor.h"
+#include "ops/private_ops.h"
+#include "pytorch/tensor_kinds.h"
 
 namespace postops {
 namespace {

@@ -1,11 +1,11 @@
-#include "checks.h"
+#include "chain/checks.h"
 
 #include <ATen/EmptyTensor.h>
 
 #include <charconv>
 
-#include "overlap.h"
-#include "tensor_kinds.h"
+#include "chain/overlap.h"
+#include "pytorch/tensor_kinds.h"
 
 namespace postops {
 namespace {

@@ -1,9 +1,9 @@
-#include "zero_curvature.h"
+#include "autograd/zero_curvature.h"
 
 #include <ATen/ops/empty_strided.h>
 #include <ATen/ops/zeros.h>
 
-#include "tensor_kinds.h"
+#include "pytorch/tensor_kinds.h"
 
 namespace postops {
 namespace {

@@ -2,7 +2,7 @@
 // dispatcher, so that dispatch modes and the profiler see them.
 #pragma once
 
-#include "recording.h"
+#include "plan/recording.h"
 
 namespace postops::private_ops {
 

@@ -6,10 +6,10 @@
 #include <torch/csrc/Exceptions.h>
 #include <torch/csrc/autograd/python_variable.h>
 
-#include "autograd.h"
+#include "autograd/autograd.h"
 #include "cpu/kernel.h"
 #include "engine/engine.h"
-#include "recording.h"
+#include "plan/recording.h"
 
 namespace postops {
 namespace {

@@ -1,9 +1,9 @@
-#include "plain_backward.h"
+#include "composite/plain_backward.h"
 
 #include <ATen/ops/arange.h>
 
-#include "plain.h"
-#include "tensor_lanes.h"
+#include "composite/plain.h"
+#include "composite/tensor_lanes.h"
 
 namespace postops {
 namespace {

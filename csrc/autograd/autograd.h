@@ -1,7 +1,7 @@
 // Training on the engines. The differentiable form of the functional pass is _chain's own kernel.
 #pragma once
 
-#include "chain.h"
+#include "chain/chain.h"
 
 namespace postops {
 
