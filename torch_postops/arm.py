@@ -10,8 +10,8 @@ from collections.abc import Callable, Iterable, Iterator
 from typing import Any, Generic, TypeAlias, TypeVar
 
 from torch_postops import steps
-from torch_postops._encoding import describe, is_number, unwrap
-from torch_postops._entries import Compound, CompoundList
+from torch_postops._functional.lowering import Compound, CompoundList
+from torch_postops._operators.encoding import describe, is_number, unwrap
 from torch_postops.steps import _CODES, Step, _show
 
 __all__ = [

@@ -3,8 +3,8 @@
 import torch
 from torch import Tensor
 
-from torch_postops import _functional
-from torch_postops._encoding import describe
+from torch_postops._functional import chains
+from torch_postops._operators.encoding import describe
 
 __all__ = ["Relu", "relu"]
 
@@ -22,20 +22,20 @@ class Relu:
                 f"Relu: out must be on the input's device, {input.device}, got {out.device}"
             )
         # The operator's own checks, on tensors that have no memory to write.
-        _functional.relu(_on_meta(input), out=_on_meta(out))
+        chains.relu(_on_meta(input), out=_on_meta(out))
 
     def __call__(self, input: Tensor, out: Tensor) -> Tensor:
         """Writes `max(input, 0)` to `out`, and returns `out`."""
         _check_match("input", input, self._records[0])
         _check_match("out", out, self._records[1])
-        return _functional.relu(input, out=out)
+        return chains.relu(input, out=out)
 
 
 def relu(input: Tensor, out: Tensor) -> Tensor:
     """`Relu(input, out)(input, out)`."""
     # Tensors match their own record, so only the operator's checks remain. It would take None.
     _check_dense("relu", "out", out)
-    return _functional.relu(input, out=out)
+    return chains.relu(input, out=out)
 
 
 def _check_dense(op: str, role: str, tensor: object) -> None:

@@ -4,9 +4,10 @@ import torch
 from torch import Tensor
 from torch.fx import Proxy
 
-from torch_postops import _entries, steps
-from torch_postops._entries import Entry, PostOps
-from torch_postops._functional import fused_postops, leaky_relu, relu
+from torch_postops import steps
+from torch_postops._functional import lowering
+from torch_postops._functional.chains import fused_postops, leaky_relu, relu
+from torch_postops._functional.lowering import Entry, PostOps
 
 __all__ = ["FusedPostOps", "LeakyReLU", "PReLU", "ReLU"]
 
@@ -57,16 +58,16 @@ class FusedPostOps(torch.nn.Module):
         super().__init__()
         self.inplace = inplace
         # The stored chain holds no tensor, since `.to()`, loading and sharding replace them.
-        self._chain = list(_entries.checked("FusedPostOps", post_ops))
+        self._chain = list(lowering.checked("FusedPostOps", post_ops))
         self._owned: list[tuple[int, str]] = []
         self._inputs: list[int] = []
         for position, entry in enumerate(self._chain):
-            operand = _entries.operand_of(entry)
+            operand = lowering.operand_of(entry)
             if operand is steps.INPUT:
                 self._inputs.append(position)
             elif isinstance(operand, Tensor):
                 self._adopt(position, operand)
-        _entries.check_arguments("FusedPostOps", self._filled((0,) * len(self._inputs)))
+        lowering.check_arguments("FusedPostOps", self._filled((0,) * len(self._inputs)))
 
     def forward(self, input: Tensor, *operands: Tensor | float) -> Tensor:
         if isinstance(operands, Proxy):
@@ -90,12 +91,12 @@ class FusedPostOps(torch.nn.Module):
         else:
             self.register_buffer(name, tensor)
         self._owned.append((position, name))
-        self._chain[position] = _entries.with_operand(self._chain[position], steps.INPUT)
+        self._chain[position] = lowering.with_operand(self._chain[position], steps.INPUT)
 
     def _filled(self, operands: tuple[object, ...]) -> list[Entry]:
         chain = list(self._chain)
         for position, name in self._owned:
-            chain[position] = _entries.with_operand(chain[position], getattr(self, name))
+            chain[position] = lowering.with_operand(chain[position], getattr(self, name))
         for position, operand in zip(self._inputs, operands, strict=True):
-            chain[position] = _entries.with_operand(chain[position], operand)
+            chain[position] = lowering.with_operand(chain[position], operand)
         return chain

@@ -15,7 +15,7 @@ from typing import Any, Literal, final
 
 from torch import Tensor
 
-from torch_postops._extension import _C
+from torch_postops._platform.extension import _C
 
 __all__ = [
     "INPUT",

@@ -3,7 +3,7 @@
 from torch import Tensor
 
 from torch_postops import steps
-from torch_postops._functional import fused_postops
+from torch_postops._functional.chains import fused_postops
 
 
 def scale(variance: Tensor, weight: Tensor | None, eps: float) -> Tensor:

@@ -11,8 +11,8 @@ from torch import Tensor, UntypedStorage
 from torch.fx import Node
 from torch.fx.experimental.symbolic_shapes import statically_known_true, sym_eq
 
-from torch_postops import _pytorch
 from torch_postops._backend.replacements import NAMESPACES, is_replaced
+from torch_postops._platform import pytorch
 
 # Those with in-place and reflected forms, such as `__iadd__` and `__radd__`.
 _BINARY_OPERATORS = frozenset(
@@ -67,7 +67,7 @@ class Call:
 
 def example(value: object) -> Any:
     """What Dynamo saw in a node's place: a fake tensor, or a symbolic number. Constants stay."""
-    return _pytorch.example_value(value) if isinstance(value, Node) else value
+    return pytorch.example_value(value) if isinstance(value, Node) else value
 
 
 def is_tensor(value: object) -> bool:
@@ -77,7 +77,7 @@ def is_tensor(value: object) -> bool:
 def is_plain(tensor: object) -> bool:
     """Whether this example is a dense tensor. Inside `torch.func`, it is a wrapper instead."""
     return (
-        type(tensor) is _pytorch.FakeTensor
+        type(tensor) is pytorch.FakeTensor
         and tensor.layout == torch.strided
         and not tensor.is_nested
     )
@@ -85,7 +85,7 @@ def is_plain(tensor: object) -> bool:
 
 def storages_of(value: object) -> list[UntypedStorage]:
     """Those of a node's examples. Real tensors may share memory where these do not."""
-    return [t.untyped_storage() for t in _pytorch.tree_leaves(example(value)) if is_plain(t)]
+    return [t.untyped_storage() for t in pytorch.tree_leaves(example(value)) if is_plain(t)]
 
 
 def same_sizes(these: Sequence[Any], those: Sequence[Any]) -> bool:

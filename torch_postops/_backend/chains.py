@@ -19,7 +19,7 @@ from torch_postops._backend.matching import (
     tensor_operand,
 )
 from torch_postops._backend.report import Entry, source_line
-from torch_postops._extension import _C
+from torch_postops._platform.extension import _C
 from torch_postops.steps import Step
 
 

@@ -11,9 +11,9 @@ from collections.abc import Collection, Iterator
 import torch
 from torch.fx import Graph, Node
 
-from torch_postops import _pytorch
 from torch_postops._backend.calls import Call, example, is_tensor, read_call
 from torch_postops._backend.patterns import PATTERNS, PRODUCERS
+from torch_postops._platform import pytorch
 
 # These return new memory, and their backward does not read it.
 _FORGET_THEIR_RESULT = frozenset(PRODUCERS) | {
@@ -30,7 +30,7 @@ _ALLOCATE = (_FORGET_THEIR_RESULT | {pattern.name for pattern in PATTERNS}) - _P
 _HIDDEN_WRITERS = ("batch_norm", "instance_norm", "embedding", "fake_quant")
 
 # Not operators, but known to change nothing.
-_INERT = (getattr, *_pytorch.INERT_FUNCTIONS)
+_INERT = (getattr, *pytorch.INERT_FUNCTIONS)
 
 
 class Effects:
@@ -106,8 +106,8 @@ class Effects:
 
 def may_enter_a_context(node: Node) -> bool:
     """Whether the node may begin a `with` block, other than one that only sets the grad mode."""
-    gives_tensors = any(isinstance(x, torch.Tensor) for x in _pytorch.tree_leaves(example(node)))
-    if node.op == "output" or gives_tensors or node.target is _pytorch.SET_GRAD_ENABLED:
+    gives_tensors = any(isinstance(x, torch.Tensor) for x in pytorch.tree_leaves(example(node)))
+    if node.op == "output" or gives_tensors or node.target is pytorch.SET_GRAD_ENABLED:
         return False
     return _is_unknown(node, read_call(node))
 

@@ -13,7 +13,6 @@ from torch import Tensor
 from torch.fx import GraphModule
 from torch.nn import Parameter
 
-from torch_postops import _pytorch
 from torch_postops._backend import higher_order, safety
 from torch_postops._backend.calls import read_call
 from torch_postops._backend.chains import Search
@@ -23,12 +22,13 @@ from torch_postops._backend.report import Entry, Report, rows, source_line
 from torch_postops._backend.rewriting import rewrite, thread_writes
 from torch_postops._backend.runtime import FusedChain
 from torch_postops._backend.whole_numbers import find_delicate
+from torch_postops._platform import pytorch
 
 _log = logging.getLogger("torch_postops")
 _open_report: ContextVar[Report | None] = ContextVar("open_report", default=None)
 
 # Where DDP splits a graph, all inputs are fake, and each chain looks at its real ones.
-_PLAIN_TYPES = (Tensor, Parameter, _pytorch.FakeTensor)
+_PLAIN_TYPES = (Tensor, Parameter, pytorch.FakeTensor)
 
 
 @contextlib.contextmanager

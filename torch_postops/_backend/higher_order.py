@@ -13,8 +13,8 @@ import torch
 from torch.fx import GraphModule, Node
 from torch.utils.checkpoint import checkpoint
 
-from torch_postops import _pytorch
 from torch_postops._backend.effects import may_enter_a_context
+from torch_postops._platform import pytorch
 
 Bodies = Mapping[Node, GraphModule]
 
@@ -32,10 +32,10 @@ def restore(module: GraphModule, bodies: Bodies) -> None:
         restore(body, find_bodies(body))
     for node in module.graph.nodes:
         name = getattr(node.target, "__name__", None)
-        if name in _pytorch.CHECKPOINTS:
+        if name in pytorch.CHECKPOINTS:
             node.target = _eager_checkpoint(bodies[node.args[0]], dict(node.kwargs))
             node.kwargs = {}
-        elif name == _pytorch.CUSTOM_FUNCTION:
+        elif name == pytorch.CUSTOM_FUNCTION:
             node.target = _eager_function(node, bodies[node.args[0]], bodies[node.args[1]])
     module.recompile()
 
@@ -48,7 +48,7 @@ def _eager_checkpoint(body: GraphModule, options: dict[str, Any]) -> Callable[..
     # Dynamo has traced the body with autograd on, which is the non-reentrant kind's way.
     was_reentrant = options.get("use_reentrant") is not False
     options["use_reentrant"] = False
-    if context := _pytorch.checkpoint_context(body):
+    if context := pytorch.checkpoint_context(body):
         options["context_fn"] = context
     # Recomputation stops early by raising, and a graph's `with` blocks have no `finally`.
     graphs = [inner.graph for inner in body.modules() if isinstance(inner, GraphModule)]
@@ -92,11 +92,11 @@ class CustomFunction(torch.autograd.Function):
 
 def _eager_function(node: Node, forward: GraphModule, backward: GraphModule) -> Callable[..., Any]:
     _follow_the_callers_grad_mode(backward)
-    traced = _Traced(forward, backward, *_pytorch.custom_function_marks(node))
+    traced = _Traced(forward, backward, *pytorch.custom_function_marks(node))
     dynamos: Any = node.target
 
     def eager_function(*args: Any, **marks: Any) -> Any:
-        if _pytorch.in_func_transform():  # It has no saved-tensor hooks, and rules of its own.
+        if pytorch.in_func_transform():  # It has no saved-tensor hooks, and rules of its own.
             return dynamos(*args, **marks)
         return CustomFunction.apply(traced, *args[2:])
 
@@ -105,7 +105,7 @@ def _eager_function(node: Node, forward: GraphModule, backward: GraphModule) -> 
 
 def _follow_the_callers_grad_mode(backward: GraphModule) -> None:
     """Dynamo brackets a backward with `no_grad`, where `create_graph=True` should decide."""
-    switches = backward.graph.find_nodes(op="call_function", target=_pytorch.SET_GRAD_ENABLED)
+    switches = backward.graph.find_nodes(op="call_function", target=pytorch.SET_GRAD_ENABLED)
     if switches and switches[0].args == (False,) and switches[-1].args == (True,):
         backward.graph.erase_node(switches[0])
         backward.graph.erase_node(switches[-1])

@@ -11,8 +11,8 @@ from collections.abc import Collection, Iterable
 from torch import UntypedStorage
 from torch.fx import Graph, Node
 
-from torch_postops import _pytorch
 from torch_postops._backend.calls import example, storages_of
+from torch_postops._platform import pytorch
 
 # Biases, gates and statistics stay below this fraction of the running value, and do not count.
 _SMALL = 1 / 8
@@ -52,5 +52,5 @@ class Lifetimes:
 
 
 def _bytes(count: int) -> float:
-    hint = _pytorch.size_hint(count)
+    hint = pytorch.size_hint(count)
     return math.inf if hint is None else hint

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 from torch.fx import Node
 
-from torch_postops import _entries, steps
+from torch_postops import steps
 from torch_postops._backend.calls import Call, example, is_tensor
 from torch_postops._backend.patterns import (
     CASTS,
@@ -24,6 +24,7 @@ from torch_postops._backend.patterns import (
     Pattern,
 )
 from torch_postops._backend.polynomial import NotPolynomial, Polynomial, X
+from torch_postops._functional import lowering
 from torch_postops.steps import _NAMES, Step
 
 Calls = Mapping[Node, Call | None]
@@ -50,7 +51,7 @@ class Link:
 
 
 def tensor_operand(step: Step) -> Node | Derived | None:
-    operand = _entries.operand_of(step)
+    operand = lowering.operand_of(step)
     if isinstance(operand, Derived) or (isinstance(operand, Node) and is_tensor(operand)):
         return operand
     return None

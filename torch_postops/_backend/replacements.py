@@ -11,14 +11,14 @@ from collections.abc import Iterable
 
 import torch
 
-from torch_postops import _pytorch
+from torch_postops._platform import pytorch
 
 PYTORCH_FOLDER = os.path.dirname(torch.__file__) + os.sep
 
 # Parameter shows the methods of Tensor too.
 NAMESPACES = (
     *(torch, torch.nn.functional, torch.special, torch.linalg),
-    *(torch.nn.Parameter, _pytorch.BUILTIN_LAYER_FUNCTIONS),
+    *(torch.nn.Parameter, pytorch.BUILTIN_LAYER_FUNCTIONS),
 )
 
 

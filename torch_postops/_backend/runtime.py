@@ -8,12 +8,13 @@ from typing import Any
 from torch import Tensor
 from torch.nn import Parameter
 
-from torch_postops import _entries, _pytorch
 from torch_postops._backend.buffers import Buffers
 from torch_postops._backend.replacements import Watch
-from torch_postops._dead_buffers import as_destination
-from torch_postops._extension import _C
-from torch_postops._functional import fused_postops
+from torch_postops._functional import lowering
+from torch_postops._functional.chains import fused_postops
+from torch_postops._functional.dead_buffers import as_destination
+from torch_postops._platform import pytorch
+from torch_postops._platform.extension import _C
 from torch_postops.steps import Step
 
 _log = logging.getLogger("torch_postops")
@@ -43,7 +44,7 @@ class Expected:
 def _memory_order(tensor: Tensor) -> list[int]:
     """The dimensions that have a say in the strides of an elementwise result, innermost first."""
     sizes, strides = (
-        [_pytorch.size_hint(n) or 0 for n in numbers] for numbers in (tensor.shape, tensor.stride())
+        [pytorch.size_hint(n) or 0 for n in numbers] for numbers in (tensor.shape, tensor.stride())
     )
     dims = (d for d, size in enumerate(sizes) if size > 1 and strides[d] > 0)
     return sorted(dims, key=strides.__getitem__)
@@ -71,7 +72,7 @@ class FusedChain:
         destination = None
         if buffers.may_overwrite and not kept & _INPUT:
             # A dispatch mode may have kept the buffer, as selective checkpointing does.
-            destination = None if _pytorch.dispatch_mode_count() else as_destination(source)
+            destination = None if pytorch.dispatch_mode_count() else as_destination(source)
             if destination is None and buffers.must_overwrite:
                 return self._run_unfused("it could not work in place, as eager does", arguments)
         if kept & buffers.exposed:
@@ -86,7 +87,7 @@ class FusedChain:
         if self.buffers.eager_drops_input:
             return only_ours | kept & _INPUT
         if count := self.buffers.batch_norm_steps:
-            tensors: list[Any] = [source, *map(_entries.operand_of, chain[:count])]
+            tensors: list[Any] = [source, *map(lowering.operand_of, chain[:count])]
             if any(tensor.requires_grad for tensor in tensors):
                 return only_ours & ~_INPUT
         return only_ours
@@ -107,8 +108,8 @@ class FusedChain:
 def _with_copies(bits: int, source: Tensor, chain: list[Any]) -> tuple[Tensor, list[Step]]:
     source = source.clone() if bits & _INPUT else source
     for k, step in enumerate(chain):
-        if isinstance(operand := _entries.operand_of(step), Tensor):
+        if isinstance(operand := lowering.operand_of(step), Tensor):
             bits >>= 1
             if bits & 1:
-                chain[k] = _entries.with_operand(step, operand.clone())
+                chain[k] = lowering.with_operand(step, operand.clone())
     return source, chain

@@ -11,7 +11,6 @@ from torch.fx.experimental.symbolic_shapes import (
     statically_known_true,
 )
 
-from torch_postops import _pytorch
 from torch_postops._backend.calls import example, is_plain, same_sizes
 from torch_postops._backend.effects import Effects
 from torch_postops._backend.matching import (
@@ -21,7 +20,8 @@ from torch_postops._backend.matching import (
     tensor_operand,
     tensors_in,
 )
-from torch_postops._extension import _C
+from torch_postops._platform import pytorch
+from torch_postops._platform.extension import _C
 from torch_postops.steps import Step
 
 _FLOATS = (torch.float64, torch.float32, torch.float16, torch.bfloat16)
@@ -127,8 +127,8 @@ def _has_odd_strides(tensor: Tensor) -> bool:
 
     Such a stride decides whether the next convolution gives a channels-last result.
     """
-    for layout, strides_for in _pytorch.STANDARD_STRIDES.items():
-        if _pytorch.is_laid_out_as(tensor, memory_format=layout):
+    for layout, strides_for in pytorch.STANDARD_STRIDES.items():
+        if pytorch.is_laid_out_as(tensor, memory_format=layout):
             dims = zip(tensor.shape, tensor.stride(), strides_for(tensor.shape), strict=True)
             return any(same_sizes([size], [1]) and not same_sizes([a], [b]) for size, a, b in dims)
     return False
@@ -136,7 +136,7 @@ def _has_odd_strides(tensor: Tensor) -> bool:
 
 def _has_standard_layout(tensor: Tensor) -> bool:
     formats = (torch.contiguous_format, torch.channels_last, torch.channels_last_3d)
-    return any(_pytorch.is_laid_out_as(tensor, memory_format=f) for f in formats)
+    return any(pytorch.is_laid_out_as(tensor, memory_format=f) for f in formats)
 
 
 def _kernels_take(tensor: Tensor) -> bool:

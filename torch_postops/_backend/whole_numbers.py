@@ -9,10 +9,10 @@ from collections.abc import Mapping
 from torch import SymFloat, Tensor, UntypedStorage
 from torch.fx import GraphModule, Node
 
-from torch_postops import _pytorch
 from torch_postops._backend.calls import Call, example, is_tensor, read_call, storages_of
 from torch_postops._backend.higher_order import Bodies, find_bodies
 from torch_postops._backend.patterns import PRODUCERS
+from torch_postops._platform import pytorch
 
 _ROUNDINGS = {
     *("floor", "ceil", "round", "trunc", "fix", "frac", "sign", "sgn", "heaviside"),
@@ -71,7 +71,7 @@ def _own_use(node: Node, call: Call | None) -> str | None:
         return None  # It only picks one of several results.
     if name.partition(".")[0] in _ROUNDINGS or node.kwargs.get("rounding_mode"):
         return name
-    results = _pytorch.tree_leaves([example(node), example(call and call.written)])
+    results = pytorch.tree_leaves([example(node), example(call and call.written)])
     return name if any(map(_is_discrete, results)) else None
 
 
@@ -82,5 +82,5 @@ def _is_discrete(value: object) -> bool:
 
 
 def _has_floats(node: Node) -> bool:
-    leaves = _pytorch.tree_leaves(example(node))
+    leaves = pytorch.tree_leaves(example(node))
     return any(isinstance(leaf, Tensor) and not _is_discrete(leaf) for leaf in leaves)

@@ -4,7 +4,7 @@ import ctypes
 import enum
 import math
 
-from torch_postops._encoding import describe, is_number, overflows_float, unwrap
+from torch_postops._operators.encoding import describe, is_number, overflows_float, unwrap
 
 
 class LeakyReLUAttr(enum.Enum):

@@ -5,7 +5,7 @@ from typing import Any, overload
 import torch
 from torch import Tensor
 
-from torch_postops._encoding import describe
+from torch_postops._operators.encoding import describe
 from torch_postops.aidge._operators import LeakyReLUOp, Operator, ReLUOp
 
 

@@ -7,8 +7,8 @@ from typing import ClassVar, TypeVar
 import torch
 from torch import Tensor
 
-from torch_postops._encoding import describe, is_tensor
-from torch_postops._functional import leaky_relu, relu
+from torch_postops._functional.chains import leaky_relu, relu
+from torch_postops._operators.encoding import describe, is_tensor
 from torch_postops.aidge._attributes import Attributes, LeakyReLUAttr, LeakyReLUAttributes
 from torch_postops.aidge._registry import BuiltIn, OperatorImpl, Registry
 

@@ -4,7 +4,7 @@ from typing import TYPE_CHECKING
 
 import torch
 
-from torch_postops._encoding import describe
+from torch_postops._operators.encoding import describe
 
 if TYPE_CHECKING:
     from torch_postops.aidge._operators import Operator

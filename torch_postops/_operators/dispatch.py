@@ -7,9 +7,16 @@ from torch import Tensor
 from torch.nn import Parameter
 
 from torch_postops import steps
-from torch_postops._encoding import describe, encode, is_number, is_tensor, overflows_float, unwrap
-from torch_postops._pytorch import in_forward_ad, is_exporting
-from torch_postops._symbolic import with_tensor_operand
+from torch_postops._operators.encoding import (
+    describe,
+    encode,
+    is_number,
+    is_tensor,
+    overflows_float,
+    unwrap,
+)
+from torch_postops._operators.symbolic import with_tensor_operand
+from torch_postops._platform.pytorch import in_forward_ad, is_exporting
 from torch_postops.steps import Step
 
 _ops = torch.ops.torch_postops

@@ -2,7 +2,7 @@
 
 import torch.compiler.config
 
-from torch_postops._build_record import HOW_TO_BUILD, check_running_torch, read_record
+from torch_postops._platform.build_record import HOW_TO_BUILD, check_running_torch, read_record
 
 __all__ = ["BUILD", "_C"]
 

@@ -23,7 +23,7 @@ class BuildRecord(NamedTuple):
 
 
 def read_record() -> BuildRecord:
-    path = Path(__file__).with_name(f"_build.{sys.implementation.cache_tag}.json")
+    path = Path(__file__).parents[1] / f"_build.{sys.implementation.cache_tag}.json"
     if not path.exists():
         raise ImportError(
             f"torch_postops in {path.parent} has not been built for this Python.\n{HOW_TO_BUILD}"

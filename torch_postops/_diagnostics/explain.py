@@ -5,7 +5,7 @@ from collections.abc import Callable
 from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
-from torch_postops import _pytorch
+from torch_postops._platform import pytorch
 
 if TYPE_CHECKING:
     from torch_postops._backend.report import Report
@@ -27,9 +27,9 @@ def explain(model: Callable[..., Any], /, *args: Any, **kwargs: Any) -> "Report"
     from torch_postops._backend import postops
     from torch_postops._backend.graphs import reporting
 
-    breaks_before = _pytorch.graph_break_count()
+    breaks_before = pytorch.graph_break_count()
     with (
-        _pytorch.compiled_apart(_pytorch.uncompiled(model), postops) as compiled,
+        pytorch.compiled_apart(pytorch.uncompiled(model), postops) as compiled,
         reporting() as report,
     ):
         compiled(*args, **kwargs)
@@ -38,4 +38,4 @@ def explain(model: Callable[..., Any], /, *args: Any, **kwargs: Any) -> "Report"
     line = f"{caller.filename}:{caller.lineno}"
     for entries in (report.fused, report.left):
         entries[:] = [replace(entry, source=entry.source or line) for entry in entries]
-    return replace(report, _breaks_graph=_pytorch.graph_break_count() > breaks_before)
+    return replace(report, _breaks_graph=pytorch.graph_break_count() > breaks_before)

@@ -2,7 +2,7 @@
 
 from torch import Tensor
 
-from torch_postops import _pytorch
+from torch_postops._platform import pytorch
 
 
 def as_destination(dead: Tensor) -> Tensor | None:
@@ -10,6 +10,6 @@ def as_destination(dead: Tensor) -> Tensor | None:
 
     A view would hand its restrictions on to the result, and its node could save no values.
     """
-    if not _pytorch.is_view(dead):
+    if not pytorch.is_view(dead):
         return dead
-    return _pytorch.untracked_view(dead) if dead.is_contiguous() else None
+    return pytorch.untracked_view(dead) if dead.is_contiguous() else None

@@ -7,9 +7,10 @@ small tensor. Dynamo cannot see into that entry, so it always takes the general 
 from torch import Tensor
 from torch.compiler import is_dynamo_compiling
 
-from torch_postops import _dispatch, _entries
-from torch_postops._entries import PostOps
-from torch_postops._extension import _C
+from torch_postops._functional import lowering
+from torch_postops._functional.lowering import PostOps
+from torch_postops._operators import dispatch
+from torch_postops._platform.extension import _C
 
 
 def relu(input: Tensor, inplace: bool = False, *, out: Tensor | None = None) -> Tensor:
@@ -22,7 +23,7 @@ def relu(input: Tensor, inplace: bool = False, *, out: Tensor | None = None) -> 
         result = _C.relu(input, inplace, out)
         if result is not NotImplemented:
             return result
-    return _dispatch.relu(input, inplace, out)
+    return dispatch.relu(input, inplace, out)
 
 
 def leaky_relu(
@@ -36,7 +37,7 @@ def leaky_relu(
         result = _C.leaky_relu(input, negative_slope, inplace, out)
         if result is not NotImplemented:
             return result
-    return _dispatch.leaky_relu(input, negative_slope, inplace, out)
+    return dispatch.leaky_relu(input, negative_slope, inplace, out)
 
 
 def fused_postops(
@@ -64,5 +65,5 @@ def fused_postops(
         result = _C.fused_postops(input, post_ops, inplace, out)
         if result is not NotImplemented:
             return result
-    entries = _entries.checked("fused_postops", post_ops)
-    return _entries.run("fused_postops", input, entries, inplace, out)
+    entries = lowering.checked("fused_postops", post_ops)
+    return lowering.run("fused_postops", input, entries, inplace, out)

@@ -12,9 +12,9 @@ from typing import Any
 from torch import Tensor
 from torch.compiler import is_dynamo_compiling
 
-from torch_postops import _dispatch
-from torch_postops._encoding import describe, encode
-from torch_postops._extension import _C
+from torch_postops._operators import dispatch
+from torch_postops._operators.encoding import describe, encode
+from torch_postops._platform.extension import _C
 from torch_postops.steps import Step
 
 
@@ -99,12 +99,12 @@ def run(
             return run(op, run(op, input, (), inplace, None, bias), entries, inplace, out)
         chain = [bias, *chain]
     if is_dynamo_compiling():
-        return _dispatch.fused_postops(input, chain, inplace, out)
+        return dispatch.fused_postops(input, chain, inplace, out)
     try:
         result = _C.fused_postops(input, chain, inplace, out)
         if result is not NotImplemented:
             return result
-        return _dispatch.fused_postops(input, chain, inplace, out)
+        return dispatch.fused_postops(input, chain, inplace, out)
     except (TypeError, ValueError) as error:
         _reword(error, op, entries, has_bias=bias is not None)
         raise

@@ -14,7 +14,7 @@ from typing import Any, TypeGuard
 from torch import SymFloat, SymInt, Tensor
 from torch.fx import Proxy
 
-from torch_postops._extension import _C
+from torch_postops._platform.extension import _C
 from torch_postops.steps import INPUT, Step, _arguments, _Spec
 
 # The bits of a step's `flags`.

@@ -1,0 +1,1 @@
+"""What the package tells about its own work."""

@@ -1,0 +1,137 @@
+"""Products with a chain attached: PyTorch multiplies, and one pass adds the bias and the chain."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+from torch.fx import Proxy
+from torch.nn import Parameter
+
+from torch_postops import steps
+from torch_postops._functional import lowering
+from torch_postops._functional.dead_buffers import as_destination
+from torch_postops._functional.lowering import Entry, PostOps
+from torch_postops._operators.encoding import describe, is_tensor
+from torch_postops._platform import pytorch
+
+
+def linear(
+    input: Tensor, weight: Tensor, bias: Tensor | None = None, *, post_ops: PostOps = ()
+) -> Tensor:
+    """`torch.nn.functional.linear`, then `post_ops` as in `fused_postops`.
+
+    The bias and the chain run as one pass that overwrites the product. Under autocast, the product
+    and so the result have autocast's dtype.
+
+    Example:
+        >>> y = linear(x, weight, bias, post_ops=[steps.gelu(), steps.add(skip)])
+    """
+    entries = _checked_call("linear", bias, post_ops)
+    if (traced := _traced_with_bias(linear, input, weight, bias)) is not None:
+        return _finish("linear", traced, None, None, entries)
+    early, bias = _split_bias(input, weight, bias)
+    product = F.linear(input, weight, early)
+    # Autocast would have cast any bias. A step takes a wider one only up to rank 1.
+    if isinstance(bias, Tensor) and bias.dim() > 1 and bias.dtype == weight.dtype:
+        bias = bias.to(product.dtype)
+    return _finish("linear", product, bias, None, entries)
+
+
+def conv2d(
+    input: Tensor,
+    weight: Tensor,
+    bias: Tensor | None = None,
+    stride: int | Sequence[int] = 1,
+    padding: int | Sequence[int] | str = 0,
+    dilation: int | Sequence[int] = 1,
+    groups: int = 1,
+    *,
+    post_ops: PostOps = (),
+) -> Tensor:
+    """`torch.nn.functional.conv2d`, then `post_ops` as in `linear`.
+
+    The channels are dimension -3 of the product, with or without a batch.
+    """
+    entries = _checked_call("conv2d", bias, post_ops)
+    options: tuple[Any, ...] = (stride, padding, dilation, groups)
+    if (traced := _traced_with_bias(conv2d, input, weight, bias, *options)) is not None:
+        return _finish("conv2d", traced, None, None, entries)
+    # The step would broadcast a single element, which PyTorch refuses.
+    if isinstance(bias, Tensor) and isinstance(weight, Tensor) and bias.shape != weight.shape[:1]:
+        raise ValueError(
+            f"conv2d: bias must have shape [{weight.shape[0]}], one element for each output "
+            f"channel, got {list(bias.shape)}"
+        )
+    early, bias = _split_bias(input, weight, bias)
+    return _finish("conv2d", F.conv2d(input, weight, early, *options), bias, -3, entries)
+
+
+def _checked_call(op: str, bias: object, post_ops: PostOps) -> Sequence[Entry]:
+    if bias is not None and not is_tensor(bias):
+        raise TypeError(f"{op}: bias must be a tensor or None, got {describe(bias)}")
+    return lowering.checked(op, post_ops)
+
+
+def _traced_with_bias(function: Callable[..., Tensor], *args: Any) -> Any:
+    """A symbolic trace knows no dtypes, so the product and its bias stay one call in it."""
+    for value in args[:3]:
+        if isinstance(value, Proxy) and args[2] is not None:
+            return value.tracer.create_proxy("call_function", function, args, {})
+    return None
+
+
+def _split_bias(
+    input: Tensor, weight: Tensor, bias: Tensor | None
+) -> tuple[Tensor | None, Tensor | None]:
+    """The part that PyTorch must add before it rounds a product to 16 bits, and our pass's part."""
+    if bias is None or not (isinstance(input, Tensor) and isinstance(weight, Tensor)):
+        return None, bias
+    device = input.device.type
+    casts = (
+        torch.amp.is_autocast_available(device)
+        and torch.is_autocast_enabled(device)
+        and torch.float64 not in (input.dtype, weight.dtype)
+    )
+    dtype = torch.get_autocast_dtype(device) if casts else input.dtype
+    if dtype not in (torch.float16, torch.bfloat16) or not _lies_over_product(bias, input, weight):
+        return None, bias
+    if bias.dtype == dtype or (casts and bias.dtype != torch.float64):
+        return bias, None
+    # PyTorch takes no wider bias, so it gets as much of it as the product's dtype holds.
+    rounded = bias.detach().to(dtype).nan_to_num(0, 0, 0)
+    return rounded, bias - rounded.to(bias.dtype)
+
+
+def _lies_over_product(bias: Tensor, input: Tensor, weight: Tensor) -> bool:
+    """If not, the chain's own check words the refusal."""
+    if not bias.is_floating_point() or bias.device != input.device or weight.dim() < 2:
+        return False
+    shape = (*input.shape[:-1], weight.shape[0])
+    pairs = zip(reversed(bias.shape), reversed(shape), strict=False)
+    return bias.dim() <= len(shape) and all(size == 1 or size == whole for size, whole in pairs)
+
+
+def _finish(
+    op: str, product: Tensor, bias: Tensor | None, dim: int | None, entries: Sequence[Entry]
+) -> Tensor:
+    if bias is None and len(entries) == 0:
+        return product
+    add_bias = None if bias is None else steps.add(bias, dim=dim)
+    destination = as_destination(product) if _may_overwrite(product, bias, entries) else None
+    if destination is None:
+        return lowering.run(op, product, entries, False, None, add_bias)
+    return lowering.run(op, destination, entries, True, None, add_bias)
+
+
+def _may_overwrite(product: Tensor, bias: Tensor | None, entries: Sequence[Entry]) -> bool:
+    # A compiler plans its own buffers. Under vmap the result may have a batch that the product
+    # lacks, and an operand's subclass would be lost in the product's memory.
+    if torch.compiler.is_compiling() or pytorch.in_func_transform():
+        return False
+    for value in (product, bias, *map(lowering.operand_of, entries)):
+        if type(value) not in (Tensor, Parameter) and is_tensor(value):
+            return False
+    # Selective checkpointing keeps products for backward.
+    return not pytorch.in_selective_checkpoint()

@@ -1,0 +1,1 @@
+"""Turns steps into calls of `torch.ops.torch_postops`."""

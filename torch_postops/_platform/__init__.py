@@ -1,0 +1,1 @@
+"""What the package stands on: the compiled library, and PyTorch's private API."""
