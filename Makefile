@@ -67,7 +67,7 @@ test-large: $(STAMPS)/extra-test build
 	$(BIN)/python -m pytest tests -m large
 
 test-long: $(STAMPS)/extra-test build
-	OMP_WAIT_POLICY=PASSIVE $(BIN)/python tests/long_run.py
+	OMP_WAIT_POLICY=PASSIVE PYTHONPATH=$$PYTHONPATH:tests $(BIN)/python tests/kernels/long_run.py
 
 test-download: $(STAMPS)/extra-test $(STAMPS)/extra-resnet50 build
 	$(BIN)/python -m pytest tests -m download
@@ -78,7 +78,7 @@ SANITIZED := build/sanitize
 SANITIZED_PYTEST = \
   LD_PRELOAD="$$($(CXX) -print-file-name=libasan.so) $$($(CXX) -print-file-name=libstdc++.so)" \
   ASAN_OPTIONS=detect_leaks=0 UBSAN_OPTIONS=print_stacktrace=1 \
-  $(BIN)/python -m pytest tests -o "pythonpath=$(SANITIZED)/lib ." --capture=sys --backend cpu \
+  $(BIN)/python -m pytest tests -o "pythonpath=$(SANITIZED)/lib . tests" --capture=sys --backend cpu \
   -m "(kernel or malformed) and not large" $(ARGS)
 
 sanitize: $(STAMPS)/extra-test
@@ -138,7 +138,7 @@ gpu-test:
 
 # One at a time, for their memory. Only these reach the kernels with 64-bit indices.
 gpu-test-large:
-	$(LIMITED) $(PYTHON) -m pytest tests/test_large.py -m large --backend cuda -q -rfEs
+	$(LIMITED) $(PYTHON) -m pytest tests/kernels/test_large.py -m large --backend cuda -q -rfEs
 
 # Each shard has a sanitizer of its own. The caching allocator would hide an overrun inside one of
 # its blocks.

@@ -13,7 +13,7 @@ import tempfile
 import pytest
 import torch
 
-pytest.register_assert_rewrite("backend_support", "oracle", "support")
+pytest.register_assert_rewrite("support")
 
 BACKENDS = ("cpu", "simulated", "cuda")
 DEFAULT_CASES = {"cpu": 150, "simulated": 80, "cuda": 150}
@@ -120,7 +120,7 @@ def cuda():
 @pytest.fixture
 def simulator():
     """The simulated grid, for tests that ask it what the kernels did."""
-    import simulated_cuda
+    from support import simulated_cuda
 
     with simulated_cuda.engine():
         yield simulated_cuda
@@ -132,7 +132,7 @@ def device(backend):
         with gpu() as device:
             yield device
     elif backend == "simulated":
-        import simulated_cuda
+        from support import simulated_cuda
 
         with simulated_cuda.engine():
             yield torch.device("cpu")
@@ -143,7 +143,7 @@ def device(backend):
 @pytest.fixture
 def rng(seed, request):
     """A generator that gives each property its own cases, the same on every backend."""
-    import cases
+    from support import cases
 
     return cases.seeded(request.node.originalname, seed)
 

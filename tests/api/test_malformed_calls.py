@@ -1,0 +1,132 @@
+"""Valid calls of every operator, damaged at random: each must raise, or run and stay in bounds.
+
+`make sanitize` is what sees a stray access that does not crash. `--cases N` runs more.
+"""
+
+import pytest
+import torch
+from support import FLOATS, INTEGERS, PrivateCalls, cases, operator_call, whole_buffer
+from support.formulas import build
+from support.mutations import damaged, is_plain, with_other_length
+from torch.utils._pytree import tree_leaves
+
+import torch_postops as tp
+from torch_postops import steps
+
+pytestmark = pytest.mark.malformed
+
+ops = torch.ops.torch_postops
+MUTANTS_PER_CALL = 4
+
+
+def valid_calls(rng, device):
+    """Operators with their arguments, `out` included, as the library itself passes them."""
+    x = cases.random_input(rng, device, FLOATS * 4 + INTEGERS, limit=rng.choice([300, 3000]))
+    chain = cases.random_chain(rng, x)
+    out = torch.empty_like(x).zero_()
+    _, encoded, _ = operator_call(tp.fused_postops, x, build(chain))
+    x, *encoded = (list(a) if isinstance(a, tuple) else a for a in encoded)
+    calls = [(ops._compiled.default, [x, *encoded, "fused_postops"])]
+    for name, rest in [
+        ("fused_postops", encoded),
+        rng.choice([("relu", []), ("leaky_relu", [0.2])]),
+    ]:
+        calls.append((getattr(ops, name).default, [x, *rest]))
+        calls.append((getattr(ops, f"{name}_").default, [x.clone(), *rest]))
+        calls.append((getattr(ops, name).out, [x, *rest, out]))
+    with PrivateCalls() as private:
+        tp.fused_postops(x, build(chain))
+        tp.fused_postops(x, build(chain), out=out)
+        if x.is_floating_point():
+            wrt = cases.require_some_gradients(rng, x, chain)
+            tp.fused_postops(x.clone(), build(chain), inplace=True)
+            torch.autograd.grad(tp.fused_postops(x, build(chain)), wrt, torch.ones_like(x))
+            for tensor in wrt:
+                tensor.requires_grad_(False)
+    # These trust their callers the most.
+    return calls + list(private.by_name.values()) * 3
+
+
+def tensors_in(arguments):
+    flat = (item for a in arguments for item in (a if isinstance(a, list) else [a]))
+    return [item for item in flat if isinstance(item, torch.Tensor)]
+
+
+def mutant(rng, arguments):
+    tensors, arguments = tensors_in(arguments), list(arguments)
+    if len(arguments) > 3 and rng.random() < 0.15:
+        arguments = with_other_length(rng, arguments)
+    for _ in range(rng.choice([1, 1, 1, 2, 3])):
+        position = rng.randrange(len(arguments))
+        arguments[position] = damaged(rng, arguments[position], tensors)
+    return arguments
+
+
+def runs(op, arguments):
+    """Whether the call is accepted. It may write only then, and only what its schema says."""
+    named = {a.name: value for a, value in zip(op._schema.arguments, arguments, strict=True)}
+    tensors = [t for t in tensors_in(arguments) if is_plain(t) and t.numel() > 0]
+    buffers = [whole_buffer(t).view(torch.uint8) for t in tensors]
+    before = [buffer.clone() for buffer in buffers]
+    written = []
+    try:
+        results = op(**named)
+    except (TypeError, ValueError, RuntimeError) as error:
+        assert "INTERNAL ASSERT" not in str(error)
+        results = None
+    else:
+        written = [named[a.name] for a in op._schema.arguments if a.is_write]
+        if op is not ops._backward.default:
+            y, x = tree_leaves(results)[0], named["input"]
+            assert (y.shape, y.dtype, y.device) == (x.shape, x.dtype, x.device)
+    addresses = [t.untyped_storage().data_ptr() for t in written]
+    for buffer, old in zip(buffers, before, strict=True):
+        assert buffer.data_ptr() in addresses or torch.equal(buffer, old), f"{op} wrote an argument"
+    return results is not None
+
+
+def test_damaged_calls_run_or_raise(device, rng):
+    calls = valid_calls(rng, device) * MUTANTS_PER_CALL
+    assert {runs(op, mutant(rng, arguments)) for op, arguments in calls} == {True, False}
+
+
+@pytest.mark.parametrize("kept_bytes", [0, 16])
+@pytest.mark.parametrize("role", ["input", "operand", "out", "masks", "gradient"])
+def test_freed_storage_is_refused(device, role, kept_bytes):
+    x, operand, out, grad = (torch.ones(1000, device=device) for _ in range(4))
+    chain, saved = [steps.add(operand), steps.relu()], []
+    with torch.autograd.graph.saved_tensors_hooks(lambda t: saved.append(t) or t, lambda t: t):
+        y = tp.fused_postops(x.clone().requires_grad_(), chain)
+    tensors = {"input": x, "operand": operand, "out": out, "masks": saved[0], "gradient": grad}
+    tensors[role].untyped_storage().resize_(kept_bytes)
+    with pytest.raises(ValueError, match=rf"bytes of storage, got {kept_bytes}$"):
+        tp.fused_postops(x, chain, out=out)
+        y.backward(grad)
+
+
+@pytest.mark.parametrize("role", ["input", "operand", "out"])
+@pytest.mark.parametrize(
+    ("dtype", "operand_dtype", "length"),
+    [(torch.bfloat16, torch.bfloat16, 20), (torch.float32, torch.float64, 1)],
+    ids=["several passes", "converted operand"],
+)
+def test_freed_storage_is_refused_before_any_copy(device, role, dtype, operand_dtype, length):
+    x, out = (torch.ones(1000, dtype=dtype, device=device) for _ in range(2))
+    operand = torch.ones(1000, dtype=operand_dtype, device=device)
+    {"input": x, "operand": operand, "out": out}[role].untyped_storage().resize_(0)
+    with pytest.raises(ValueError, match=r"bytes of storage, got 0$"):
+        tp.fused_postops(x, [steps.add(operand)] * length, out=out)
+
+
+def test_freed_storage_is_refused_in_a_recorded_write(device):
+    x = torch.ones(1000, device=device, requires_grad=True).clone()
+    x.untyped_storage().resize_(0)
+    with pytest.raises(ValueError, match=r"bytes of storage, got 0$"):
+        tp.fused_postops(x, [steps.relu()] * 20, inplace=True)
+
+
+def test_sizes_near_the_limit_of_int64():
+    x = torch.ones((), device="meta").expand(2**61).requires_grad_()
+    _, (_, *encoded), _ = operator_call(tp.fused_postops, torch.ones(1), [steps.add(torch.ones(1))])
+    with pytest.raises(RuntimeError, match="overflow"):
+        ops._chain(x, *encoded[:2], [x])

@@ -1,0 +1,114 @@
+"""The backend needs no more memory than eager, and keeps nothing that the program may overwrite."""
+
+import itertools
+
+import pytest
+import torch
+import torch.nn.functional as F
+from support import randn
+from support.backend_support import check, logged, through_backend
+
+pytestmark = pytest.mark.slow
+
+
+def peak_bytes(function):
+    with torch.autograd.profiler.profile(profile_memory=True) as profile:
+        function()
+    events = sorted(profile.kineto_results.events(), key=lambda event: event.start_ns())
+    return max(itertools.accumulate(event.nbytes() for event in events))
+
+
+def a_running_total(x, ws, bias):
+    total = x @ ws[0]
+    for w in ws[1:]:
+        total += x @ w
+    return total.relu_()
+
+
+def a_new_total_each_time(x, ws, bias):
+    total = x
+    for w in ws:
+        total = (total + x @ w) * 0.5
+    return total
+
+
+def a_total_of_slices(x, ws, bias):
+    total = x[:8] * 2
+    for w in ws:
+        total = (total + (x @ w)[:8]).relu()
+    return total
+
+
+def a_total_that_starts_from_a_buffer_we_cannot_overwrite(x, ws, bias):
+    total = x.cumsum(0).detach() * 2
+    total += x @ ws[0]
+    return total.relu_()
+
+
+def in_place_on_a_view(x, ws, bias):
+    return F.linear(x.view(4, -1, 64), ws[0], bias).view(-1, 64).mul_(2).tanh_()
+
+
+def in_place_on_a_transposed_view(x, ws, bias):
+    return F.silu((x @ ws[0]).t().mul_(2), inplace=True), (bias + 1).relu()
+
+
+def a_batch_norm_of_what_is_kept_anyway(x, ws, bias):
+    return F.batch_norm(x, bias.detach(), bias.detach().exp(), bias, bias).relu()
+
+
+@pytest.mark.parametrize("training", [False, True], ids=["inference", "training"])
+@pytest.mark.parametrize(
+    "function",
+    [
+        a_running_total,
+        a_new_total_each_time,
+        a_total_of_slices,
+        a_total_that_starts_from_a_buffer_we_cannot_overwrite,
+        in_place_on_a_view,
+        in_place_on_a_transposed_view,
+        a_batch_norm_of_what_is_kept_anyway,
+    ],
+)
+def test_the_peak_does_not_rise(function, training):
+    x, bias = torch.randn(1024, 64), torch.randn(64, requires_grad=training)
+    inputs = x, [torch.randn(64, 64, requires_grad=training) for _ in range(7)], bias
+    compiled = through_backend(function)
+    with logged() as log:
+        torch.testing.assert_close(compiled(*inputs), function(*inputs), rtol=1e-4, atol=1e-3)
+    assert log.chains
+    # A mask is a thirty-second of its tensor, and each of the seven rounds may keep one.
+    masks = training * 7 * x.nbytes // 32
+    ours, eagers = (peak_bytes(lambda f=f: f(*inputs)) for f in (compiled, function))
+    assert ours <= eagers + masks + 4 * bias.nbytes
+
+
+def test_a_chain_waits_for_another_product_where_that_costs_nothing(device):
+    def gated(x, gate, up):
+        return F.silu(x @ gate) * (x @ up)
+
+    inputs = [randn(8, 8, device=device) for _ in range(3)]
+    assert check(gated, inputs).fused == ["silu, mul in place"]
+
+
+@pytest.mark.parametrize("dynamic", [False, True])
+@pytest.mark.parametrize("rows", [0, 1, 3])
+def test_an_operand_that_is_overwritten_later(device, rows, dynamic):
+    def function(x, w):
+        h = x @ w
+        h += F.gelu(x @ w + h)
+        return h
+
+    inputs = [randn(*shape, device=device, grad=True) for shape in [(rows, 4), (4, 4)]]
+    assert "gelu" in check(function, inputs, dynamic=dynamic).chains[0]
+
+
+def test_what_is_kept_follows_the_sizes_of_each_call(device):
+    function = through_backend(lambda x, bias: F.gelu(x + bias), dynamic=True)
+    # Backward recomputes through a bias that is small beside the input, and through no other.
+    for rows in (2, 40, 3):
+        x, bias = (randn(*shape, device=device, grad=True) for shape in [(rows, 5), (5,)])
+        expected = torch.autograd.grad(F.gelu(x + bias).sum(), [x, bias])
+        y = function(x, bias)
+        x.detach().zero_(), bias.detach().zero_()
+        torch.testing.assert_close(torch.autograd.grad(y.sum(), [x, bias]), expected)

@@ -1,0 +1,152 @@
+"""`tp.explain`, and what else the backend tells: its log and its warnings."""
+
+import inspect
+import logging
+import warnings
+
+import pytest
+import torch
+import torch.nn.functional as F
+from support.backend_support import through_backend
+from torch import nn
+from torch._dynamo.testing import CompileCounter
+
+import torch_postops as tp
+from torch_postops._backend import graphs
+
+pytestmark = pytest.mark.slow
+
+
+class Block(nn.Module):
+    def __init__(self, breaks=False):
+        super().__init__()
+        self.linear, self.norm, self.breaks = nn.Linear(4, 4), nn.BatchNorm1d(4), breaks
+
+    def forward(self, x, scale=2):
+        h = F.gelu(self.linear(x)) * scale
+        if self.breaks:
+            torch._dynamo.graph_break()
+        return self.norm(h)
+
+
+def line_of(text):
+    lines, first = inspect.getsourcelines(Block)
+    return f"{__file__}:{first + next(i for i, line in enumerate(lines) if text in line)}"
+
+
+@pytest.fixture(autouse=True)
+def _no_earlier_compilations():
+    torch.compiler.reset()
+
+
+@pytest.mark.parametrize("breaks", [False, True])
+def test_entries_and_table(breaks):
+    report = tp.explain(nn.Sequential(*(Block(breaks) for _ in range(3))), torch.randn(5, 4))
+    fused = (("bias", "gelu", "mul"), line_of("F.gelu"), None)
+    left = (("batch_norm",), line_of("self.norm(h)"), "it takes its statistics from the batch")
+    assert [(e.operators, e.source, e.reason) for e in report.fused] == [fused] * 3
+    assert [(e.operators, e.source, e.reason) for e in report.left] == [left] * 3
+    assert str(report).splitlines() == [
+        "Fused: 3",
+        f"  3 x bias, gelu, mul  {fused[1].rpartition('/')[2]}",
+        "Left alone: 3",
+        f"  3 x batch_norm  {left[1].rpartition('/')[2]}  {left[2]}",
+        *["Code that Dynamo could not trace is not listed: see TORCH_LOGS=graph_breaks."] * breaks,
+    ]
+
+
+def test_the_model_is_called_once_with_its_keywords():
+    block = Block()
+    assert tp.explain(block, x=torch.randn(5, 4), scale=3).fused
+    assert block.norm.num_batches_tracked == 1
+
+
+def test_a_model_of_pytorchs_layers_points_to_the_call():
+    (entry,) = tp.explain(nn.Sequential(nn.Linear(4, 4), nn.ReLU()), torch.randn(5, 4)).fused
+    assert entry.source == f"{__file__}:{inspect.currentframe().f_lineno - 1}"
+
+
+def test_a_call_is_either_fused_or_left():
+    # The product can be read from its left side only, and the sum from its right.
+    report = tp.explain(
+        lambda x, row: (row + x.relu() * row).tanh(), torch.randn(5, 4), torch.ones(4)
+    )
+    assert [entry.operators for entry in report.fused] == [("relu", "mul", "add", "tanh")]
+    assert report.left == []
+
+
+@pytest.mark.parametrize("compiler", ["postops", "eager"])
+def test_a_model_that_is_already_compiled(compiler):
+    wrapped, in_place, x = torch.compile(Block(), backend=compiler), Block(), torch.randn(5, 4)
+    in_place.compile(backend=compiler)
+    for model in (wrapped, in_place):
+        model(x)
+        assert len(tp.explain(model, x).fused) == 1
+
+
+def test_other_compiled_functions_stay_as_they_were():
+    block, counter = Block().eval(), CompileCounter()
+    compiled = torch.compile(block, backend=counter, fullgraph=True)
+    compiled(torch.randn(5, 4))
+    # PyTorch 2.11 counts these among the function's recompilations.
+    for rows in range(2, 12 if torch.__version__ >= "2.13" else 4):
+        assert len(tp.explain(block, torch.randn(rows, 4)).fused) == 1
+    compiled(torch.randn(5, 4))
+    assert counter.frame_count == 1
+    compiled(torch.randn(6, 4))
+    assert counter.frame_count == 2
+
+
+def test_later_compilations_start_afresh():
+    def note_sizes(module, inputs):
+        sizes.extend(x for x in inputs if isinstance(x, torch.SymInt))
+        return module
+
+    block, sizes = Block(), []
+    for rows in range(2, 12):
+        assert tp.explain(block, torch.randn(rows, 4)).fused
+    torch.compile(block, backend=note_sizes, fullgraph=True)(torch.randn(20, 4))
+    assert sizes == []
+
+
+def test_what_cannot_be_called():
+    with pytest.raises(TypeError, match="explain: model must be callable, got Tensor"):
+        tp.explain(torch.ones(1))
+
+
+def test_the_log_has_a_line_for_each_row(caplog):
+    with caplog.at_level(logging.DEBUG, "torch_postops"):
+        through_backend(nn.Sequential(Block(), Block()))(torch.randn(5, 4))
+    lines = [r.getMessage().partition(" at ")[0] for r in caplog.records if "postops" in r.name]
+    assert lines == ["fused 2 x bias, gelu, mul", "left 2 x batch_norm"]
+
+
+class Tagged(torch.Tensor):
+    pass
+
+
+@pytest.mark.parametrize(
+    ("x", "cause"),
+    [
+        (torch.ones(3).as_subclass(Tagged), r"subclass \(Tagged\)"),
+        (torch.ones(3, device="meta"), "no kernels for meta"),
+    ],
+)
+def test_one_warning_where_a_whole_graph_is_left_alone(x, cause):
+    graphs._warn_once.cache_clear()
+    with pytest.warns(UserWarning, match=f"left a whole graph unfused.*{cause}"):
+        through_backend(lambda x: (x + 1).relu())(x)
+    with warnings.catch_warnings():
+        warnings.filterwarnings("error", "torch_postops")
+        through_backend(lambda x: (x + 2).relu())(x)
+
+
+@pytest.mark.parametrize(
+    ("setting", "named"),
+    [({"mode": "max-autotune"}, "max-autotune"), ({"options": {"epilogue_fusion": 1}}, "epilogue")],
+)
+def test_a_setting_that_is_not_ours_warns_and_is_ignored(setting, named):
+    x = torch.randn(3, requires_grad=True)
+    with pytest.warns(UserWarning, match=f"ignores .*{named}"):
+        y = through_backend(lambda x: (x + 1).relu(), **setting)(x)
+    assert "FusedPostops" in y.grad_fn.name()

@@ -1,0 +1,92 @@
+"""`torch.export`: tracing, lowering, saving, and loading what an earlier release saved."""
+
+import io
+import re
+import zipfile
+
+import pytest
+import torch
+from support import forms, our_nodes, saved_program, with_gradients
+from torch.testing import assert_close
+
+pytestmark = pytest.mark.slow
+
+FUNCTIONAL = {"relu.default", "leaky_relu.default", "fused_postops.default"}
+
+
+def our_operators(program):
+    return {node.target.__name__ for node in our_nodes(program)}
+
+
+def reloaded(program):
+    file = io.BytesIO()
+    torch.export.save(program, file)
+    file.seek(0)
+    return torch.export.load(file)
+
+
+def exported(module, device, **options):
+    batch = {0: torch.export.Dim("batch", min=2, max=64)}
+    inputs = forms.inputs(device, torch.float64, grad=False)
+    return torch.export.export(module, inputs, dynamic_shapes=(batch, batch), **options)
+
+
+@pytest.mark.parametrize("strict", [False, True])
+def test_operators_stay_whole_and_survive_saving(device, strict):
+    ours, theirs = forms.all_twins(device, torch.float64)
+    program = exported(ours, device, strict=strict)
+    inputs = forms.inputs(device, torch.float64, batch=5)
+    for candidate in (program, reloaded(program)):
+        assert our_operators(candidate) == FUNCTIONAL
+        assert len(our_nodes(candidate)) == len(forms.FORMS)
+        assert_close(candidate.module()(*inputs), theirs(*inputs))
+
+
+def test_lowered_program_needs_only_pytorch(device):
+    ours, theirs = forms.all_twins(device, torch.float64)
+    program = reloaded(exported(ours, device).run_decompositions())
+    assert not our_nodes(program)
+    inputs = forms.inputs(device, torch.float64, batch=5)
+    assert_close(program.module()(*inputs), theirs(*inputs))
+
+
+@pytest.mark.parametrize("name", [name for name in forms.FORMS if not name.endswith("_out")])
+def test_exported_module_trains(device, name):
+    ours, theirs = forms.twins(name, device, torch.float64)
+    inputs = forms.inputs(device, torch.float64, batch=5)
+    module = exported(ours, device).module()
+    assert_close(forms.trained(module, inputs), forms.trained(theirs, inputs))
+
+
+@pytest.mark.parametrize("name", ["smooth_inplace", "FusedPostOps_inplace"])
+def test_module_exported_without_gradients_trains(device, name):
+    ours, theirs = forms.twins(name, device, torch.float64)
+    inputs = forms.inputs(device, torch.float64)
+    with torch.no_grad():
+        module = exported(ours, device).module()
+    assert_close(*(with_gradients(m(*inputs), inputs) for m in (module, theirs)))
+
+
+@pytest.fixture(scope="module")
+def old_program():
+    return torch.export.load(saved_program.PATH)
+
+
+def test_old_program_gives_the_right_values(old_program):
+    inputs = saved_program.inputs(batch=7)
+    assert_close(old_program.module()(*inputs), saved_program.expected(*inputs))
+
+
+def test_old_program_holds_every_code_flag_and_overload_of_its_release(old_program):
+    chains = [node.args[1] for node in our_nodes(old_program) if "fused" in node.target.__name__]
+    assert {code for chain in chains for code in chain[::5]} == set(range(1, 34))
+    for flag in (1, 2, 4, 8, 16):
+        assert any(flags & flag for chain in chains for flags in chain[1::5])
+    assert len(our_operators(old_program)) == 9
+
+
+def test_old_program_names_no_source_file():
+    with zipfile.ZipFile(saved_program.PATH) as archive:
+        assert not [
+            name for name in archive.namelist() if re.search(rb"\.py\b", archive.read(name))
+        ]

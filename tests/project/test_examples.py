@@ -1,0 +1,75 @@
+"""The examples run, and print what they should."""
+
+import os
+import re
+import runpy
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+EXAMPLES = Path(__file__).parents[2] / "examples"
+
+LINES = {
+    "layers": ["step 0: loss 0.8", "step 40: loss 0.0"],
+    "arm_post_ops": ["result: [[4.0, 0.0]]", "WRAP: [200, 144]", "SATURATE: [200, 255]"],
+    "aidge_operators": [
+        "output: [-2.0, 2.0] gradient: [0.5, 1.0]",
+        "act: [-1.0, 2.0]",
+        "reference: [-1.0, 2.0]",
+    ],
+    "infini_relu": [
+        "[[1, 0], [3, 0]] [[0, 2], [0, 4]]",
+        "Relu: input must have the recorded strides, (2, 1), got (1, 2)",
+        "transposed in place: [[1, 3], [0, 0]]",
+    ],
+}
+
+
+@pytest.mark.usefixtures("own_aidge_registries")
+@pytest.mark.parametrize("name", LINES)
+def test_example(name, capsys):
+    runpy.run_path(str(EXAMPLES / f"{name}.py"), run_name="__main__")
+    printed = capsys.readouterr().out.splitlines()
+    assert [line for line in printed if line in LINES[name]] == LINES[name]
+
+
+def run_script(name):
+    """In a process of its own, as a user would: these change loggers and Dynamo's state."""
+    path = os.pathsep.join(filter(None, [str(EXAMPLES.parent), os.environ.get("PYTHONPATH")]))
+    done = subprocess.run(
+        [sys.executable, EXAMPLES / f"{name}.py"],
+        env=os.environ | {"PYTHONPATH": path},
+        capture_output=True,
+        text=True,
+    )
+    assert done.returncode == 0, done.stderr
+    return done.stdout
+
+
+def number_after(label, printed):
+    return float(re.search(rf"{label}: (\S+)", printed)[1])
+
+
+@pytest.mark.slow
+def test_stylegan_discriminator():
+    printed = run_script("stylegan_discriminator")
+    losses = [float(loss) for loss in re.findall(r"loss: eager \S+ +postops (\S+)", printed)]
+    assert losses[-1] < losses[0]
+    assert number_after("Largest difference in a loss", printed) < 1e-3
+    assert re.search(r"One step: eager \d+ ms, postops \d+ ms", printed)
+    assert re.search(r"Stock torch.compile fails: .*(double backward|create_graph=False)", printed)
+
+
+@pytest.mark.download
+def test_resnet50():
+    printed = run_script("resnet50")
+    table = printed.partition("Left alone")[0]
+    counts = [int(count) for count in re.findall(r"^ *(\d+) x ", table, re.MULTILINE)]
+    # At least one for each ReLU: the stem's, and three in each of 16 blocks.
+    assert sum(counts) == number_after("Fused", printed) >= 1 + 3 * 16
+    assert "palace" in printed
+    assert "Same prediction: 8 of 8" in printed
+    assert number_after("Largest difference in a logit", printed) < 1e-3
+    assert re.search(r"One batch: eager \d+ ms, postops \d+ ms", printed)

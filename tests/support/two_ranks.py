@@ -1,0 +1,183 @@
+"""The jobs of test_distributed.py. Run as a script, this file is one of their two processes.
+
+A job takes `fused` and a mesh, and returns whole tensors. With no mesh it runs in one process.
+"""
+
+import datetime
+import sys
+import traceback
+from functools import partial
+from pathlib import Path
+
+import torch
+import torch.distributed as dist
+from torch.distributed.device_mesh import init_device_mesh
+from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
+from torch.distributed.tensor import DTensor, Partial, Replicate, Shard, distribute_tensor
+from torch.nn.parallel import DistributedDataParallel
+
+import torch_postops as tp
+from support import forms, randn, with_gradients
+from support.formulas import Call
+
+RANKS = 2
+
+
+def whole(tensor):
+    return (tensor.full_tensor() if isinstance(tensor, DTensor) else tensor).detach().clone()
+
+
+def placed(tensor, mesh, placement):
+    """A leaf with the value of `tensor`."""
+    tensor = tensor.detach()
+    if mesh is None:
+        return tensor.clone().requires_grad_()
+    if placement.is_partial():
+        # Shares of opposite signs, so that an activation of each share is wrong.
+        share = (3 * tensor + 1, -2 * tensor - 1)[mesh.get_rank()]
+        return DTensor.from_local(share, mesh, [placement]).requires_grad_()
+    return distribute_tensor(tensor, mesh, [placement]).requires_grad_()
+
+
+def with_whole_gradients(y, leaves):
+    y = y.full_tensor() if isinstance(y, DTensor) else y
+    return [whole(tensor) for tensor in with_gradients(y, leaves)]
+
+
+def ddp(model, mesh):
+    return DistributedDataParallel(model)
+
+
+def fsdp(model, mesh, **options):
+    for form in model.forms.values():
+        if list(form.parameters()):
+            fully_shard(form.body, mesh=mesh, **options)
+    return fully_shard(model, mesh=mesh, **options)
+
+
+def data_parallel(wrap, fused, mesh):
+    """The gradients of three steps of SGD, and the weights after them."""
+    model = forms.all_twins(dtype=torch.float64)[0 if fused else 1]
+    wrapped = model if mesh is None else wrap(model, mesh)
+    optimizer = torch.optim.SGD(model.parameters(), lr=0.01)
+    history = []
+    for _ in range(3):
+        inputs = [randn(*forms.SHAPE, device="cpu", dtype=torch.float64) for _ in range(2)]
+        if mesh is not None:
+            inputs = [tensor.chunk(RANKS)[mesh.get_rank()] for tensor in inputs]
+        optimizer.zero_grad()
+        sum(y.square().mean() for y in wrapped(*inputs).values()).backward()
+        history.append({key: whole(p.grad) for key, p in model.named_parameters()})
+        optimizer.step()
+    return history, {key: whole(p) for key, p in model.named_parameters()}
+
+
+def fsdp_in_bfloat16(fused, mesh):
+    """bfloat16 parameters beside the layer's float32 buffer, on data that keeps sums exact."""
+    model = forms.twins("FusedPostOps")[0 if fused else 1]
+    inputs = [tensor.sign() for tensor in forms.inputs(grad=False, batch=RANKS)]
+    if mesh is not None:
+        policy = MixedPrecisionPolicy(torch.bfloat16, torch.float32)
+        fully_shard(model, mesh=mesh, mp_policy=policy)
+        inputs = [tensor.chunk(RANKS)[mesh.get_rank()] for tensor in inputs]
+    model(*inputs).float().sum((1, 2, 3)).mean().backward()
+    return [whole(p.grad) for p in model.parameters()]
+
+
+# Of `x` and `skip`, and of the per-channel operands.
+PLACEMENTS = {
+    "replicated": (Replicate(), Replicate()),
+    "batch": (Shard(0), Replicate()),
+    "channel": (Shard(1), Shard(0)),
+    "uneven_rows": (Shard(2), Replicate()),
+    "partial": (Partial(), Replicate()),
+}
+
+
+def dtensor_form(name, layout, fused, mesh):
+    module = forms.twins(name, dtype=torch.float64)[0 if fused else 1]
+    large, small = PLACEMENTS[layout]
+    inputs = [placed(tensor, mesh, large) for tensor in forms.inputs(dtype=torch.float64)]
+    state = {key: placed(tensor, mesh, small) for key, tensor in module.state_dict().items()}
+    y = torch.func.functional_call(module, state, tuple(inputs))
+    if mesh is not None and not large.is_partial() and name != "linear":
+        assert y.placements == (large,), f"the result moved to {y.placements}"
+    return with_whole_gradients(y, [*inputs, *state.values()])
+
+
+def dtensor_steps(layout, fused, mesh):
+    large, small = PLACEMENTS[layout]
+    x = placed(3 * randn(*forms.SHAPE, device="cpu", dtype=torch.float64), mesh, large)
+    operand = placed(torch.tensor([0.5, -1.0, 2.0, -3.0], dtype=torch.float64), mesh, small)
+    results = {}
+    for index, call in enumerate(forms.every_step(operand)):
+        y = tp.fused_postops(x, [call.step()]) if fused else forms.eager_step(call, x)
+        leaves = [x, operand] if call.operand is operand else [x]
+        results[f"{index} {call.name}"] = with_whole_gradients(y, leaves)
+    return results
+
+
+def dtensor_mlp(fused, mesh):
+    """A column-parallel product, then a row-parallel one, whose bias must be added once."""
+    shapes = [(5, 4), (6, 4), (6,), (3, 6), (3,)]
+    placements = [Replicate(), Shard(0), Shard(0), Shard(1), Replicate()]
+    x, *weights = leaves = [
+        placed(randn(*shape, device="cpu", dtype=torch.float64), mesh, placement)
+        for shape, placement in zip(shapes, placements, strict=True)
+    ]
+    for weight, bias, call in [(*weights[:2], Call("gelu")), (*weights[2:], Call("tanh"))]:
+        if fused:
+            x = tp.linear(x, weight, bias, post_ops=[call.step()])
+        else:
+            x = forms.eager_step(call, torch.nn.functional.linear(x, weight, bias))
+    return with_whole_gradients(x, leaves)
+
+
+JOBS = {
+    "ddp": partial(data_parallel, ddp),
+    "fsdp": partial(data_parallel, fsdp),
+    "fsdp_in_bfloat16": fsdp_in_bfloat16,
+    "dtensor_mlp": dtensor_mlp,
+    **{f"dtensor_steps-{layout}": partial(dtensor_steps, layout) for layout in PLACEMENTS},
+    **{
+        f"dtensor-{name}-{layout}": partial(dtensor_form, name, layout)
+        for name in forms.FORMS
+        # PyTorch's own convolution takes none of the others.
+        for layout in (("replicated", "batch") if name == "conv2d" else PLACEMENTS)
+    },
+}
+if torch.__version__ < "2.14":
+    # DTensor's own faults in 2.11: it takes `replicated / partial` for linear, adds up a replicated
+    # convolution's weight gradient over the ranks, and cannot flatten an inner sharded dimension.
+    del JOBS["dtensor_steps-partial"], JOBS["dtensor-conv2d-replicated"]
+    del JOBS["dtensor-linear-channel"], JOBS["dtensor-linear-uneven_rows"]
+
+
+def run(name, fused, mesh=None):
+    torch.default_generator.manual_seed(0)
+    return JOBS[name](fused, mesh)
+
+
+def main(directory, rank):
+    torch.set_num_threads(1)
+    dist.init_process_group(
+        "gloo",
+        init_method=(directory / "rendezvous").as_uri(),
+        rank=rank,
+        world_size=RANKS,
+        timeout=datetime.timedelta(seconds=60),
+    )
+    mesh = init_device_mesh("cpu", (RANKS,))
+    results = {}
+    for name in JOBS:
+        try:
+            results[name] = run(name, True, mesh)
+        except Exception:
+            results[name] = traceback.format_exc()
+    torch.save(results, directory / f"{rank}.pt")
+    dist.barrier()
+    dist.destroy_process_group()
+
+
+if __name__ == "__main__":
+    main(Path(sys.argv[1]), int(sys.argv[2]))
