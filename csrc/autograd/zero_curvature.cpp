@@ -3,7 +3,7 @@
 #include <ATen/ops/empty_strided.h>
 #include <ATen/ops/zeros.h>
 
-#include "pytorch/tensor_kinds.h"
+#include "pytorch/internals.h"
 
 namespace postops {
 namespace {

@@ -5,7 +5,7 @@
 #include <charconv>
 
 #include "chain/overlap.h"
-#include "pytorch/tensor_kinds.h"
+#include "pytorch/internals.h"
 
 namespace postops {
 namespace {

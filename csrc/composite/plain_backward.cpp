@@ -11,7 +11,7 @@ namespace {
 // Gathers what each step's derivative reads.
 class Reader {
  public:
-  Reader(const Recorded& forward, c10::SymIntArrayRef sizes, const at::TensorOptions& options)
+  Reader(const SavedForward& forward, c10::SymIntArrayRef sizes, const at::TensorOptions& options)
       : forward_(forward),
         sizes_(sizes),
         options_(options.dtype(computed_type(options.dtype().toScalarType()))),
@@ -38,14 +38,14 @@ class Reader {
     }
     if (reads & kValue) x.v = value_for(k);
     const int bits = step.traits().mask_bits;
-    if (bits > 0) x.bit0 = mask(forward_.recording.steps[k].mask);
-    if (bits > 1) x.bit1 = mask(forward_.recording.steps[k].mask + 1);
+    if (bits > 0) x.bit0 = mask(forward_.plan.steps[k].mask);
+    if (bits > 1) x.bit1 = mask(forward_.plan.steps[k].mask + 1);
     return x;
   }
 
   bool saved_output_of(int k) const {
-    const int index = forward_.recording.steps[k].checkpoint;
-    return index != kNone && forward_.recording.checkpoints[index] > k;
+    const int index = forward_.plan.steps[k].snapshot;
+    return index != kNone && forward_.plan.snapshots[index] > k;
   }
 
  private:
@@ -57,14 +57,13 @@ class Reader {
 
   at::Tensor operand_of(const Step& step) const {
     if (step.operand == kNone) return {};
-    return broadcastable(step.operand,
-                         saved(forward_.recording.saved_operand(step.operand).value()));
+    return broadcastable(step.operand, saved(forward_.plan.saved_operand(step.operand).value()));
   }
 
   at::Tensor value_for(int k) const {
-    const int index = forward_.recording.steps[k].checkpoint;
-    at::Tensor value = saved(forward_.recording.saved_checkpoint(index));
-    for (int j = forward_.recording.checkpoints[index]; j < k; ++j) {
+    const int index = forward_.plan.steps[k].snapshot;
+    at::Tensor value = saved(forward_.plan.saved_snapshot(index));
+    for (int j = forward_.plan.snapshots[index]; j < k; ++j) {
       value = plain_step(forward_.chain[j], value, operand_of(forward_.chain[j]));
     }
     return value;
@@ -84,7 +83,7 @@ class Reader {
     return bits.contiguous().as_strided_symint(sizes_, strides);
   }
 
-  const Recorded& forward_;
+  const SavedForward& forward_;
   c10::SymIntArrayRef sizes_;
   at::TensorOptions options_;
   mutable std::vector<at::Tensor> casts_;
@@ -122,7 +121,7 @@ at::Tensor sum_to_operand(const at::Tensor& grad, const Geometry& geometry, int 
 
 }  // namespace
 
-std::vector<at::Tensor> plain_backward(const Recorded& forward, at::TensorList arriving,
+std::vector<at::Tensor> plain_backward(const SavedForward& forward, at::TensorList arriving,
                                        Wanted wanted) {
   const c10::impl::ExcludeDispatchKeyGuard no_autocast(c10::autocast_dispatch_keyset);
   const Chain& chain = forward.chain;
@@ -156,8 +155,9 @@ std::vector<at::Tensor> plain_backward(const Recorded& forward, at::TensorList a
   return grads;
 }
 
-at::Tensor plain_operand_tangent(const Recorded& forward, int operand, const at::Tensor& direction,
-                                 c10::SymIntArrayRef sizes, const at::TensorOptions& options) {
+at::Tensor plain_operand_tangent(const SavedForward& forward, int operand,
+                                 const at::Tensor& direction, c10::SymIntArrayRef sizes,
+                                 const at::TensorOptions& options) {
   const Chain& chain = forward.chain;
   const Reader reader(forward, sizes, options);
   const Wanted wanted{int64_t(2) << operand};

@@ -3,26 +3,27 @@
 #pragma once
 
 #include "plan/geometry.h"
-#include "plan/recording.h"
+#include "plan/save_plan.h"
 
 namespace postops {
 
 // One forward pass, as backward finds it.
-struct Recorded {
+struct SavedForward {
   Chain chain;
-  Recording recording;
+  SavePlan plan;
   Geometry geometry;
   std::vector<at::Tensor> saved;
 };
 
 // `arriving[k]` is the gradient of the value that enters step k, and the last is the result's. Any
 // but one may be undefined. Returns the input's gradient and each operand's, where wanted.
-std::vector<at::Tensor> plain_backward(const Recorded& forward, at::TensorList arriving,
+std::vector<at::Tensor> plain_backward(const SavedForward& forward, at::TensorList arriving,
                                        Wanted wanted);
 
 // How the result moves when one operand moves by `direction`, for a chain that saved no values.
 // This is the transpose of that operand's gradient. The result has the computed type.
-at::Tensor plain_operand_tangent(const Recorded& forward, int operand, const at::Tensor& direction,
-                                 c10::SymIntArrayRef sizes, const at::TensorOptions& options);
+at::Tensor plain_operand_tangent(const SavedForward& forward, int operand,
+                                 const at::Tensor& direction, c10::SymIntArrayRef sizes,
+                                 const at::TensorOptions& options);
 
 }  // namespace postops

@@ -10,7 +10,7 @@
 #include <algorithm>
 
 #include "cpu/huge_pages.h"
-#include "cpu/kernel.h"
+#include "cpu/instruction_sets.h"
 #include "cpu/partial_sums.h"
 
 namespace postops::cpu {

@@ -1,4 +1,4 @@
-#include "cpu/kernels.h"
+#include "cpu/block_loop.h"
 
 namespace postops::cpu {
 const Kernel kAvx2Kernel{"AVX2", forward, backward};

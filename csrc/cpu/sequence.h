@@ -18,7 +18,7 @@ class Sequence {
     load(kSource);
     for (int k = 0; k < program_.count; ++k) {
       const Instruction& step = program_.steps[k];
-      if (step.checkpoint != kNone) store(step.checkpoint);
+      if (step.snapshot != kNone) store(step.snapshot);
       evaluate(step, /*records=*/step.mask != kNone);
     }
     store</*kLast=*/true>(program_.result);
@@ -150,18 +150,18 @@ class Sequence {
     return stream.kind == Stream::kElements && element_bytes(stream.dtype) == sizeof(T);
   }
 
-  // Runs forward from each checkpoint once, and keeps the values that backward will read.
+  // Runs forward from each snapshot once, and keeps the values that backward will read.
   void recompute(const Stream* (&values)[kMaxPassSteps]) {
     int loaded = kNone, reached = 0;
     for (int k = program_.first; k < program_.count; ++k) {
       const Instruction& step = program_.steps[k];
-      if (step.checkpoint == kNone) continue;
-      if (step.replay_from >= k && is_computed(stages_[step.checkpoint].stream())) {
-        values[k] = stream_of(step.checkpoint);
+      if (step.snapshot == kNone) continue;
+      if (step.replay_from >= k && is_computed(stages_[step.snapshot].stream())) {
+        values[k] = stream_of(step.snapshot);
         continue;
       }
-      if (loaded != step.checkpoint) {
-        load(loaded = step.checkpoint);
+      if (loaded != step.snapshot) {
+        load(loaded = step.snapshot);
         reached = step.replay_from;
       }
       for (; reached < k; ++reached) evaluate(program_.steps[reached], /*records=*/false);

@@ -2,7 +2,7 @@
 // stretches are used where they lie. The rest goes through a buffer that stays in L1.
 #pragma once
 
-#include "cpu/kernel.h"
+#include "cpu/instruction_sets.h"
 #include "cpu/panel.h"
 #include "cpu/runs.h"
 #include "cpu/stream.h"
@@ -154,7 +154,7 @@ class Stage {
     }
   }
 
-  // A tail's padding lies past the last run, and so is left out.
+  // A remainder's padding lies past the last run, and so is left out.
   void add_up_runs(int64_t count) {
     const int64_t runs = runs_in(count);
     for (int64_t i = 0; i < runs; ++i) {
@@ -186,7 +186,7 @@ class Stage {
   }
 
   void open_table(int64_t count) {
-    // The terms of a tail's padding must not reach the sums.
+    // The terms of a remainder's padding must not reach the sums.
     buffered_ = view_->summed && count < kTileSize<T>;
     if (buffered_) std::memset(buffer_, 0, kTileSize<T> * sizeof(T));
     point_at(buffered_ ? buffer_ : table_);
@@ -230,7 +230,7 @@ class Stage {
     stream_.past_cache = false;
     buffered_ = view_->written;
     if (buffered_) return;
-    // The tail runs the same code as the body, on padding that is thrown away.
+    // The remainder runs the same code as the body, on padding that is thrown away.
     if (count < kTileSize<T>) std::memset(buffer_, 0, kTileSize<T> * sizeof(T));
     gather(*view_, *layout_, at_, count, buffer_, /*prefetches=*/is_large());
   }

@@ -2,7 +2,7 @@
 #include <c10/cuda/CUDAException.h>
 #include <c10/cuda/CUDAStream.h>
 
-#include "cuda/planner.h"
+#include "cuda/launch_plan.h"
 
 namespace postops::cuda {
 namespace {

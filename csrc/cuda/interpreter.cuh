@@ -81,7 +81,7 @@ POSTOPS_INLINE void run_forward(const Program& program, Tile& tile) {
   for (int k = 0; k < program.count; ++k) {
     const Instruction& step = program.steps[k];
     if constexpr (kRecords) {
-      if (step.checkpoint != kNone) tile.store(step.checkpoint, v);
+      if (step.snapshot != kNone) tile.store(step.snapshot, v);
     }
     run_step<kRecords>(step, tile, v);
   }
@@ -138,7 +138,7 @@ POSTOPS_INLINE void differentiate(const Instruction& step, Tile& tile,
   }
 }
 
-// Without kValues no step has a checkpoint, and the loop needs a third fewer registers.
+// Without kValues no step has a snapshot, and the loop needs a third fewer registers.
 template <bool kValues, class Tile>
 POSTOPS_INLINE void run_backward(const Program& program, Tile& tile) {
   using V = typename Tile::V;
@@ -148,8 +148,8 @@ POSTOPS_INLINE void run_backward(const Program& program, Tile& tile) {
     const Instruction& step = program.steps[k];
     V v[Tile::kCount] = {};
     if constexpr (kValues) {
-      if (step.checkpoint != kNone) {
-        tile.load(step.checkpoint, v);
+      if (step.snapshot != kNone) {
+        tile.load(step.snapshot, v);
         for (int j = step.replay_from; j < k; ++j) run_step<false>(program.steps[j], tile, v);
       }
     }

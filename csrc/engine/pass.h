@@ -12,7 +12,7 @@ namespace postops {
 constexpr int kMaxPassSteps = 12;
 constexpr int kMaxPassOperands = 4;
 constexpr int kMaxDims = 6;
-// Source, result, and for each operand itself, its gradient and a checkpoint, plus one more.
+// Source, result, and for each operand itself, its gradient and a snapshot, plus one more.
 constexpr int kMaxViews = 3 + 3 * kMaxPassOperands;
 
 enum class DType : uint8_t { f32, f64, f16, bf16, i8, i16, i32, i64, u8 };
@@ -60,9 +60,9 @@ struct Instruction {
   int8_t mask = kNone;     // the first of the step's mask planes
   // Forward stores the entering value in this view. Backward loads it from there, as it entered
   // step `replay_from`, and recomputes up to this step.
-  int8_t checkpoint = kNone;
+  int8_t snapshot = kNone;
   int8_t replay_from = 0;
-  bool from_output = false;  // the checkpoint is this step's result
+  bool from_output = false;  // the snapshot is this step's result
   bool grad_reads_operand = false;
   int8_t operand_grad = kNone;  // a view
   Parameter a, b;

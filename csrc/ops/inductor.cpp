@@ -4,8 +4,8 @@
 
 #include <algorithm>
 
-#include "plan/recording.h"
-#include "pytorch/tensor_kinds.h"
+#include "plan/save_plan.h"
+#include "pytorch/internals.h"
 
 namespace postops {
 namespace {

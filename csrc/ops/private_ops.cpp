@@ -1,12 +1,12 @@
-#include "ops/private_ops.h"
+#include "plan/private_calls.h"
 
 #include <ATen/core/LegacyTypeDispatch.h>
 #include <ATen/core/dispatch/Dispatcher.h>
 #include <torch/csrc/autograd/autograd_not_implemented_fallback.h>
 #include <torch/library.h>
 
-#include "plan/passes.h"
-#include "pytorch/tensor_kinds.h"
+#include "plan/run.h"
+#include "pytorch/internals.h"
 
 namespace postops::private_ops {
 namespace {
@@ -55,23 +55,23 @@ void chain_out(const at::Tensor& input, Encoded encoded, at::TensorList operands
 }
 
 std::vector<at::Tensor> record(const at::Tensor& input, Encoded encoded, at::TensorList operands,
-                               const Request& request) {
+                               const SaveCriteria& criteria) {
   static const auto op = find<passes::record>("torch_postops::_record");
   static const auto inplace_op = find<passes::record_inplace>("torch_postops::_record_");
-  if (!request.inplace) {
+  if (!criteria.inplace) {
     const at::DimVector order = is_stand_in(input) ? passes::result_order(input) : at::DimVector();
-    return op.call(input, encoded.codes, encoded.numbers, operands, request.pack(), order);
+    return op.call(input, encoded.codes, encoded.numbers, operands, criteria.pack(), order);
   }
   auto [written, rest] =
-      inplace_op.call(input, encoded.codes, encoded.numbers, operands, request.pack());
+      inplace_op.call(input, encoded.codes, encoded.numbers, operands, criteria.pack());
   rest.insert(rest.begin(), written);
   return rest;
 }
 
 std::vector<at::Tensor> backward(const at::Tensor& grad, Encoded encoded, at::TensorList saved,
-                                 int64_t request, at::IntArrayRef geometry, Wanted wanted) {
+                                 int64_t criteria, at::IntArrayRef geometry, Wanted wanted) {
   static const auto op = find<passes::backward>("torch_postops::_backward");
-  return op.call(grad, encoded.codes, encoded.numbers, saved, request, geometry, wanted.bits);
+  return op.call(grad, encoded.codes, encoded.numbers, saved, criteria, geometry, wanted.bits);
 }
 
 TORCH_LIBRARY_FRAGMENT(torch_postops, m) {

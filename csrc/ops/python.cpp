@@ -6,10 +6,10 @@
 #include <torch/csrc/Exceptions.h>
 #include <torch/csrc/autograd/python_variable.h>
 
-#include "autograd/autograd.h"
-#include "cpu/kernel.h"
+#include "autograd/chain_node.h"
+#include "cpu/instruction_sets.h"
 #include "engine/engine.h"
-#include "plan/recording.h"
+#include "plan/save_plan.h"
 
 namespace postops {
 namespace {
@@ -155,7 +155,7 @@ PyObject* kept_for_backward(PyObject*, PyObject* const* args, Py_ssize_t count) 
   if (needs_grad(input, operands)) {
     const Chain chain = decode_one_pass({encoder.codes, encoder.numbers}, operands.size());
     const Wanted wanted = Wanted::of(input, operands);
-    kept = Recording(chain, Request::of(wanted, input, operands, false)).kept_tensors();
+    kept = SavePlan(chain, SaveCriteria::of(wanted, input, operands, false)).kept_tensors();
     read = wanted.tensors_read(chain);
   }
   return Py_BuildValue("ll", kept, kept & ~read);

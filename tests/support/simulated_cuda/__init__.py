@@ -28,7 +28,7 @@ def _library():
         (folder / "lock").unlink(missing_ok=True)
         path = cpp_extension.load(
             "simulated_cuda",
-            [str(path) for path in (*HERE.glob("*.cpp"), ROOT / "csrc/cuda/planner.cpp")],
+            [str(path) for path in (*HERE.glob("*.cpp"), ROOT / "csrc/cuda/launch_plan.cpp")],
             extra_include_paths=[str(HERE / "toolkit"), str(HERE), str(ROOT / "csrc")],
             # Hidden, or calls could bind to the real kernels' launchers in the extension.
             extra_cflags=[

@@ -2,7 +2,7 @@
 #include <c10/core/Allocator.h>
 #include <c10/util/ThreadLocalDebugInfo.h>
 
-#include "cuda/planner.h"
+#include "cuda/launch_plan.h"
 #include "grid.h"
 
 namespace postops::cuda {

@@ -1,8 +1,8 @@
-#include "plan/recording.h"
+#include "plan/save_plan.h"
 
 #include <algorithm>
 
-#include "pytorch/tensor_kinds.h"
+#include "pytorch/internals.h"
 
 namespace postops {
 namespace {
@@ -42,27 +42,28 @@ int64_t Wanted::tensors_read(const Chain& chain) const {
   return read;
 }
 
-Request Request::of(Wanted wanted, const at::Tensor& input, at::TensorList operands, bool inplace) {
-  Request request{wanted, 0, inplace};
+SaveCriteria SaveCriteria::of(Wanted wanted, const at::Tensor& input, at::TensorList operands,
+                              bool inplace) {
+  SaveCriteria criteria{wanted, 0, inplace};
   const auto count = [](const at::Tensor& t) { return size_hint(t.sym_numel()).value_or(0); };
   for (size_t i = 0; i < operands.size(); ++i) {
-    if (count(operands[i]) > count(input) / 8) request.large_operands |= 1 << i;
+    if (count(operands[i]) > count(input) / 8) criteria.large_operands |= 1 << i;
   }
-  return request;
+  return criteria;
 }
 
-Request Request::unpack(int64_t packed) {
+SaveCriteria SaveCriteria::unpack(int64_t packed) {
   return {{packed & 0xff}, packed >> kLargeShift & 0xff, bool(packed >> kInplaceShift & 1)};
 }
 
-int64_t Request::pack() const {
+int64_t SaveCriteria::pack() const {
   return wanted.bits | large_operands << kLargeShift | int64_t(inplace) << kInplaceShift;
 }
 
-Recording::Recording(const Chain& chain, const Request& request)
-    : length_(chain.size()), inplace_(request.inplace) {
-  const int first = request.wanted.first_step(chain);
-  int64_t kept = request.wanted.tensors_read(chain) >> 1;  // a bit for each operand
+SavePlan::SavePlan(const Chain& chain, const SaveCriteria& criteria)
+    : length_(chain.size()), inplace_(criteria.inplace) {
+  const int first = criteria.wanted.first_step(chain);
+  int64_t kept = criteria.wanted.tensors_read(chain) >> 1;  // a bit for each operand
   for (int k = first; k < length_; ++k) {
     if (const int bits = chain[k].traits().mask_bits) {
       steps[k].mask = mask_planes;
@@ -71,26 +72,26 @@ Recording::Recording(const Chain& chain, const Request& request)
   }
 
   for (int k = first; k < length_; ++k) {
-    if (!(request.wanted.reads(chain, k) & kValue)) continue;
+    if (!(criteria.wanted.reads(chain, k) & kValue)) continue;
     // The next layer keeps the output anyway.
-    if (checkpoints.empty() && k == length_ - 1 && chain[k].traits().from_output) {
-      checkpoints.push_back(length_);
+    if (snapshots.empty() && k == length_ - 1 && chain[k].traits().from_output) {
+      snapshots.push_back(length_);
     } else {
-      // Recompute from the last checkpoint, or from the input, which costs forward nothing. But
+      // Recompute from the last snapshot, or from the input, which costs forward nothing. But
       // start anew where that would keep a large operand alive.
-      const int from = checkpoints.empty() ? 0 : checkpoints.back();
+      const int from = snapshots.empty() ? 0 : snapshots.back();
       int64_t replayed = 0;
       for (int j = from; j < k; ++j) {
         if (chain[j].operand != kNone) replayed |= 1 << chain[j].operand;
       }
-      if (replayed & request.large_operands & ~kept) {
-        checkpoints.push_back(k);
+      if (replayed & criteria.large_operands & ~kept) {
+        snapshots.push_back(k);
       } else {
-        if (checkpoints.empty()) checkpoints.push_back(0);
+        if (snapshots.empty()) snapshots.push_back(0);
         kept |= replayed;
       }
     }
-    steps[k].checkpoint = checkpoints.size() - 1;
+    steps[k].snapshot = snapshots.size() - 1;
   }
 
   for (int i = 0; i < kMaxPassOperands; ++i) {
@@ -98,16 +99,16 @@ Recording::Recording(const Chain& chain, const Request& request)
   }
 }
 
-int64_t Recording::kept_tensors() const {
-  int64_t kept = !checkpoints.empty() && checkpoints[0] == 0 && !is_hidden(0);
+int64_t SavePlan::kept_tensors() const {
+  int64_t kept = !snapshots.empty() && snapshots[0] == 0 && !is_hidden(0);
   for (const int i : operands) kept |= int64_t(2) << i;
   return kept;
 }
 
-std::optional<size_t> Recording::saved_operand(int operand) const {
+std::optional<size_t> SavePlan::saved_operand(int operand) const {
   const auto found = std::find(operands.begin(), operands.end(), operand);
   if (found == operands.end()) return std::nullopt;
-  return saved_checkpoint(checkpoints.size()) + (found - operands.begin());
+  return saved_snapshot(snapshots.size()) + (found - operands.begin());
 }
 
 }  // namespace postops

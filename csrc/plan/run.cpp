@@ -1,4 +1,4 @@
-#include "plan/passes.h"
+#include "plan/run.h"
 
 #include <ATen/EmptyTensor.h>
 #include <ATen/ops/empty_like.h>
@@ -8,7 +8,7 @@
 #include "cpu/huge_pages.h"
 #include "plan/geometry.h"
 #include "plan/planner.h"
-#include "plan/recording.h"
+#include "plan/save_plan.h"
 
 namespace postops::passes {
 namespace {
@@ -92,12 +92,12 @@ at::Tensor fresh_result(const at::Tensor& input, at::IntArrayRef traced_order) {
 
 std::vector<at::Tensor> run_recording(bool inplace, const at::Tensor& input, at::IntArrayRef codes,
                                       at::ArrayRef<double> numbers, at::TensorList operands,
-                                      int64_t request, at::IntArrayRef traced_order) {
+                                      int64_t criteria, at::IntArrayRef traced_order) {
   const Chain steps = checked_chain(input, {codes, numbers}, operands);
   TORCH_CHECK_TYPE(input.is_floating_point(), kOp, ": only a floating input has gradients, got ",
                    input.scalar_type());
   if (inplace) check_destination(kOp, "input", input, input);
-  const Recording recording(steps, Request::unpack(request));
+  const SavePlan plan(steps, SaveCriteria::unpack(criteria));
 
   std::vector<at::Tensor> outputs;
   const at::Tensor out = inplace ? input : outputs.emplace_back(fresh_result(input, traced_order));
@@ -105,19 +105,19 @@ std::vector<at::Tensor> run_recording(bool inplace, const at::Tensor& input, at:
   std::optional<Planner> planner;
   if (has_work(input)) planner.emplace(steps, input, order, inplace ? &out : nullptr);
 
-  if (recording.mask_planes > 0) {
-    outputs.push_back(empty_in_order({recording.mask_planes, mask_bytes(input)}, 0, {0, 1},
+  if (plan.mask_planes > 0) {
+    outputs.push_back(empty_in_order({plan.mask_planes, mask_bytes(input)}, 0, {0, 1},
                                      input.options().dtype(at::kByte)));
     if (planner) planner->bind_masks(outputs.back());
   }
-  for (const int position : recording.checkpoints) {
-    if (!recording.is_hidden(position)) continue;
+  for (const int position : plan.snapshots) {
+    if (!plan.is_hidden(position)) continue;
     outputs.push_back(fresh_like(out));
-    if (planner) planner->program().steps[position].checkpoint = planner->write(outputs.back());
+    if (planner) planner->program().steps[position].snapshot = planner->write(outputs.back());
   }
   if (planner) {
     for (size_t k = 0; k < steps.size(); ++k) {
-      planner->program().steps[k].mask = recording.steps[k].mask;
+      planner->program().steps[k].mask = plan.steps[k].mask;
     }
     bind_forward(*planner, steps, operands, out);
     planner->run_forward();
@@ -137,43 +137,42 @@ void check_saved(const at::Tensor& saved, c10::SymIntArrayRef shape, at::ScalarT
 }
 
 // Saved-tensor hooks may hand back anything.
-void check_all_saved(at::TensorList saved, const Recording& recording, const Geometry& geometry,
+void check_all_saved(at::TensorList saved, const SavePlan& plan, const Geometry& geometry,
                      const at::Tensor& grad) {
-  TORCH_CHECK_VALUE(saved.size() == recording.saved_count(), "_backward: the chain saves ",
-                    recording.saved_count(), " tensors, got ", saved.size());
-  if (recording.mask_planes > 0) {
-    check_saved(saved[0], {recording.mask_planes, mask_bytes(grad)}, at::kByte, grad);
+  TORCH_CHECK_VALUE(saved.size() == plan.saved_count(), "_backward: the chain saves ",
+                    plan.saved_count(), " tensors, got ", saved.size());
+  if (plan.mask_planes > 0) {
+    check_saved(saved[0], {plan.mask_planes, mask_bytes(grad)}, at::kByte, grad);
   }
-  for (size_t i = 0; i < recording.checkpoints.size(); ++i) {
-    check_saved(saved[recording.saved_checkpoint(i)], grad.sym_sizes(), grad.scalar_type(), grad);
+  for (size_t i = 0; i < plan.snapshots.size(); ++i) {
+    check_saved(saved[plan.saved_snapshot(i)], grad.sym_sizes(), grad.scalar_type(), grad);
   }
-  for (const int i : recording.operands) {
-    const at::Tensor& operand = saved[*recording.saved_operand(i)];
+  for (const int i : plan.operands) {
+    const at::Tensor& operand = saved[*plan.saved_operand(i)];
     check_saved(operand, geometry.shape_of(i, grad.sym_sizes()), geometry.operands[i].dtype,
                 operand.is_cpu() && operand.dim() == 0 ? operand : grad);
   }
 }
 
-void bind_backward(Planner& planner, const Chain& chain, const Recording& recording,
+void bind_backward(Planner& planner, const Chain& chain, const SavePlan& plan,
                    const Geometry& geometry, at::TensorList saved, Wanted wanted) {
   Program& program = planner.program();
   program.first = wanted.first_step(chain);
-  if (recording.mask_planes > 0) planner.bind_masks(saved[0]);
-  c10::SmallVector<int8_t, kMaxPassSteps> views(recording.checkpoints.size(), kNone);
+  if (plan.mask_planes > 0) planner.bind_masks(saved[0]);
+  c10::SmallVector<int8_t, kMaxPassSteps> views(plan.snapshots.size(), kNone);
   for (int k = 0; k < program.count; ++k) {
     Instruction& instruction = program.steps[k];
     const unsigned reads = wanted.reads(chain, k);
-    if (const auto operand = recording.saved_operand(chain[k].operand)) {
+    if (const auto operand = plan.saved_operand(chain[k].operand)) {
       planner.bind_operand(k, saved[*operand], geometry.operands[chain[k].operand].placement);
     }
     instruction.grad_reads_operand = instruction.operand != kNone && reads & kOperand;
-    instruction.mask = recording.steps[k].mask;
+    instruction.mask = plan.steps[k].mask;
     if (!(reads & kValue)) continue;
-    const int index = recording.steps[k].checkpoint;
-    if (views[index] == kNone)
-      views[index] = planner.read(saved[recording.saved_checkpoint(index)]);
-    instruction.checkpoint = views[index];
-    instruction.replay_from = recording.checkpoints[index];
+    const int index = plan.steps[k].snapshot;
+    if (views[index] == kNone) views[index] = planner.read(saved[plan.saved_snapshot(index)]);
+    instruction.snapshot = views[index];
+    instruction.replay_from = plan.snapshots[index];
     instruction.from_output = instruction.replay_from > k;
   }
 }
@@ -202,38 +201,39 @@ at::DimVector result_order(const at::Tensor& input) {
 
 std::vector<at::Tensor> record(const at::Tensor& input, at::IntArrayRef codes,
                                at::ArrayRef<double> numbers, at::TensorList operands,
-                               int64_t request, at::IntArrayRef order) {
-  return run_recording(false, input, codes, numbers, operands, request, order);
+                               int64_t criteria, at::IntArrayRef order) {
+  return run_recording(false, input, codes, numbers, operands, criteria, order);
 }
 
 std::tuple<at::Tensor, std::vector<at::Tensor>> record_inplace(const at::Tensor& input,
                                                                at::IntArrayRef codes,
                                                                at::ArrayRef<double> numbers,
                                                                at::TensorList operands,
-                                                               int64_t request) {
-  return {input, run_recording(true, input, codes, numbers, operands, request, {})};
+                                                               int64_t criteria) {
+  return {input, run_recording(true, input, codes, numbers, operands, criteria, {})};
 }
 
 std::vector<at::Tensor> backward(const at::Tensor& grad, at::IntArrayRef codes,
                                  at::ArrayRef<double> numbers, at::TensorList saved,
-                                 int64_t packed_request, at::IntArrayRef packed_geometry,
+                                 int64_t packed_criteria, at::IntArrayRef packed_geometry,
                                  int64_t wanted_bits) {
   check_input("_backward", grad);
   TORCH_CHECK_TYPE(grad.is_floating_point(), "_backward: the gradient must be floating, got ",
                    grad.scalar_type());
   const Geometry geometry = Geometry::unpack(packed_geometry, grad.dim());
   const Chain steps = decode_one_pass({codes, numbers}, geometry.operands.size());
-  const Request request = Request::unpack(packed_request);
-  TORCH_CHECK_VALUE(!(wanted_bits & ~request.wanted.bits), "_backward: forward recorded gradients ",
-                    request.wanted.bits, ", got ", wanted_bits);
+  const SaveCriteria criteria = SaveCriteria::unpack(packed_criteria);
+  TORCH_CHECK_VALUE(!(wanted_bits & ~criteria.wanted.bits),
+                    "_backward: forward recorded gradients ", criteria.wanted.bits, ", got ",
+                    wanted_bits);
   const Wanted wanted{wanted_bits};
-  const Recording recording(steps, request);
-  check_all_saved(saved, recording, geometry, grad);
+  const SavePlan plan(steps, criteria);
+  check_all_saved(saved, plan, geometry, grad);
 
   std::optional<Planner> planner;
   if (has_work(grad)) {
     planner.emplace(steps, grad, geometry.order);
-    bind_backward(*planner, steps, recording, geometry, saved, wanted);
+    bind_backward(*planner, steps, plan, geometry, saved, wanted);
   }
   std::vector<at::Tensor> grads;
   if (wanted.input()) {

@@ -2,7 +2,7 @@
 // dispatcher, so that dispatch modes and the profiler see them.
 #pragma once
 
-#include "plan/recording.h"
+#include "plan/save_plan.h"
 
 namespace postops::private_ops {
 
@@ -11,12 +11,12 @@ void chain_out(const at::Tensor& input, Encoded encoded, at::TensorList operands
                const at::Tensor& out);
 
 // Returns the result, the masks if there are any, and the hidden
-// checkpoints.
+// snapshots.
 std::vector<at::Tensor> record(const at::Tensor& input, Encoded encoded, at::TensorList operands,
-                               const Request& request);
+                               const SaveCriteria& criteria);
 
 // Returns the wanted gradients, which must be among those that were requested.
 std::vector<at::Tensor> backward(const at::Tensor& grad, Encoded encoded, at::TensorList saved,
-                                 int64_t request, at::IntArrayRef geometry, Wanted wanted);
+                                 int64_t criteria, at::IntArrayRef geometry, Wanted wanted);
 
 }  // namespace postops::private_ops

@@ -26,40 +26,41 @@ struct Wanted {
 
 // All that the decision depends on, besides the chain. It crosses the dispatcher as one integer,
 // and every integer is valid.
-struct Request {
+struct SaveCriteria {
   Wanted wanted;
   int64_t large_operands;  // a bit for each operand that is a good part of the input's size
   bool inplace;
 
-  static Request of(Wanted wanted, const at::Tensor& input, at::TensorList operands, bool inplace);
-  static Request unpack(int64_t packed);
+  static SaveCriteria of(Wanted wanted, const at::Tensor& input, at::TensorList operands,
+                         bool inplace);
+  static SaveCriteria unpack(int64_t packed);
   int64_t pack() const;
 };
 
-// Saved tensors come in this order: the masks if there are any, the checkpoints, the operands.
-struct Recording {
-  Recording(const Chain& chain, const Request& request);
+// Saved tensors come in this order: the masks if there are any, the snapshots, the operands.
+struct SavePlan {
+  SavePlan(const Chain& chain, const SaveCriteria& criteria);
 
-  // A checkpoint is the value that enters a step. Position 0 is the input, and the chain's length
+  // A snapshot is the value that enters a step. Position 0 is the input, and the chain's length
   // stands for the output.
-  c10::SmallVector<int, kMaxPassSteps> checkpoints;
+  c10::SmallVector<int, kMaxPassSteps> snapshots;
   c10::SmallVector<int, kMaxPassOperands> operands;
   int mask_planes = 0;
 
   struct ForStep {
-    int8_t mask = kNone;        // its first plane
-    int8_t checkpoint = kNone;  // where its value comes from, as an index into `checkpoints`
+    int8_t mask = kNone;      // its first plane
+    int8_t snapshot = kNone;  // where its value comes from, as an index into `snapshots`
   };
   ForStep steps[kMaxPassSteps];
 
-  // Whether forward has to write this checkpoint: the caller has no such tensor.
+  // Whether forward has to write this snapshot: the caller has no such tensor.
   bool is_hidden(int position) const { return position == 0 ? inplace_ : position < length_; }
 
   // The caller's tensors that are saved, as bits like those of Wanted.
   int64_t kept_tensors() const;
 
-  size_t saved_count() const { return saved_checkpoint(checkpoints.size()) + operands.size(); }
-  size_t saved_checkpoint(size_t index) const { return (mask_planes > 0) + index; }
+  size_t saved_count() const { return saved_snapshot(snapshots.size()) + operands.size(); }
+  size_t saved_snapshot(size_t index) const { return (mask_planes > 0) + index; }
   std::optional<size_t> saved_operand(int operand) const;
 
  private:

@@ -3,7 +3,7 @@
 
 #include <memory>
 
-#include "cpu/kernel.h"
+#include "cpu/instruction_sets.h"
 #include "cpu/sequence.h"
 
 namespace postops::cpu {
@@ -13,8 +13,8 @@ constexpr int kMaxMaskPlanes = 2 * kMaxPassSteps;
 
 // Runs the last, incomplete tile of a range, whose masks would reach past the end of their planes.
 template <class T>
-void run_tail(const Sequence<T>& sequence, uint8_t** masks, int planes, int64_t count,
-              bool writes_masks) {
+void run_remainder(const Sequence<T>& sequence, uint8_t** masks, int planes, int64_t count,
+                   bool writes_masks) {
   uint8_t padded[kMaxMaskPlanes][kTileSize<T> / 8];
   uint8_t* real[kMaxMaskPlanes];
   const int64_t bytes = (count + 7) / 8;
@@ -60,7 +60,7 @@ void run_blocks(const Pass& pass, int64_t begin, int64_t end, double* const* sum
     if (count >= kTileSize<T>) {
       sequence.run(count);
     } else {
-      run_tail(sequence, masks, pass.mask_planes, count, /*writes_masks=*/kForward);
+      run_remainder(sequence, masks, pass.mask_planes, count, /*writes_masks=*/kForward);
     }
     for (int i = 0; i < pass.view_count; ++i) stages[i].close(count);
     begin += count;

@@ -1,4 +1,4 @@
-#include "cuda/planner.h"
+#include "cuda/launch_plan.h"
 
 #include <ATen/ceil_div.h>
 #include <ATen/ops/empty.h>
@@ -29,7 +29,7 @@ bool is_dense(const Layout& layout, int64_t numel) {
 // Whether a backward program reads values, or gets by on masks and operands.
 bool reads_values(const Program& program) {
   for (int k = program.first; k < program.count; ++k) {
-    if (program.steps[k].checkpoint != kNone) return true;
+    if (program.steps[k].snapshot != kNone) return true;
   }
   return false;
 }

@@ -1,4 +1,4 @@
-#include "pytorch/tensor_kinds.h"
+#include "pytorch/internals.h"
 
 #include <ATen/TensorSubclassLikeUtils.h>
 #include <torch/csrc/utils/pybind.h>

@@ -17,16 +17,16 @@ at::DimVector result_order(const at::Tensor& input);
 
 std::vector<at::Tensor> record(const at::Tensor& input, at::IntArrayRef codes,
                                at::ArrayRef<double> numbers, at::TensorList operands,
-                               int64_t request, at::IntArrayRef order);
+                               int64_t criteria, at::IntArrayRef order);
 
 std::tuple<at::Tensor, std::vector<at::Tensor>> record_inplace(const at::Tensor& input,
                                                                at::IntArrayRef codes,
                                                                at::ArrayRef<double> numbers,
                                                                at::TensorList operands,
-                                                               int64_t request);
+                                                               int64_t criteria);
 
 std::vector<at::Tensor> backward(const at::Tensor& grad, at::IntArrayRef codes,
                                  at::ArrayRef<double> numbers, at::TensorList saved,
-                                 int64_t request, at::IntArrayRef geometry, int64_t wanted);
+                                 int64_t criteria, at::IntArrayRef geometry, int64_t wanted);
 
 }  // namespace postops::passes

@@ -2,13 +2,13 @@
 
 #include <torch/library.h>
 
-#include "autograd/autograd.h"
+#include "autograd/chain_node.h"
 #include "chain/checks.h"
 #include "chain/overlap.h"
 #include "composite/plain.h"
 #include "ops/inductor.h"
-#include "ops/private_ops.h"
-#include "pytorch/tensor_kinds.h"
+#include "plan/private_calls.h"
+#include "pytorch/internals.h"
 
 namespace postops {
 namespace {

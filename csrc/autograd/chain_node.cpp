@@ -1,4 +1,4 @@
-#include "autograd/autograd.h"
+#include "autograd/chain_node.h"
 
 #include <ATen/TensorOperators.h>
 #include <c10/util/bit_cast.h>
@@ -10,8 +10,8 @@
 #include "autograd/zero_curvature.h"
 #include "chain/overlap.h"
 #include "composite/plain_backward.h"
-#include "ops/private_ops.h"
-#include "pytorch/tensor_kinds.h"
+#include "plan/private_calls.h"
+#include "pytorch/internals.h"
 
 namespace postops {
 namespace {
@@ -24,13 +24,13 @@ bool any_requires_grad(at::TensorList tensors) {
 }
 
 // All that a node keeps besides tensors.
-struct Notes {
+struct NodeState {
   static constexpr size_t kHeader = 4;
 
   c10::SmallVector<int64_t, kCodesPerStep * kMaxPassSteps> codes;
   c10::SmallVector<double, kNumbersPerStep * kMaxPassSteps> numbers;
   Geometry::Packed geometry;
-  int64_t request;
+  int64_t criteria;
   int64_t rank;
   int64_t cpu_scalars;  // a bit for each operand that lives on the CPU, apart from the input
 
@@ -39,70 +39,70 @@ struct Notes {
   void save(AutogradContext* ctx) const {
     c10::List<int64_t> list;
     list.reserve(kHeader + codes.size() + numbers.size() + geometry.size());
-    for (const int64_t n : {request, rank, cpu_scalars, int64_t(codes.size())}) list.push_back(n);
+    for (const int64_t n : {criteria, rank, cpu_scalars, int64_t(codes.size())}) list.push_back(n);
     for (const int64_t n : codes) list.push_back(n);
     for (const double n : numbers) list.push_back(c10::bit_cast<int64_t>(n));
     for (const int64_t n : geometry) list.push_back(n);
-    ctx->saved_data["notes"] = std::move(list);
+    ctx->saved_data["state"] = std::move(list);
   }
 
-  static Notes load(AutogradContext* ctx) {
-    const c10::ArrayRef<c10::IValue> list = ctx->saved_data["notes"].toListRef();
-    Notes notes{{}, {}, {}, list[0].toInt(), list[1].toInt(), list[2].toInt()};
+  static NodeState load(AutogradContext* ctx) {
+    const c10::ArrayRef<c10::IValue> list = ctx->saved_data["state"].toListRef();
+    NodeState state{{}, {}, {}, list[0].toInt(), list[1].toInt(), list[2].toInt()};
     const size_t steps = list[3].toInt() / kCodesPerStep;
     auto next = list.begin() + kHeader;
-    while (notes.codes.size() < steps * kCodesPerStep) notes.codes.push_back(next++->toInt());
-    while (notes.numbers.size() < steps * kNumbersPerStep) {
-      notes.numbers.push_back(c10::bit_cast<double>(next++->toInt()));
+    while (state.codes.size() < steps * kCodesPerStep) state.codes.push_back(next++->toInt());
+    while (state.numbers.size() < steps * kNumbersPerStep) {
+      state.numbers.push_back(c10::bit_cast<double>(next++->toInt()));
     }
-    while (next != list.end()) notes.geometry.push_back(next++->toInt());
-    return notes;
+    while (next != list.end()) state.geometry.push_back(next++->toInt());
+    return state;
   }
 
-  Recorded with_saved(AutogradContext* ctx) const {
+  SavedForward with_saved(AutogradContext* ctx) const {
     Geometry unpacked = Geometry::unpack(geometry, rank);
     Chain chain = decode_one_pass({codes, numbers}, unpacked.operands.size());
-    Recording recording(chain, Request::unpack(request));
+    SavePlan plan(chain, SaveCriteria::unpack(criteria));
     // Asking raises on a second backward, which PyTorch allows where nothing was saved.
-    variable_list saved = recording.saved_count() ? ctx->get_saved_variables() : variable_list();
-    return {std::move(chain), std::move(recording), std::move(unpacked), std::move(saved)};
+    variable_list saved = plan.saved_count() ? ctx->get_saved_variables() : variable_list();
+    return {std::move(chain), std::move(plan), std::move(unpacked), std::move(saved)};
   }
 };
 
-variable_list backward_on_engine(const Notes& notes, const Recorded& forward,
+variable_list backward_on_engine(const NodeState& state, const SavedForward& forward,
                                  const at::Tensor& grad, Wanted wanted) {
   const at::AutoDispatchBelowADInplaceOrView below;
-  return private_ops::backward(grad, {notes.codes, notes.numbers}, forward.saved, notes.request,
-                               notes.geometry, wanted);
+  return private_ops::backward(grad, {state.codes, state.numbers}, forward.saved, state.criteria,
+                               state.geometry, wanted);
 }
 
-variable_list gradients(const Notes& notes, const Recorded& forward, const variable_list& arriving,
-                        Wanted wanted);
+variable_list gradients(const NodeState& state, const SavedForward& forward,
+                        const variable_list& arriving, Wanted wanted);
 
-variable_list gradients_of_result(const Notes& notes, const Recorded& forward,
+variable_list gradients_of_result(const NodeState& state, const SavedForward& forward,
                                   const at::Tensor& grad, Wanted wanted) {
   variable_list arriving(forward.chain.size() + 1);
   arriving.back() = grad;
-  return gradients(notes, forward, arriving, wanted);
+  return gradients(state, forward, arriving, wanted);
 }
 
 // Backward from masks and constant operands is linear in the incoming gradient, and the part that
 // gives the input's gradient is its own transpose. So gradient penalties stay on the engines.
 struct LinearBackward : torch::autograd::Function<LinearBackward> {
-  static variable_list forward(AutogradContext* ctx, const at::Tensor& grad, const Notes& notes,
-                               const Recorded& recorded, Wanted wanted) {
+  static variable_list forward(AutogradContext* ctx, const at::Tensor& grad, const NodeState& state,
+                               const SavedForward& recorded, Wanted wanted) {
     ctx->set_materialize_grads(false);
     ctx->save_for_backward(recorded.saved);
-    notes.save(ctx);
+    state.save(ctx);
     ctx->saved_data["wanted"] = wanted.bits;
     ctx->saved_data["sizes"] = grad.sizes();
     ctx->saved_data["dtype"] = grad.scalar_type();
-    return backward_on_engine(notes, recorded, grad, wanted);
+    return backward_on_engine(state, recorded, grad, wanted);
   }
 
   static variable_list backward(AutogradContext* ctx, const variable_list& directions) {
-    const Notes notes = Notes::load(ctx);
-    const Recorded recorded = notes.with_saved(ctx);
+    const NodeState state = NodeState::load(ctx);
+    const SavedForward recorded = state.with_saved(ctx);
     const Wanted wanted{ctx->saved_data["wanted"].toInt()};
     const at::DimVector sizes = ctx->saved_data["sizes"].toDimVector();
     const at::ScalarType dtype = ctx->saved_data["dtype"].toScalarType();
@@ -114,7 +114,7 @@ struct LinearBackward : torch::autograd::Function<LinearBackward> {
       const at::Tensor& moved = *direction++;
       if (!moved.defined()) continue;
       const at::Tensor term =
-          i == kNone ? gradients_of_result(notes, recorded, moved, {1})[0]
+          i == kNone ? gradients_of_result(state, recorded, moved, {1})[0]
                      : plain_operand_tangent(recorded, i, moved, c10::fromIntArrayRefSlow(sizes),
                                              moved.options().dtype(dtype));
       total = total.defined() ? total + term : term;
@@ -127,7 +127,7 @@ struct LinearBackward : torch::autograd::Function<LinearBackward> {
 // can share the tensor that holds it, as in eager PyTorch, and the pass writes one tensor less.
 class SharedGradients {
  public:
-  SharedGradients(const Recorded& forward, const at::Tensor& grad, Wanted wanted) {
+  SharedGradients(const SavedForward& forward, const at::Tensor& grad, Wanted wanted) {
     const Chain& chain = forward.chain;
     const auto adds = [](const Step& step) {
       return step.code == Code::add && step.second.real == 1;
@@ -169,8 +169,8 @@ class SharedGradients {
 };
 
 // Takes and returns what plain_backward() does, and uses an engine where it can.
-variable_list gradients(const Notes& notes, const Recorded& forward, const variable_list& arriving,
-                        Wanted wanted) {
+variable_list gradients(const NodeState& state, const SavedForward& forward,
+                        const variable_list& arriving, Wanted wanted) {
   const size_t count = 1 + forward.geometry.operands.size();
   const at::Tensor& grad = arriving.back();
   const auto defined = std::mem_fn(&at::Tensor::defined);
@@ -180,7 +180,7 @@ variable_list gradients(const Notes& notes, const Recorded& forward, const varia
   if (!grad.defined()) return variable_list(count);
 
   const bool creates_graph = at::GradMode::is_enabled();
-  const bool linear = forward.recording.checkpoints.empty() && !any_requires_grad(forward.saved);
+  const bool linear = forward.plan.snapshots.empty() && !any_requires_grad(forward.saved);
   const auto all = [&](bool (*test)(const at::Tensor&)) {
     return test(grad) && std::all_of(forward.saved.begin(), forward.saved.end(), test);
   };
@@ -191,8 +191,8 @@ variable_list gradients(const Notes& notes, const Recorded& forward, const varia
   variable_list computed;
   if (shared.computed().bits != 0) {
     computed = creates_graph && grad.requires_grad()
-                   ? LinearBackward::apply(grad, notes, forward, shared.computed())
-                   : backward_on_engine(notes, forward, grad, shared.computed());
+                   ? LinearBackward::apply(grad, state, forward, shared.computed())
+                   : backward_on_engine(state, forward, grad, shared.computed());
   }
   return shared.spread(computed, grad, count);
 }
@@ -240,74 +240,74 @@ class OperandStrides {
 struct Call {
   const Chain& chain;
   Encoded encoded;
-  Request request;
-  Recording recording{chain, request};
+  SaveCriteria criteria;
+  SavePlan plan{chain, criteria};
   AutogradContext* ctx = nullptr;  // set by forward
 };
 
-// Hidden checkpoints are outputs too. Saved without a graph, they would make double backward wrong.
+// Hidden snapshots are outputs too. Saved without a graph, they would make double backward wrong.
 struct FusedPostops : torch::autograd::Function<FusedPostops> {
   static variable_list forward(AutogradContext* ctx, const at::Tensor& input,
                                at::TensorList operands, Call* call) {
     call->ctx = ctx;
     ctx->set_materialize_grads(false);
-    const Recording& recording = call->recording;
+    const SavePlan& plan = call->plan;
     const variable_list written = [&] {
       const at::AutoDispatchBelowADInplaceOrView below;
-      return private_ops::record(input, call->encoded, operands, call->request);
+      return private_ops::record(input, call->encoded, operands, call->criteria);
     }();
     auto next = written.begin();
-    variable_list outputs{call->request.inplace ? input : *next};
+    variable_list outputs{call->criteria.inplace ? input : *next};
     ++next;
-    if (call->request.inplace) ctx->mark_dirty({input});
+    if (call->criteria.inplace) ctx->mark_dirty({input});
 
     variable_list saved;
-    saved.reserve(recording.saved_count());
-    if (recording.mask_planes > 0) saved.push_back(*next++);
-    for (const int position : recording.checkpoints) {
-      saved.push_back(recording.is_hidden(position) ? outputs.emplace_back(*next++)
-                      : position == 0               ? input
-                                                    : outputs[0]);
+    saved.reserve(plan.saved_count());
+    if (plan.mask_planes > 0) saved.push_back(*next++);
+    for (const int position : plan.snapshots) {
+      saved.push_back(plan.is_hidden(position) ? outputs.emplace_back(*next++)
+                      : position == 0          ? input
+                                               : outputs[0]);
     }
-    for (const int i : recording.operands) saved.push_back(operands[i]);
+    for (const int i : plan.operands) saved.push_back(operands[i]);
     ctx->save_for_backward(std::move(saved));
 
     int64_t cpu_scalars = 0;
     for (size_t i = 0; i < operands.size(); ++i) {
       cpu_scalars |= int64_t(operands[i].device() != input.device()) << i;
     }
-    Notes{{call->encoded.codes.begin(), call->encoded.codes.end()},
-          {call->encoded.numbers.begin(), call->encoded.numbers.end()},
-          Geometry::of(call->chain, outputs[0], operands).pack(),
-          call->request.pack(),
-          input.dim(),
-          cpu_scalars}
+    NodeState{{call->encoded.codes.begin(), call->encoded.codes.end()},
+              {call->encoded.numbers.begin(), call->encoded.numbers.end()},
+              Geometry::of(call->chain, outputs[0], operands).pack(),
+              call->criteria.pack(),
+              input.dim(),
+              cpu_scalars}
         .save(ctx);
     OperandStrides::save(ctx, operands);
     return outputs;
   }
 
   static variable_list backward(AutogradContext* ctx, const variable_list& output_grads) {
-    const Notes notes = Notes::load(ctx);
-    const Recorded recorded = notes.with_saved(ctx);
+    const NodeState state = NodeState::load(ctx);
+    const SavedForward recorded = state.with_saved(ctx);
     const size_t operand_count = recorded.geometry.operands.size();
     Wanted wanted{0};
     for (size_t i = 0; i <= operand_count; ++i)
       wanted.bits |= int64_t(ctx->needs_input_grad(i)) << i;
-    wanted.bits &= Request::unpack(notes.request).wanted.bits;
+    wanted.bits &= SaveCriteria::unpack(state.criteria).wanted.bits;
 
     variable_list arriving(recorded.chain.size() + 1);
     auto next = output_grads.begin();
     // A sparse gradient comes from using the result as an embedding's table.
     arriving.back() = next->defined() && next->is_sparse() ? next->to_dense() : *next;
     ++next;
-    for (const int position : recorded.recording.checkpoints) {
-      if (recorded.recording.is_hidden(position)) arriving[position] = *next++;
+    for (const int position : recorded.plan.snapshots) {
+      if (recorded.plan.is_hidden(position)) arriving[position] = *next++;
     }
-    variable_list grads = gradients(notes, recorded, arriving, wanted);
+    variable_list grads = gradients(state, recorded, arriving, wanted);
     OperandStrides::restore(ctx, grads);
     for (size_t i = 0; i < operand_count; ++i) {
-      if (notes.cpu_scalars >> i & 1 && grads[1 + i].defined()) grads[1 + i] = grads[1 + i].cpu();
+      if (state.cpu_scalars >> i & 1 && grads[1 + i].defined()) grads[1 + i] = grads[1 + i].cpu();
     }
     if (const Node* node = at::GradMode::is_enabled() ? running_node(ctx) : nullptr) {
       size_t crossed = recorded.chain.size();
@@ -335,12 +335,12 @@ struct FusedPostops : torch::autograd::Function<FusedPostops> {
 
 // Copies what is to be saved and cannot be: an inference tensor, or what the call overwrites.
 at::Tensor apply(Call& call, at::Tensor input, at::TensorList operands) {
-  const Recording& recording = call.recording;
-  if (input.is_inference() && !recording.checkpoints.empty() && recording.checkpoints[0] == 0)
+  const SavePlan& plan = call.plan;
+  if (input.is_inference() && !plan.snapshots.empty() && plan.snapshots[0] == 0)
     input = input.clone();
   c10::SmallVector<at::Tensor, kMaxPassOperands> kept(operands);
-  for (const int i : recording.operands) {
-    if (kept[i].is_inference() || (call.request.inplace && shares_memory(kept[i], input)))
+  for (const int i : plan.operands) {
+    if (kept[i].is_inference() || (call.criteria.inplace && shares_memory(kept[i], input)))
       kept[i] = kept[i].clone();
   }
   return FusedPostops::apply(input, at::TensorList(kept), &call)[0];
@@ -353,8 +353,9 @@ at::Tensor chain_with_autograd(const at::Tensor& input, at::IntArrayRef codes,
     return private_ops::chain(input, {codes, numbers}, operands);
   }
   const Chain chain = decode_one_pass({codes, numbers}, operands.size());
-  Call call{
-      chain, {codes, numbers}, Request::of(Wanted::of(input, operands), input, operands, false)};
+  Call call{chain,
+            {codes, numbers},
+            SaveCriteria::of(Wanted::of(input, operands), input, operands, false)};
   return apply(call, input, operands);
 }
 
@@ -371,8 +372,8 @@ void check_recorded_write(const at::Tensor& input) {
 
 bool try_record_inplace(const Chain& chain, const at::Tensor& input, Encoded encoded,
                         at::TensorList operands) {
-  Call call{chain, encoded, Request::of(Wanted::of(input, operands), input, operands, true)};
-  if (input.is_view() && !call.recording.checkpoints.empty()) return false;
+  Call call{chain, encoded, SaveCriteria::of(Wanted::of(input, operands), input, operands, true)};
+  if (input.is_view() && !call.plan.snapshots.empty()) return false;
   apply(call, input, operands);
   // Compiled autograd asserts that the set is empty. It has done its job, and `input` keeps it
   // alive.

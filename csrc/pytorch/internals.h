@@ -13,7 +13,7 @@ bool is_transformed(const at::Tensor& tensor);
 bool has_own_memory(const at::Tensor& tensor);
 
 // Whether the engines can read this tensor, and our autograd nodes differentiate it. This looks at
-// the tensor alone: a dispatch mode must not move a checkpoint's recomputation to the other path.
+// the tensor alone: a dispatch mode must not move a snapshot's recomputation to the other path.
 bool is_ordinary(const at::Tensor& tensor);
 
 // Whether this is the compiler's stand-in for a tensor of no subclass, transform or tangent.
