@@ -9,6 +9,7 @@ import torch
 import torch.nn.functional as F
 from support import OpLog, assert_equal, randn
 from support.backend_support import check, logged, through_backend
+from torch import nn
 from torch.utils.checkpoint import checkpoint, create_selective_checkpoint_contexts
 
 pytestmark = pytest.mark.slow
@@ -91,6 +92,63 @@ def test_a_checkpoint_that_is_told_not_to_preserve_the_generator(device):
     check(function, [randn(200, device=device, grad=True)])
 
 
+def test_checkpoints_of_indexed_tensors(device):
+    def function(x):
+        inner = checkpoint(lambda v: (v + 1).relu(), x[1:], use_reentrant=False)
+        return custom(checkpoint(lambda v: (v * 2).tanh(), inner, use_reentrant=False)[1:])
+
+    assert len(check(function, [randn(5, device=device, grad=True)]).operators) == 2
+
+
+@each_checkpoint
+def test_a_checkpoint_saves_its_inputs_and_not_the_layers_state(device, options):
+    def observe(function):
+        packed, hooks = [], torch.autograd.graph.saved_tensors_hooks
+        layers.zero_grad()
+        with hooks(lambda t: packed.append(t.shape) or t.detach(), lambda t: t):
+            y = function(x)
+        (y * x).sum().backward()
+        return [shape for shape in packed if shape.numel()], layers[0].weight.grad
+
+    def function(x):
+        return checkpoint(layers, x, **options)
+
+    layers = nn.Sequential(nn.Linear(4, 4), nn.BatchNorm1d(4), nn.GELU()).to(device)
+    x = randn(5, 4, device=device, grad=True)
+    torch.testing.assert_close(observe(through_backend(function)), observe(function))
+
+
+@pytest.mark.parametrize("inside", [False, True], ids=["outside", "inside"])
+@pytest.mark.parametrize("activation", [F.silu, F.leaky_relu], ids=["values", "masks"])
+def test_a_hook_that_hands_a_checkpoints_input_back_contiguous(device, activation, inside):
+    def body(v):
+        return activation(v * 2)
+
+    def checkpointed(body):
+        return lambda x: checkpoint(body, x, use_reentrant=False)
+
+    function = (
+        through_backend(checkpointed(body))
+        if inside
+        else checkpointed(through_backend(body, fullgraph=False))
+    )
+    x = randn(4, 5, device=device).t().requires_grad_()
+    with torch.autograd.graph.saved_tensors_hooks(torch.Tensor.contiguous, lambda t: t):
+        y = function(x)
+    torch.testing.assert_close(*(torch.autograd.grad(z.sum(), x) for z in (y, body(x))))
+
+
+def test_a_dispatch_mode_in_backward_alone(device):
+    def function(x):
+        return checkpoint(lambda v: F.leaky_relu_(v @ v), x, use_reentrant=False)
+
+    x = randn(4, 4, device=device, grad=True)
+    y = through_backend(function)(x)
+    with OpLog():
+        found = torch.autograd.grad(y.sum(), x)
+    torch.testing.assert_close(found, torch.autograd.grad(function(x).sum(), x))
+
+
 def test_recomputation_stops_as_early_as_eagers(device):
     def function(x, weight):
         return checkpoint(lambda v: block(v, weight) @ weight, x, use_reentrant=False)
@@ -134,7 +192,9 @@ class ScaledExp(torch.autograd.Function):
     @staticmethod
     def backward(ctx, grad, _):
         x, y = ctx.saved_tensors
-        return grad * (y + x.exp()) * ctx.positive * ctx.scale, None
+        with torch.enable_grad():
+            growth = x.exp()
+        return grad * (y + growth) * ctx.positive * ctx.scale, None
 
 
 def custom(x):

@@ -220,6 +220,17 @@ def comparisons_and_buckets(x, y):
     return x.exp() * 3 >= 2, torch.bucketize(y.exp() * 3, bounds), (y.tanh() * 5) % 2
 
 
+def other_ways_to_round(x, y):
+    x, y, total = x.detach().float(), y.detach(), torch.zeros_like(y)
+    torch._foreach_add_([total], [y.exp() * 3])
+    levels = torch.fake_quantize_per_tensor_affine(x.exp() * 3, 1.0, 0, 0, 100)
+    return total.long(), levels, *torch._foreach_floor([y.tanh() * 5]), F.hardshrink(x.abs() / 3)
+
+
+def elu_in_place(x, y):
+    return F.elu(x @ y, inplace=True)
+
+
 def a_write_after_set(x, y):
     v = y.detach() @ y.detach()
     v.set_(x.detach())
@@ -276,6 +287,8 @@ LEFT_ALONE = {
     whole_numbers_from_a_buffer: "a later `floor`",
     whole_numbers_across_checkpoints: "a later `floor`",
     comparisons_and_buckets: "a later `bucketize`",
+    other_ways_to_round: "a later `_foreach_floor`",
+    elu_in_place: "eager keeps only its result",
     a_write_after_set: "writes a tensor that something else can reach",
     a_number_past_int64: "does not fit 64 bits",
 }
@@ -331,6 +344,7 @@ def doubled(function):
         (torch, "relu", lambda x, w: F.relu(F.linear(x, w, w[0])) + 1),
         (torch.Tensor, "sigmoid", lambda x, w: F.linear(x, w, w[0]).sigmoid() + 1),
         (torch.Tensor, "sigmoid", lambda x, w: x * x.sigmoid()),
+        (torch.Tensor, "reciprocal", lambda x, w: 2 / x.exp()),
         (torch.Tensor, "__add__", lambda x, w: (x + w).relu()),
     ],
 )

@@ -79,7 +79,9 @@ def test_a_call_is_either_fused_or_left():
 def test_a_model_that_is_already_compiled(compiler):
     wrapped, in_place, x = torch.compile(Block(), backend=compiler), Block(), torch.randn(5, 4)
     in_place.compile(backend=compiler)
-    for model in (wrapped, in_place):
+    by_hand = Block()
+    by_hand.forward = torch.compile(by_hand.forward, backend=compiler)
+    for model in (wrapped, in_place, by_hand):
         model(x)
         assert len(tp.explain(model, x).fused) == 1
 

@@ -8,7 +8,7 @@ from typing import Any
 
 import torch
 from torch import Tensor, UntypedStorage
-from torch.fx import Node
+from torch.fx import Node, map_arg
 from torch.fx.experimental.symbolic_shapes import statically_known_true, sym_eq
 
 from torch_postops._backend.replacements import NAMESPACES, is_replaced
@@ -83,9 +83,10 @@ def is_plain(tensor: object) -> bool:
     )
 
 
-def storages_of(value: object) -> list[UntypedStorage]:
-    """Those of a node's examples. Real tensors may share memory where these do not."""
-    return [t.untyped_storage() for t in pytorch.tree_leaves(example(value)) if is_plain(t)]
+def storages_of(value: Any) -> list[UntypedStorage]:
+    """Those of some nodes' examples. Real tensors may share memory where these do not."""
+    examples = pytorch.tree_leaves(map_arg(value, example))
+    return [tensor.untyped_storage() for tensor in examples if is_plain(tensor)]
 
 
 def same_sizes(these: Sequence[Any], those: Sequence[Any]) -> bool:

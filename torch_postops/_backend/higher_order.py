@@ -10,9 +10,11 @@ from dataclasses import dataclass
 from typing import Any
 
 import torch
+from torch import Tensor
 from torch.fx import GraphModule, Node
 from torch.utils.checkpoint import checkpoint
 
+from torch_postops._backend.calls import example, is_plain, read_call
 from torch_postops._backend.effects import may_enter_a_context
 from torch_postops._platform import pytorch
 
@@ -55,10 +57,41 @@ def _eager_checkpoint(body: GraphModule, options: dict[str, Any]) -> Callable[..
     if was_reentrant or any(may_enter_a_context(node) for graph in graphs for node in graph.nodes):
         options["early_stop"] = False
 
+    places = _places_of_inputs(body)
+
     def eager_checkpoint(body: GraphModule, *args: Any) -> Any:
-        return checkpoint(body.forward, *args, **options)
+        others = [None if place in places else arg for place, arg in enumerate(args)]
+        strides = [args[place].stride() for place in places]
+
+        def run(*inputs: Tensor) -> Any:
+            arguments = list(others)
+            for place, tensor, stride in zip(places, inputs, strides, strict=True):
+                arguments[place] = _with_strides(tensor, stride)
+            return body.forward(*arguments)
+
+        return checkpoint(run, *(args[place] for place in places), **options)
 
     return eager_checkpoint
+
+
+def _places_of_inputs(body: GraphModule) -> list[int]:
+    """Dynamo passes what the body closed over too. A checkpoint would save that, through hooks."""
+    written = {call.written for node in body.graph.nodes if (call := read_call(node))}
+    return [
+        place
+        for place, node in enumerate(body.graph.find_nodes(op="placeholder"))
+        if is_plain(example(node)) and node not in written and not pytorch.is_module_state(node)
+    ]
+
+
+def _with_strides(tensor: Tensor, strides: Sequence[int]) -> Tensor:
+    """An offloading hook may hand an input back in another layout than the body was made for."""
+    if tensor.stride() == strides:
+        return tensor
+    # Forward's values fit forward's strides, even where several shared an address.
+    shape = [1 if stride == 0 else size for size, stride in zip(tensor.shape, strides, strict=True)]
+    distinct = tensor[tuple(slice(size) for size in shape)]
+    return tensor.new_empty_strided(shape, strides).copy_(distinct).expand(tensor.shape)
 
 
 @dataclass(frozen=True)
@@ -107,6 +140,10 @@ def _follow_the_callers_grad_mode(backward: GraphModule) -> None:
     """Dynamo brackets a backward with `no_grad`, where `create_graph=True` should decide."""
     switches = backward.graph.find_nodes(op="call_function", target=pytorch.SET_GRAD_ENABLED)
     if switches and switches[0].args == (False,) and switches[-1].args == (True,):
+        with backward.graph.inserting_before(switches[0]):
+            callers_mode = backward.graph.call_function(torch.is_grad_enabled)
+        for switch in switches[1:-1]:  # The end of an `enable_grad` block goes back to it.
+            switch.args = (switch.args[0] or callers_mode,)
         backward.graph.erase_node(switches[0])
         backward.graph.erase_node(switches[-1])
         backward.recompile()

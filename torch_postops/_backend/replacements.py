@@ -48,9 +48,12 @@ class Watch:
         return False
 
 
-def _related(spelling: str) -> tuple[str, str]:
+def _related(spelling: str) -> tuple[str, ...]:
     name = spelling.strip("_")
-    return (spelling, f"__r{name}__") if spelling.startswith("__") else (name, f"{name}_")
+    if not spelling.startswith("__"):
+        return name, f"{name}_"
+    # `2 / x` is `x.reciprocal() * 2`.
+    return spelling, f"__r{name}__", *(("reciprocal", "__mul__") if "div" in name else ())
 
 
 def _is_pytorchs(value: object, name: str) -> bool:

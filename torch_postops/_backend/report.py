@@ -5,11 +5,13 @@ import re
 from collections import Counter
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, replace
+from pathlib import Path
 
 from torch.fx import Node
 
 from torch_postops._backend.replacements import PYTORCH_FOLDER
 
+_NOT_THE_USERS = (PYTORCH_FOLDER, str(Path(__file__).parents[1]) + os.sep)
 _FRAME = re.compile(r'^  File "(.*)", line (\d+)', re.MULTILINE)
 _GRAPH_BREAKS = "Code that Dynamo could not trace is not listed: see TORCH_LOGS=graph_breaks."
 
@@ -39,7 +41,7 @@ class Report:
 def source_line(node: Node) -> str:
     """The innermost line outside PyTorch that led to the node."""
     frames = _FRAME.findall(node.stack_trace or "")
-    lines = [f"{path}:{line}" for path, line in frames if not path.startswith(PYTORCH_FOLDER)]
+    lines = [f"{path}:{line}" for path, line in frames if not path.startswith(_NOT_THE_USERS)]
     return lines[-1] if lines else ""
 
 

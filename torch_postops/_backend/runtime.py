@@ -71,15 +71,16 @@ class FusedChain:
         kept, only_ours = _C.kept_for_backward(source, chain)
         destination = None
         if buffers.may_overwrite and not kept & _INPUT:
-            # A dispatch mode may have kept the buffer, as selective checkpointing does.
-            destination = None if pytorch.dispatch_mode_count() else as_destination(source)
+            destination = as_destination(source)
             if destination is None and buffers.must_overwrite:
                 return self._run_unfused("it could not work in place, as eager does", arguments)
         if kept & buffers.exposed:
             copied = buffers.exposed & self._dropped_by_eager(kept, only_ours, source, chain)
             source, chain = _with_copies(copied, source, chain)
         self.refusal = None
-        if destination is None:
+        # A dispatch mode may have kept the buffer, as selective checkpointing does. It must not
+        # decide whether we fuse, since a checkpoint has to recompute what forward saved.
+        if destination is None or pytorch.dispatch_mode_count():
             return fused_postops(source, chain)
         return fused_postops(destination, chain, True)
 

@@ -17,6 +17,7 @@ from torch_postops._platform import pytorch
 _ROUNDINGS = {
     *("floor", "ceil", "round", "trunc", "fix", "frac", "sign", "sgn", "heaviside"),
     *("floordiv", "floor_divide", "mod", "fmod", "remainder", "histc", "histogram"),
+    *("threshold", "hardshrink"),
 }
 # These give integers or booleans that no last bit can change.
 _INSENSITIVE = ("isnan", "isinf", "isfinite", "isposinf", "isneginf")
@@ -35,6 +36,8 @@ def find_delicate(
     read_later: dict[UntypedStorage, str] = {}  # for writes, whose readers need not be their users
     for node in reversed(module.graph.nodes):
         call = read_call(node)
+        if node.op in ("placeholder", "get_attr"):
+            continue
         if node.op == "output":
             use = use_of_outputs
         elif any(source in bodies for source in node.all_input_nodes):
@@ -42,7 +45,8 @@ def find_delicate(
         elif call is not None and (call.name in _MIXING or _ignores_values(call)):
             continue
         else:
-            written = storages_of(call.written) if call else []
+            # An unknown call may write any of its arguments.
+            written = storages_of(call.written if call else node.all_input_nodes)
             later = next((read_later[s] for s in written if s in read_later), None)
             use = _own_use(node, call) or delicate.get(node) or later
         for source in node.all_input_nodes:
@@ -69,7 +73,8 @@ def _own_use(node: Node, call: Call | None) -> str | None:
     name = call.name if call else getattr(node.target, "__name__", str(node.target))
     if name == "getitem" and not is_tensor(node.args[0]):
         return None  # It only picks one of several results.
-    if name.partition(".")[0] in _ROUNDINGS or node.kwargs.get("rounding_mode"):
+    bare = name.partition(".")[0].removeprefix("_foreach_").strip("_")
+    if bare in _ROUNDINGS or "fake_quant" in name or node.kwargs.get("rounding_mode"):
         return name
     results = pytorch.tree_leaves([example(node), example(call and call.written)])
     return name if any(map(_is_discrete, results)) else None

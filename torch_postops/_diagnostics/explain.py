@@ -27,12 +27,14 @@ def explain(model: Callable[..., Any], /, *args: Any, **kwargs: Any) -> "Report"
     from torch_postops._backend import postops
     from torch_postops._backend.graphs import reporting
 
+    module = pytorch.uncompiled(model)
     breaks_before = pytorch.graph_break_count()
     with (
-        pytorch.compiled_apart(pytorch.uncompiled(model), postops) as compiled,
+        # Called from a function of ours, a `forward` that is compiled already is traced anew.
+        pytorch.compiled_apart(lambda: module(*args, **kwargs), postops) as compiled,
         reporting() as report,
     ):
-        compiled(*args, **kwargs)
+        compiled()
     # A model made only of PyTorch's layers has no line of the user's but this call.
     caller = inspect.stack(0)[1]
     line = f"{caller.filename}:{caller.lineno}"

@@ -88,6 +88,11 @@ def example_value(node: Node) -> Any:
     return node.meta.get("example_value")
 
 
+def is_module_state(placeholder: Node) -> bool:
+    """Whether it is a parameter or a buffer. Inside a body, only its name tells."""
+    return "_parameters_" in placeholder.name or "_buffers_" in placeholder.name
+
+
 def checkpoint_context(body: GraphModule) -> Callable[..., Any] | None:
     """The `context_fn` that the user gave to `checkpoint`."""
     return body.meta.get("_checkpoint_context_fn")
