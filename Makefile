@@ -24,6 +24,10 @@ for capability in $$lower; do \
 done
 endef
 
+# Build only what this machine can run: no CUDA kernels without a GPU, no wider instruction sets.
+export POSTOPS_NATIVE ?= 1
+PIP_INSTALL := $(BIN)/pip install --quiet --no-compile --disable-pip-version-check
+
 # The package is built in place, not installed.
 export PYTHONPATH := $(CURDIR)$(if $(PYTHONPATH),:$(PYTHONPATH))
 
@@ -34,32 +38,33 @@ export PYTHONPATH := $(CURDIR)$(if $(PYTHONPATH),:$(PYTHONPATH))
 
 # egg_info is what tells torch.compile of the backend.
 build: venv
-	$(BIN)/python setup.py egg_info build_ext --inplace
+	@echo "Building the kernels: about 3 minutes on two cores the first time, then only what changed"
+	@$(BIN)/python setup.py --quiet egg_info build_ext --inplace
 
 venv: $(TORCH_STAMP)
 
 $(BIN)/pip:
-	$(PYTHON) -m venv $(VENV)
+	@$(PYTHON) -m venv $(VENV)
 
 $(TORCH_STAMP): | $(BIN)/pip
-	rm -f $(STAMPS)/torch-*
-	$(BIN)/pip install "torch==$(TORCH)" "setuptools>=64" ninja numpy
-	mkdir -p $(STAMPS) && touch $@
-
-$(STAMPS)/extra-%: requirements/%.txt | $(TORCH_STAMP)
-	$(BIN)/pip install -r $<
-	touch $@
+	@echo "Installing PyTorch $(TORCH) in $(VENV): a download of up to 3 GB, and about a minute more"
+	@rm -f $(STAMPS)/torch-*
+	@$(PIP_INSTALL) "torch==$(TORCH)" "setuptools>=64" ninja numpy
+	@mkdir -p $(STAMPS) && touch $@
 
 # Left alone, pip would replace PyTorch with the one that the newest torchvision asks for.
-$(STAMPS)/extra-bench: requirements/bench.txt $(TORCH_STAMP)
-	$(BIN)/pip install "torch==$(TORCH)" -r $<
-	touch $@
+$(STAMPS)/extra-%: requirements/%.txt $(TORCH_STAMP)
+	@echo "Installing $<: under a minute"
+	@$(PIP_INSTALL) "torch==$(TORCH)" -r $<
+	@touch $@
 
 demo: $(STAMPS)/extra-examples build
-	$(BIN)/python examples/train_digits.py
+	@echo "Training the example, last of all: about half a minute"
+	@$(BIN)/python examples/train_digits.py
 
 test: $(STAMPS)/extra-test build
-	$(BIN)/python -m pytest tests -n 2
+	@echo "Testing: about 12 minutes on two cores"
+	@$(BIN)/python -m pytest tests -n 2
 	$(call under_lower_capabilities,Kernel tests,\
 	  $(BIN)/python -m pytest $(KERNEL_TESTS) --backend cpu -n 2)
 
@@ -91,7 +96,7 @@ accuracy: build
 	$(BIN)/python -m benchmarks.accuracy
 
 check-install:
-	$(PYTHON) tools/check_install.py --torch $(TORCH)
+	POSTOPS_NATIVE=0 $(PYTHON) tools/check_install.py --torch $(TORCH)
 
 bench: build
 	$(BIN)/python -m benchmarks --device cpu

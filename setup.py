@@ -22,10 +22,12 @@ CXX_FLAGS = [
     "-Wall",
     "-Wextra",
     "-Wno-psabi",
-    # Implicit fused multiply-adds would let a vector body and its tail round differently.
+    # Implicit fused multiply-adds would let a vector loop and its remainder round differently.
     "-ffp-contract=off",
     "-fno-math-errno",
     "-fvisibility=hidden",
+    # PyTorch's headers then declare only the operators that they use, which saves much parsing.
+    "-DAT_PER_OPERATOR_HEADERS",
     # Not a linker flag: the symbols must resolve to the OpenMP runtime that PyTorch loads.
     "-fopenmp",
 ]
@@ -49,7 +51,18 @@ X86_KERNELS = {
         *capability("AVX512"),
     ],
 }
-KERNEL_FLAGS = BASELINE_KERNELS | (X86_KERNELS if platform.machine() == "x86_64" else {})
+
+
+def x86_kernels() -> dict[str, list[str]]:
+    """With POSTOPS_NATIVE=1, only those that this machine can run."""
+    if platform.machine() != "x86_64":
+        return {}
+    runnable = {"AVX512": 2, "AVX2": 1}.get(torch.backends.cpu.get_cpu_capability(), 0)
+    count = runnable if os.environ.get("POSTOPS_NATIVE") == "1" else None
+    return dict(list(X86_KERNELS.items())[:count])
+
+
+KERNEL_FLAGS = BASELINE_KERNELS | x86_kernels()
 
 
 def extension(cuda: Toolkit | NoCuda) -> Extension:

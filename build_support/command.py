@@ -3,6 +3,7 @@
 import hashlib
 import json
 import os
+import subprocess
 import sys
 import sysconfig
 from collections.abc import Mapping, Sequence
@@ -55,19 +56,24 @@ def compile_together(
     compile_sources: Any, sources: list[str], file_flags: FileFlags, options: dict[str, Any]
 ) -> list[str]:
     """One parallel run, with the flags added to the ninja file that PyTorch writes."""
-    run_ninja = cpp_extension._run_ninja_build
 
     def add_flags_and_run(build_directory: str, *args: Any, **kwargs: Any) -> None:
         path = Path(build_directory, "build.ninja")
         text = path.read_text()
-        for source, flags in file_flags.items():
+        for source in sources:
             line_end = f"/{source}\n"
             if text.count(line_end) != 1 or "$post_cflags" not in text:
                 raise RuntimeError(f"torch_postops: cannot set the flags of {source} in {path}")
-            binding = f"  post_cflags = $post_cflags {' '.join(flags)}\n"
-            text = text.replace(line_end, line_end + binding)
+            bindings = f"  description = {source}\n"
+            if source in file_flags:
+                bindings += f"  post_cflags = $post_cflags {' '.join(file_flags[source])}\n"
+            text = text.replace(line_end, line_end + bindings)
         path.write_text(text)
-        run_ninja(build_directory, *args, **kwargs)
+        # PyTorch would print every command. This prints a file's only if that fails.
+        jobs = os.environ.get("MAX_JOBS") or str(len(os.sched_getaffinity(0)))
+        environment = {"NINJA_STATUS": "  [%f/%t] "} | os.environ
+        if subprocess.call(["ninja", "-j", jobs], cwd=build_directory, env=environment) != 0:
+            sys.exit("torch_postops: compiling failed; the compiler's message is above")
 
     with mock.patch.object(cpp_extension, "_run_ninja_build", add_flags_and_run):
         return compile_sources(sources, **options)

@@ -38,9 +38,19 @@ def configure_cuda() -> Toolkit | NoCuda:
     if force == "0":
         return NoCuda("FORCE_CUDA=0 was set")
 
+    if not force and os.environ.get("POSTOPS_NATIVE") == "1" and not torch.cuda.is_available():
+        return NoCuda("no GPU was visible to a build for this machine")
+
     cuda = find_toolkit()
     if isinstance(cuda, Toolkit):
         cpp_extension.CUDA_HOME = str(cuda.home)
+        if ";" in cuda.architectures and not os.environ.get("TORCH_CUDA_ARCH_LIST"):
+            print(
+                f"torch_postops: building for the CUDA architectures {cuda.architectures}, which "
+                "takes minutes each. Set TORCH_CUDA_ARCH_LIST=9.0, say, for one, or FORCE_CUDA=0 "
+                "for none.",
+                file=sys.stderr,
+            )
         os.environ["TORCH_CUDA_ARCH_LIST"] = cuda.architectures
     elif force == "1":
         sys.exit(f"torch_postops: FORCE_CUDA=1 is set, but {cuda.reason}")

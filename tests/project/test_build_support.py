@@ -25,7 +25,7 @@ def configure(monkeypatch, tmp_path):
         nvcc.write_text(NVCC.format(folder=nvcc.parent, major=major, listing=listing))
         nvcc.chmod(0o755)
         defaults = {"CUDA_HOME": str(tmp_path), "FORCE_CUDA": "", "TORCH_CUDA_ARCH_LIST": ""}
-        for name, value in (defaults | variables).items():
+        for name, value in (defaults | {"POSTOPS_NATIVE": ""} | variables).items():
             monkeypatch.setenv(name, value)
         monkeypatch.setattr(cpp_extension, "CUDA_HOME", None)
         monkeypatch.setattr(torch.version, "cuda", f"{major}.0")
@@ -74,3 +74,12 @@ def test_old_gpu_beside_a_new_one_is_left_out(configure, capsys):
 
 def test_requested_architectures_ignore_an_old_gpu(configure):
     assert configure(12, [(6, 1)], TORCH_CUDA_ARCH_LIST="9.0").architectures == "9.0"
+
+
+def test_a_build_for_this_machine_leaves_cuda_out_without_a_gpu(configure):
+    assert "no GPU" in configure(13, [], POSTOPS_NATIVE="1").reason
+
+
+def test_a_build_for_several_architectures_says_how_to_choose(configure, capsys):
+    configure(13, [])
+    assert "Set TORCH_CUDA_ARCH_LIST" in capsys.readouterr().err
