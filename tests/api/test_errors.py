@@ -56,6 +56,7 @@ def test_bad_write_changes_nothing(device, name, case):
     with pytest.raises(error):
         FUNCTIONS[name](**arguments)
     assert_equal([tensor.detach() for tensor in tensors], before)
+    assert not any(tensor._version for tensor in tensors if not tensor.is_inference())
 
 
 def test_out_refuses_an_operand_that_needs_a_gradient(device):
@@ -152,3 +153,9 @@ def test_damaged_encoding_raises(corrupt):
     op, (_, *encoding), _ = operator_call(tp.fused_postops, x, [steps.add(x), steps.relu()])
     with pytest.raises(ValueError):
         op(x, *corrupt(*encoding))
+
+
+def test_an_operand_may_not_enlarge_a_dimension_of_size_one(device):
+    x, operand = torch.ones(2, 1, 18, device=device), torch.ones(2, 2, 18, device=device)
+    with pytest.raises(ValueError, match="without enlarging"):
+        tp.fused_postops(x, [steps.add(operand)])

@@ -5,6 +5,7 @@ import pickle
 
 import pytest
 import torch
+import torch.nn.functional as F
 from support import assert_equal, assert_same_bits, bare_signature, operator_call, randn
 from support.formulas import ACTIVATIONS, Call
 
@@ -120,3 +121,9 @@ def test_dim_has_no_effect_on_a_single_element(device, shape, weight_shape):
     assert_equal(y, x / 4)
     y.sum().backward()
     assert_equal(weight.grad, torch.full_like(weight, -2.0 * x.numel()))
+
+
+@pytest.mark.kernel
+def test_prelu_channel_is_dimension_one(device):
+    x, weight = randn(2, 3, 4, 3, device=device), torch.tensor([0.5, -1.0, 2.0], device=device)
+    assert_equal(tp.fused_postops(x, [steps.prelu(weight)]), F.prelu(x, weight))

@@ -158,3 +158,11 @@ def test_selective_checkpoint_notices_that_it_cached_a_write(recorded, device):
     )
     with pytest.raises(RuntimeError, match="mutated"):
         y.sum().backward()
+
+
+@pytest.mark.kernel
+@pytest.mark.parametrize("slope", [-2.0, 0.0])
+def test_in_place_leaky_relu_trains_with_any_slope(device, slope):
+    x = torch.tensor([-1.0, 1.0], device=device, requires_grad=True)
+    tp.leaky_relu(x.clone(), slope, inplace=True).sum().backward()
+    assert x.grad.tolist() == [slope, 1.0]

@@ -5,8 +5,9 @@ import copy
 import pytest
 import torch
 import torch.nn.functional as F
-from support import INTEGERS, assert_equal, each_dtype, randn, with_gradients
+from support import INTEGERS, assert_equal, each_dtype, oracle, randn, with_gradients
 from support.arm_formulas import FORMULAS, act
+from support.formulas import Call, build
 
 import torch_postops as tp
 from torch_postops import arm, steps
@@ -247,3 +248,22 @@ def test_assigning_to_an_argument_rebinds_that_post_op_alone(cls):
     post_op.arguments().clear()
     with pytest.raises(ValueError, match=r"arguments\(\) must keep its one item, got 0"):
         tp.fused_postops(x, [post_op])
+
+
+@pytest.mark.kernel
+@each_dtype([torch.float32, torch.float16])
+@pytest.mark.parametrize(
+    ("name", "shape", "reverse"),
+    [
+        ("add", (2, 1, 1), False),
+        ("add", (1, 1, 51), False),
+        ("prelu", (1, 37, 51), False),
+        ("prelu", (2, 37, 51), True),
+    ],
+    ids=str,
+)
+def test_chains_that_arm_compute_library_validated(device, dtype, name, shape, reverse):
+    x, operand = (randn(*s, device=device, dtype=dtype) for s in [(2, 37, 51), shape])
+    options = {"reverse": True} if reverse else {}
+    chain = [Call("mul", 0.5), Call(name, operand, dim=None, **options), Call("relu")]
+    oracle.value(x, chain).check(tp.fused_postops(x, build(chain)))

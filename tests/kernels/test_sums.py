@@ -142,3 +142,25 @@ def test_long_periods_keep_cuda_threads_busy(simulator, name, step, dtype):
     assert numel <= visited <= 1.4 * numel
     # Threads take at least two rows at a time, of which the last may be short.
     assert partials <= numel * (unserved + 0.6 * (len(operand_shapes) - unserved))
+
+
+@pytest.mark.kernel
+@each_dtype([torch.bfloat16, torch.float16])
+@pytest.mark.parametrize("rows", [512, 4096])
+def test_bias_gradient_does_not_stall_in_16_bits(device, dtype, rows):
+    x = torch.ones(rows, 8, dtype=dtype, device=device)
+    bias = torch.zeros(8, dtype=dtype, device=device, requires_grad=True)
+    tp.fused_postops(x, [steps.add(bias), steps.relu()]).backward(x)
+    assert bias.grad.tolist() == [rows] * 8
+
+
+@pytest.mark.kernel
+@each_dtype([torch.bfloat16, torch.float16])
+def test_16_bit_input_with_a_float32_bias(device, dtype):
+    # 2049 fits neither 16-bit type, as a bias or as its gradient.
+    x = torch.full((2049, 8), -2048.0, dtype=dtype, device=device)
+    bias = torch.full([8], 2049.0, device=device, requires_grad=True)
+    y = tp.fused_postops(x, [steps.add(bias), steps.relu()])
+    assert_equal(y, torch.ones_like(x))
+    y.sum().backward()
+    assert_equal(bias.grad, torch.full_like(bias, 2049.0))
