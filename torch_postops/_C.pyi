@@ -2,15 +2,20 @@ from types import NotImplementedType
 
 from torch import Tensor
 
-# The codes of the steps that take an operand.
-BINARY: frozenset[int]
+# The bits of a step's flags, in the encoding.
+TENSOR_OPERAND: int
+HAS_DIM: int
+SATURATE: int
+FIRST_IS_INTEGER: int
+SECOND_IS_INTEGER: int
 
 MAX_ENTRIES: int
 MAX_STEPS: int
 MAX_PASS_STEPS: int
 MAX_PASS_OPERANDS: int
 
-def step_codes() -> dict[str, int]: ...
+def step_table() -> list[tuple[int, str, str, bool, str]]: ...
+def cpu_thresholds() -> dict[str, int]: ...
 def instruction_set() -> str: ...
 def has_cuda_kernels() -> bool: ...
 def set_step_type(step_type: type, /) -> None: ...

@@ -12,7 +12,8 @@ from typing import Any, Generic, TypeAlias, TypeVar
 from torch_postops import steps
 from torch_postops._functional.lowering import Compound, CompoundList
 from torch_postops._operators.encoding import describe, is_number, unwrap
-from torch_postops.steps import _CODES, Step, _show
+from torch_postops._platform.step_table import CODES
+from torch_postops.steps import Step, _show
 
 __all__ = [
     "ActivationFunction",
@@ -272,8 +273,8 @@ class PostOpEltwisePRelu(_Eltwise[_T]):
 
     def _steps(self: "PostOpEltwisePRelu[Any]") -> list[Step]:
         # Spelled out, since `steps.prelu` has no `saturate`.
-        code = _CODES["prelu_reverse" if self._prev_dst_pos else "prelu"]
-        return [Step((code, self._argument, 0, None, self._policy is ConvertPolicy.SATURATE))]
+        code = CODES["prelu_reverse" if self._prev_dst_pos else "prelu"]
+        return [Step(code, self._argument, 0, None, self._policy is ConvertPolicy.SATURATE)]
 
     def _with_operand(self, operand: _U) -> IPostOp[_U]:
         return PostOpEltwisePRelu(operand, self._prev_dst_pos, self._policy)

@@ -16,6 +16,8 @@ from typing import Any, Literal, final
 from torch import Tensor
 
 from torch_postops._platform.extension import _C
+from torch_postops._platform.step_table import CODES as _CODES
+from torch_postops._platform.step_table import ROWS as _ROWS
 
 __all__ = [
     "INPUT",
@@ -49,9 +51,6 @@ __all__ = [
     "tanh",
 ]
 
-_CODES = _C.step_codes()
-_NAMES = {code: name for name, code in _CODES.items()}
-
 
 @final
 class _Input:
@@ -70,10 +69,6 @@ INPUT = _Input()
 
 _Operand = Tensor | float | _Input
 
-# (code, first, second, dim, saturate), as the library reads it. `first` is the operand or the first
-# parameter, and `second` is `alpha` or the second parameter. Unused ones are 0.
-_Spec = tuple[int, _Operand, float, int | None, bool]
-
 
 @final
 class Step:
@@ -82,10 +77,25 @@ class Step:
     It holds its tensor, not a copy, and reads it each time it runs.
     """
 
-    __slots__ = ("_spec",)
+    __slots__ = ("_code", "_dim", "_first", "_saturate", "_second")
 
-    def __init__(self, spec: _Spec, /) -> None:
-        self._spec = spec
+    def __init__(
+        self,
+        code: int,
+        first: _Operand = 0,
+        second: float = 0,
+        dim: int | None = None,
+        saturate: bool = False,
+        /,
+    ) -> None:
+        self._code = code
+        self._first = first  # the operand, or the first parameter
+        self._second = second  # `alpha`, or the second parameter
+        self._dim = dim
+        self._saturate = saturate
+
+    def _with_first(self, first: Any) -> "Step":
+        return Step(self._code, first, self._second, self._dim, self._saturate)
 
     def __repr__(self) -> str:
         function, args, kwargs = _call_that_made(self)
@@ -94,7 +104,7 @@ class Step:
         return f"{function.__name__}({', '.join(shown)})"
 
     def __reduce__(self) -> tuple[Callable[..., "Step"], tuple[object, ...]]:
-        # A pickle holds only the public call, so it outlives any change to `_spec`.
+        # A pickle holds only the public call, so it outlives any change to the fields.
         function, args, kwargs = _call_that_made(self)
         return functools.partial(function, **kwargs) if kwargs else function, args
 
@@ -102,7 +112,7 @@ class Step:
 _C.set_step_type(Step)
 
 # Making a step takes a tenth of a small call, so those without arguments are made once.
-_BARE = {name: Step((code, 0, 0, None, False)) for name, code in _CODES.items()}
+_BARE = {name: Step(code) for name, code in _CODES.items()}
 
 
 def relu() -> Step:
@@ -112,22 +122,22 @@ def relu() -> Step:
 
 def relu6() -> Step:
     """`min(max(v, 0), 6)`."""
-    return Step((_CODES["relu6"], 0, 6, None, False))
+    return Step(_CODES["relu6"], 0, 6)
 
 
 def leaky_relu(negative_slope: float = 0.01) -> Step:
     """`v if v > 0 else negative_slope * v`."""
-    return Step((_CODES["leaky_relu"], negative_slope, 0, None, False))
+    return Step(_CODES["leaky_relu"], negative_slope)
 
 
 def elu(alpha: float = 1.0) -> Step:
     """`v if v > 0 else alpha * (exp(v) - 1)`."""
-    return Step((_CODES["elu"], alpha, 0, None, False))
+    return Step(_CODES["elu"], alpha)
 
 
 def hardtanh(min_val: float = -1.0, max_val: float = 1.0) -> Step:
     """`min(max(v, min_val), max_val)`."""
-    return Step((_CODES["hardtanh"], min_val, max_val, None, False))
+    return Step(_CODES["hardtanh"], min_val, max_val)
 
 
 def hardswish() -> Step:
@@ -161,7 +171,7 @@ def mish() -> Step:
 
 def softplus(beta: float = 1.0, threshold: float = 20.0) -> Step:
     """`v if beta * v > threshold else log(1 + exp(beta * v)) / beta`."""
-    return Step((_CODES["softplus"], beta, threshold, None, False))
+    return Step(_CODES["softplus"], beta, threshold)
 
 
 def sigmoid() -> Step:
@@ -204,78 +214,77 @@ def clamp(min: float | None = None, max: float | None = None) -> Step:
     if min is None:
         if max is None:
             raise ValueError("clamp: at least one of min and max must be given, got neither")
-        return Step((_CODES["clamp_max"], max, 0, None, False))
+        return Step(_CODES["clamp_max"], max)
     if max is None:
-        return Step((_CODES["clamp_min"], min, 0, None, False))
-    return Step((_CODES["clamp"], min, max, None, False))
+        return Step(_CODES["clamp_min"], min)
+    return Step(_CODES["clamp"], min, max)
 
 
 def swish(beta: float = 1.0) -> Step:
     """`v * sigmoid(beta * v)`."""
-    return Step((_CODES["swish"], beta, 0, None, False))
+    return Step(_CODES["swish"], beta)
 
 
 def add(
     other: _Operand, *, alpha: float = 1, dim: int | None = None, saturate: bool = False
 ) -> Step:
     """`v + alpha * other`."""
-    return Step((_CODES["add"], other, alpha, dim, saturate))
+    return Step(_CODES["add"], other, alpha, dim, saturate)
 
 
 def sub(
     other: _Operand, *, dim: int | None = None, reverse: bool = False, saturate: bool = False
 ) -> Step:
     """`v - other`."""
-    return Step((_CODES["sub_reverse" if reverse else "sub"], other, 0, dim, saturate))
+    return Step(_CODES["sub_reverse" if reverse else "sub"], other, 0, dim, saturate)
 
 
 def mul(other: _Operand, *, dim: int | None = None, saturate: bool = False) -> Step:
     """`v * other`."""
-    return Step((_CODES["mul"], other, 0, dim, saturate))
+    return Step(_CODES["mul"], other, 0, dim, saturate)
 
 
 def div(other: _Operand, *, dim: int | None = None, reverse: bool = False) -> Step:
     """`v / other`."""
-    return Step((_CODES["div_reverse" if reverse else "div"], other, 0, dim, False))
+    return Step(_CODES["div_reverse" if reverse else "div"], other, 0, dim)
 
 
 def minimum(other: _Operand, *, dim: int | None = None) -> Step:
     """The smaller of `v` and `other`, or NaN if either is."""
-    return Step((_CODES["minimum"], other, 0, dim, False))
+    return Step(_CODES["minimum"], other, 0, dim)
 
 
 def maximum(other: _Operand, *, dim: int | None = None) -> Step:
     """The larger of `v` and `other`, or NaN if either is."""
-    return Step((_CODES["maximum"], other, 0, dim, False))
+    return Step(_CODES["maximum"], other, 0, dim)
 
 
 def prelu(weight: _Operand, *, dim: int | None = 1, reverse: bool = False) -> Step:
     """`v if v > 0 else weight * v`. Pass `dim=None` for a weight of rank 2 or more."""
-    return Step((_CODES["prelu_reverse" if reverse else "prelu"], weight, 0, dim, False))
+    return Step(_CODES["prelu_reverse" if reverse else "prelu"], weight, 0, dim)
 
 
-# The codes that are not named after their function, with the arguments that select them.
-_VARIANTS: dict[str, tuple[str, dict[str, object]]] = {
-    "gelu": ("gelu", {"approximate": "none"}),
-    "gelu_tanh": ("gelu", {"approximate": "tanh"}),
-    "clamp_min": ("clamp", {"max": None}),
-    "clamp_max": ("clamp", {"min": None}),
-    "sub_reverse": ("sub", {"reverse": True}),
-    "div_reverse": ("div", {"reverse": True}),
-    "prelu_reverse": ("prelu", {"reverse": True}),
+# Where one function makes several steps, the arguments that select each.
+_SELECTORS: dict[str, dict[str, object]] = {
+    "gelu": {"approximate": "none"},
+    "gelu_tanh": {"approximate": "tanh"},
+    "clamp_min": {"max": None},
+    "clamp_max": {"min": None},
+    "sub_reverse": {"reverse": True},
+    "div_reverse": {"reverse": True},
+    "prelu_reverse": {"reverse": True},
 }
 
 
 def _arguments(step: Step) -> tuple[Callable[..., Step], dict[str, object]]:
     """The function that made `step`, and all of its arguments: `first` and `second` lead."""
-    code, first, second, dim, saturate = step._spec
-    name, selectors = _VARIANTS.get(_NAMES[code], (_NAMES[code], {}))
-    function = globals()[name]
+    row = _ROWS[step._code]
+    function = globals()[row.function]
     parameters = inspect.signature(function).parameters
-    options = {"dim": dim, "reverse": False, "saturate": saturate} | selectors
-    values = dict(
-        zip((key for key in parameters if key not in options), (first, second), strict=False)
-    )
+    options: dict[str, object] = {"dim": step._dim, "reverse": False, "saturate": step._saturate}
+    options |= _SELECTORS.get(row.name, {})
+    leading = (key for key in parameters if key not in options)
+    values = dict(zip(leading, (step._first, step._second), strict=False))
     return function, values | {key: options[key] for key in parameters if key in options}
 
 

@@ -1,4 +1,4 @@
-// Training on the engines. The differentiable form of the functional pass is _chain's own kernel.
+// Training on the engines.
 #pragma once
 
 #include "chain/chain.h"
@@ -11,10 +11,14 @@ bool needs_grad(const at::Tensor& input, at::TensorList operands);
 // Raises where autograd forbids a recorded write to the tensor, as on a leaf.
 void check_recorded_write(const at::Tensor& input);
 
+// Runs a checked chain of one pass, and records it if a gradient is needed.
+at::Tensor differentiable_chain(const Chain& chain, Encoded encoded, const at::Tensor& input,
+                                at::TensorList operands);
+
 // Runs a checked chain of one pass in place, and records it. Returns false, with nothing done,
 // where autograd cannot express that. A view can be rebased on a node with one output only, and a
 // node that saved the view itself would keep it alive for good.
-bool try_record_inplace(const Chain& chain, const at::Tensor& input, Encoded encoded,
+bool try_record_inplace(const Chain& chain, Encoded encoded, const at::Tensor& input,
                         at::TensorList operands);
 
 }  // namespace postops

@@ -3,27 +3,19 @@
 #include <ATen/ops/empty_strided.h>
 #include <ATen/ops/zeros.h>
 
+#include "plan/private_calls.h"
 #include "pytorch/internals.h"
 
 namespace postops {
 namespace {
 
-using torch::autograd::AutogradContext;
-using torch::autograd::variable_list;
-
-// PyTorch leaves clamp, minimum and maximum out of the graph.
-bool has_zero_curvature(const Step& step) {
-  constexpr Code kLeftOut[] = {Code::clamp, Code::clamp_min, Code::clamp_max, Code::minimum,
-                               Code::maximum};
-  const bool piecewise = step.traits().mask_bits > 0 || step.code == Code::prelu_reverse;
-  return piecewise && std::count(std::begin(kLeftOut), std::end(kLeftOut), step.code) == 0;
-}
+bool has_zero_curvature(const Step& step) { return step.traits().curvature == Curvature::zero; }
 
 // Has a forward tensor's shape and place in the graph, and none of its memory. It is never read.
 at::Tensor anchor_at(const torch::autograd::Edge& edge, const torch::autograd::VariableInfo& info) {
   at::Tensor anchor = at::empty_strided_symint(info.size, c10::SymDimVector(info.size.size(), 0),
                                                at::device(info.device).dtype(info.scalar_type));
-  torch::autograd::impl::set_gradient_edge(anchor, edge);
+  send_gradient_along(anchor, edge);
   return anchor;
 }
 
@@ -70,9 +62,8 @@ variable_list tied_by_operators(variable_list grads, const variable_list& anchor
 
 }  // namespace
 
-void add_zero_curvature(c10::ArrayRef<Step> steps, const torch::autograd::edge_list& edges,
-                        const std::vector<torch::autograd::VariableInfo>& infos,
-                        variable_list& grads) {
+void add_zero_curvature(c10::ArrayRef<Step> steps, const NodeInputs& inputs, variable_list& grads) {
+  const auto& [edges, infos] = inputs;
   const auto last = std::find_if(steps.rbegin(), steps.rend(), has_zero_curvature);
   if (last == steps.rend()) return;
   const size_t upstream =
@@ -84,9 +75,7 @@ void add_zero_curvature(c10::ArrayRef<Step> steps, const torch::autograd::edge_l
   }
   if (tied.empty()) return;
 
-  const bool ordinary =
-      std::all_of(tied.begin(), tied.end(), is_ordinary) &&
-      !c10::impl::tls_is_dispatch_key_included(c10::DispatchKey::FuncTorchDynamicLayerFrontMode);
+  const bool ordinary = std::all_of(tied.begin(), tied.end(), is_ordinary) && !in_func_transform();
   tied = ordinary ? ZeroCurvature::apply(at::TensorList(tied), at::TensorList(anchors))
                   : tied_by_operators(std::move(tied), anchors);
   auto next = tied.begin();

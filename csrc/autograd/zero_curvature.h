@@ -2,16 +2,13 @@
 // a gradient penalty gives zeros, and not None, to whatever lies upstream. Masks have no graph.
 #pragma once
 
-#include <torch/csrc/autograd/custom_function.h>
-
 #include "chain/chain.h"
+#include "pytorch/autograd_internals.h"
 
 namespace postops {
 
-// Ties those of `grads` that came back through such a step to what lies upstream of it. `grads`,
-// `edges` and `infos` each list the input and then the operands.
-void add_zero_curvature(c10::ArrayRef<Step> steps, const torch::autograd::edge_list& edges,
-                        const std::vector<torch::autograd::VariableInfo>& infos,
-                        torch::autograd::variable_list& grads);
+// Ties those of `grads` that came back through such a step to what lies upstream of it. `inputs`
+// and `grads` each list the input and then the operands.
+void add_zero_curvature(c10::ArrayRef<Step> steps, const NodeInputs& inputs, variable_list& grads);
 
 }  // namespace postops

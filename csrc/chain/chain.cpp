@@ -5,18 +5,6 @@
 namespace postops {
 namespace {
 
-const char* table_name(int64_t code) {
-  switch (code) {
-#define POSTOPS_NAME(code, name, Type) \
-  case code:                           \
-    return #name;
-    POSTOPS_STEPS(POSTOPS_NAME)
-#undef POSTOPS_NAME
-    default:
-      return nullptr;
-  }
-}
-
 Number number_of(double real, int64_t whole, bool is_integer) {
   if (is_integer) return {double(whole), whole};
   // -2^63 may be a lower integer that was rounded on its way here.
@@ -25,26 +13,6 @@ Number number_of(double real, int64_t whole, bool is_integer) {
 }
 
 }  // namespace
-
-Traits Step::traits() const {
-  Traits traits;
-  visit(code, [&](auto formula) {
-    using F = decltype(formula);
-    traits = {F::kBinary,   F::kIntegers,  F::kSaturates,       F::kFromOutput,
-              F::kMaskBits, F::kGradReads, F::kOperandGradReads};
-  });
-  return traits;
-}
-
-std::string Step::name() const {
-  // Variants, such as sub_reverse, are named after their function.
-  const std::string name = table_name(int64_t(code));
-  const size_t last = name.rfind('_');
-  for (const char* suffix : {"_reverse", "_tanh", "_min", "_max"}) {
-    if (last != std::string::npos && name.substr(last) == suffix) return name.substr(0, last);
-  }
-  return name;
-}
 
 Chain decode(const char* op, Encoded encoded, size_t operand_count) {
   const size_t count = encoded.codes.size() / kCodesPerStep;
@@ -60,7 +28,8 @@ Chain decode(const char* op, Encoded encoded, size_t operand_count) {
     const int64_t* codes = &encoded.codes[k * kCodesPerStep];
     const double* numbers = &encoded.numbers[k * kNumbersPerStep];
     const int64_t flags = codes[1];
-    TORCH_CHECK_VALUE(table_name(codes[0]) && !(flags & ~kAllFlags), op, ": step ", k,
+    TORCH_CHECK_VALUE(1 <= codes[0] && codes[0] <= kLastCode && !(flags & ~kAllFlags), op,
+                      ": step ", k,
                       ": the code and flags must be ones that this release knows, got ", codes[0],
                       " and ", flags);
     const Step step{Code(codes[0]),
@@ -70,7 +39,7 @@ Chain decode(const char* op, Encoded encoded, size_t operand_count) {
                     number_of(numbers[0], codes[3], flags & kFirstIsInteger),
                     number_of(numbers[1], codes[4], flags & kSecondIsInteger)};
     TORCH_CHECK_TYPE(step.operand == kNone || step.traits().binary, op, ": step ", k, " (",
-                     step.name(), "): parameters must be numbers, got a tensor");
+                     step.traits().function, "): parameters must be numbers, got a tensor");
     chain.push_back(step);
   }
   TORCH_CHECK_VALUE(size_t(tensors) == operand_count, op, ": the chain takes ", tensors,

@@ -36,13 +36,6 @@ struct Number {
   std::optional<int64_t> whole;  // the same number, where it is exactly an int64
 };
 
-// A formula's constants, for use at run time.
-struct Traits {
-  bool binary, integers, saturates, from_output;
-  int mask_bits;
-  unsigned grad_reads, operand_grad_reads;
-};
-
 struct Step {
   Code code;
   bool saturate;
@@ -50,9 +43,7 @@ struct Step {
   std::optional<int64_t> dim;
   Number first, second;
 
-  Traits traits() const;
-  // The function in torch_postops.steps that makes it.
-  std::string name() const;
+  const Traits& traits() const { return traits_of(code); }
 };
 
 using Chain = c10::SmallVector<Step, kMaxPassSteps>;

@@ -1,7 +1,5 @@
 #include "chain/checks.h"
 
-#include <ATen/EmptyTensor.h>
-
 #include <charconv>
 
 #include "chain/overlap.h"
@@ -35,7 +33,7 @@ struct Position {
   const Step& step;
 
   friend std::ostream& operator<<(std::ostream& out, const Position& at) {
-    return out << at.op << ": step " << at.index << " (" << at.step.name() << "): ";
+    return out << at.op << ": step " << at.index << " (" << at.step.traits().function << "): ";
   }
 };
 
@@ -122,8 +120,7 @@ void check_operand_shape(const Position& at, const at::Tensor& operand, const at
 
 void check_backed(const char* op, const at::Tensor& tensor) {
   if (!has_own_memory(tensor) || tensor.numel() == 0) return;
-  const size_t needed = at::detail::computeStorageNbytes(
-      tensor.sizes(), tensor.strides(), tensor.itemsize(), tensor.storage_offset());
+  const size_t needed = storage_bytes_needed(tensor);
   TORCH_CHECK_VALUE(needed <= tensor.storage().nbytes(), op, ": a tensor of shape ",
                     Shape{tensor.sym_sizes()}, " needs ", needed, " bytes of storage, got ",
                     tensor.storage().nbytes());

@@ -5,6 +5,8 @@
 #include <algorithm>
 #include <vector>
 
+#include "pytorch/internals.h"
+
 namespace postops {
 namespace {
 
@@ -34,7 +36,7 @@ bool revisits(const StrideAndSize* dims, size_t rank, int64_t offset, std::vecto
 }  // namespace
 
 bool overlaps_itself(const at::Tensor& tensor) {
-  if (tensor.unsafeGetTensorImpl()->has_symbolic_sizes_strides()) {
+  if (has_symbolic_sizes(tensor)) {
     return at::has_internal_overlap(tensor) == at::MemOverlap::Yes;
   }
   if (tensor.is_non_overlapping_and_dense() || tensor.numel() == 0) return false;

@@ -10,6 +10,8 @@
 #include <ATen/ops/softplus.h>
 #include <ATen/ops/where.h>
 
+#include "pytorch/internals.h"
+
 namespace postops {
 namespace {
 
@@ -135,10 +137,7 @@ at::Tensor saturating(Code code, const at::Tensor& v, const at::Tensor& operand,
 
 // Pointwise operators choose strides from all their arguments, and ours from the input alone.
 at::Tensor laid_out_like(const at::Tensor& input, const at::Tensor& result) {
-  constexpr c10::DispatchKeySet kTransformed({c10::DispatchKey::FuncTorchBatched,
-                                              c10::DispatchKey::FuncTorchGradWrapper,
-                                              c10::DispatchKey::Batched});
-  if (result.key_set().has_any(kTransformed)) return result;
+  if (is_wrapped(result)) return result;
   const at::Tensor model = input.is_non_overlapping_and_dense() ? input : at::empty_like(input);
   const c10::SymIntArrayRef strides = result.sym_strides();
   if (std::equal(strides.begin(), strides.end(), model.sym_strides().begin(), known_equal)) {
@@ -155,7 +154,7 @@ at::Tensor cast(const at::Tensor& tensor, at::ScalarType dtype) {
 
 at::Tensor plain_step(const Step& step, const at::Tensor& value, const at::Tensor& operand,
                       Derivatives derivatives) {
-  const c10::impl::ExcludeDispatchKeyGuard no_autocast(c10::autocast_dispatch_keyset);
+  const NoAutocast no_autocast;
   const at::Tensor other = operand.defined() ? cast(operand, value.scalar_type()) : operand;
   const bool saturates = step.saturate && step.traits().saturates && !value.is_floating_point();
   const at::Scalar a = scalar_of(step.first, value), b = scalar_of(step.second, value);

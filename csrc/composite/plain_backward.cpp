@@ -4,6 +4,7 @@
 
 #include "composite/plain.h"
 #include "composite/tensor_lanes.h"
+#include "pytorch/internals.h"
 
 namespace postops {
 namespace {
@@ -123,7 +124,7 @@ at::Tensor sum_to_operand(const at::Tensor& grad, const Geometry& geometry, int 
 
 std::vector<at::Tensor> plain_backward(const SavedForward& forward, at::TensorList arriving,
                                        Wanted wanted) {
-  const c10::impl::ExcludeDispatchKeyGuard no_autocast(c10::autocast_dispatch_keyset);
+  const NoAutocast no_autocast;
   const Chain& chain = forward.chain;
   const at::Tensor& model = *std::find_if(arriving.begin(), arriving.end(),
                                           [](const at::Tensor& grad) { return grad.defined(); });

@@ -2,18 +2,9 @@
 // engines. It is differentiable, and takes batched and dual gradients.
 #pragma once
 
-#include "plan/geometry.h"
-#include "plan/save_plan.h"
+#include "plan/saved_forward.h"
 
 namespace postops {
-
-// One forward pass, as backward finds it.
-struct SavedForward {
-  Chain chain;
-  SavePlan plan;
-  Geometry geometry;
-  std::vector<at::Tensor> saved;
-};
 
 // `arriving[k]` is the gradient of the value that enters step k, and the last is the result's. Any
 // but one may be undefined. Returns the input's gradient and each operand's, where wanted.

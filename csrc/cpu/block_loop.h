@@ -56,13 +56,13 @@ void run_blocks(const Pass& pass, int64_t begin, int64_t end, double* const* sum
     for (int p = 0; p < pass.mask_planes; ++p) {
       masks[p] = pass.masks + p * pass.plane_bytes + begin / 8;
     }
-    for (int i = 0; i < pass.view_count; ++i) stages[i].open(count);
+    for (int i = 0; i < pass.view_count; ++i) stages[i].open(begin, count);
     if (count >= kTileSize<T>) {
       sequence.run(count);
     } else {
       run_remainder(sequence, masks, pass.mask_planes, count, /*writes_masks=*/kForward);
     }
-    for (int i = 0; i < pass.view_count; ++i) stages[i].close(count);
+    for (int i = 0; i < pass.view_count; ++i) stages[i].close(begin, count);
     begin += count;
   }
   for (int i = 0; i < pass.view_count; ++i) stages[i].finish();

@@ -16,34 +16,16 @@
 namespace postops::cpu {
 namespace {
 
-// Another thread pays for waking it from this many bytes of a cheap chain. An exponential or a
-// division costs several times as much as moving its element.
-constexpr int64_t kBytesPerThread = 128 * 1024;
-constexpr int64_t kCostOfFunctions = 4;
-
-// Sums are taken chunk by chunk. The size of those must depend on the shapes alone.
-constexpr int64_t kMinChunk = 32 * 1024;
-constexpr int64_t kMaxChunksOfMinSize = 256;
-constexpr int64_t kMinTermsPerAccumulator = 32;
-
-// A kernel keeps some sums in the computed type while it runs. Short ranges keep those accurate.
-constexpr int64_t kMaxSummedRange = 64 * 1024;
-
-constexpr int64_t kShortestWalkedRun = 256;
-constexpr int64_t kMaxTableBytes = 256 * 1024;
-constexpr int64_t kMinRepeats = 8;
-
 DType computed(DType dtype) {
   return dtype == DType::f16 || dtype == DType::bf16 ? DType::f32 : dtype;
 }
 
 int64_t elements_per_thread(const Pass& pass) {
   const int64_t bytes = element_bytes(computed(pass.views[kSource].dtype));
-  bool has_function = false;
-  for (int k = 0; k < pass.program.count; ++k) {
-    visit(pass.program.steps[k].code,
-          [&](auto formula) { has_function |= !formula.kIntegers && formula.kMaskBits == 0; });
-  }
+  const Instruction* steps = pass.program.steps;
+  const bool has_function = std::any_of(steps, steps + pass.program.count, [](const auto& step) {
+    return traits_of(step.code).cost == Cost::high;
+  });
   return kBytesPerThread / bytes / (has_function ? kCostOfFunctions : 1);
 }
 
@@ -148,15 +130,13 @@ constexpr Engine kEngine{forward, backward};
 }  // namespace
 
 const Kernel& best_kernel() {
-#ifdef __x86_64__
-  static const std::string capability = at::get_cpu_capability();
-  static const Kernel& kernel = capability == "AVX512" ? kAvx512Kernel
-                                : capability == "AVX2" ? kAvx2Kernel
-                                                       : kBaselineKernel;
+  static const Kernel& kernel = []() -> const Kernel& {
+    const std::string capability = at::get_cpu_capability();
+    if (capability == "AVX512" && &kAvx512Kernel) return kAvx512Kernel;
+    if (capability.rfind("AVX", 0) == 0 && &kAvx2Kernel) return kAvx2Kernel;
+    return kBaselineKernel;
+  }();
   return kernel;
-#else
-  return kBaselineKernel;
-#endif
 }
 
 }  // namespace postops::cpu

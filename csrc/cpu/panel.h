@@ -10,7 +10,7 @@ namespace postops::cpu {
 namespace {
 
 template <class E>
-constexpr int kSquareSide = kLanes<E> < 16 ? kLanes<E> : 16;
+constexpr int kSquareSide = kLanes<E> < kWidestSquare ? kLanes<E> : kWidestSquare;
 
 // Each round interleaves the square's upper half with its lower half.
 template <class E>
@@ -56,7 +56,7 @@ class Panel {
     }
     const int64_t side = side_of(view), columns = layout.size[0];
     return columns >= side && layout.size[1] >= side && length >= kFewestRows * columns &&
-           side * columns * element_bytes(view.dtype) <= kCapacity;
+           side * columns * element_bytes(view.dtype) <= kMaxPanelBytes;
   }
 
   void start(const View& view) {
@@ -73,12 +73,9 @@ class Panel {
 
  private:
   static constexpr int64_t kFewestRows = 4;
-  // Short rows fill a part of the L1 cache. Long ones may take the L2.
-  static constexpr int64_t kUsualBytes = 16 << 10;
-  static constexpr int64_t kCapacity = 1 << 20;
 
   struct Memory {
-    alignas(64) char bytes[kCapacity];
+    alignas(64) char bytes[kMaxPanelBytes];
   };
 
   static int64_t side_of(const View& view) {
@@ -90,7 +87,7 @@ class Panel {
   void refill(const Cursor& at, int64_t number) {
     const Layout& layout = view_->layout;
     const int64_t side = side_of(*view_), columns = layout.size[0];
-    const int64_t usual = kUsualBytes / (side * columns * element_bytes(view_->dtype)) * side;
+    const int64_t usual = kUsualPanelBytes / (side * columns * element_bytes(view_->dtype)) * side;
     const int64_t left = layout.size[1] - at.index[1];
     const int64_t rows = larger(side, smaller(usual, left));
     const int64_t earlier_rows = larger(0, rows - left);

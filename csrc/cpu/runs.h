@@ -192,8 +192,6 @@ POSTOPS_INLINE void add_to(Sum* sums, const T* terms, int64_t count) {
   for (int64_t i = 0; i < count; ++i) sums[i] += terms[i];
 }
 
-constexpr int64_t kShortestFold = 256;
-
 // Adds terms that lie a whole number of periods apart, in halves, down to the first period.
 template <class T>
 void fold(T* terms, int64_t count, int64_t period) {

@@ -1,6 +1,8 @@
 // Turns a pass's program into the actions that each tile goes through.
 #pragma once
 
+#include <stdexcept>
+
 #include "cpu/actions.h"
 #include "cpu/stage.h"
 
@@ -46,6 +48,10 @@ class Sequence {
  private:
   static constexpr bool kFloating = std::is_floating_point_v<T>;
 
+  // Backward needs the most. To recompute, a step can load a snapshot, be evaluated and store its
+  // value. Then it can fetch its operand and take two gradients. The gradient is loaded and stored.
+  static constexpr int kMaxActions = (3 + 3) * kMaxPassSteps + 2;
+
   // Memory for one tile, and a stream over it.
   struct Scratch {
     alignas(64) T values[kTileSize<T>];
@@ -60,6 +66,7 @@ class Sequence {
 
   template <class Body, bool kLast = false>
   Action<T>& append(const Stream* stream = nullptr) {
+    if (end_ == actions_ + kMaxActions) throw std::length_error("a pass has too many actions");
     end_->function = perform<T, Body, kLast>;
     end_->stream = stream;
     return *end_++;
@@ -204,8 +211,7 @@ class Sequence {
   const Program& program_;
   const Stage<T>* stages_;
   uint8_t* const* masks_;
-  // A step of backward takes up to three for its value, and three for its gradients.
-  Action<T> actions_[6 * kMaxPassSteps + 3];
+  Action<T> actions_[kMaxActions];
   Action<T>* end_ = actions_;
   const Stream* first_loaded_ = nullptr;
   using Loop = void (*)(const Stream&, const Action<T>*, uint32_t);

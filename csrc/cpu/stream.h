@@ -7,9 +7,6 @@
 namespace postops::cpu {
 namespace {
 
-// As many as the calling conventions of x86-64 and Arm pass in registers.
-constexpr int kTileVectors = 8;
-
 template <class T>
 using Tile = Vec<T>[kTileVectors];
 

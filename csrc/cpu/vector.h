@@ -17,6 +17,7 @@
 #include <cmath>
 #include <cstring>
 
+#include "cpu/thresholds.h"
 #include "engine/lanes.h"
 
 namespace postops::cpu {

@@ -1,59 +1,121 @@
-// The list of steps. Python reads its codes from here.
+// The list of steps, with every trait that does not follow from a formula. Python reads it too.
 #pragma once
 
 #include "engine/formulas.h"
 
-// Exported programs hold these codes: add new ones, and never renumber or reuse one.
-#define POSTOPS_STEPS(STEP)         \
-  STEP(1, relu, Relu)               \
-  STEP(2, relu6, Clamp)             \
-  STEP(3, leaky_relu, LeakyRelu)    \
-  STEP(4, elu, Elu)                 \
-  STEP(5, hardtanh, Clamp)          \
-  STEP(6, hardswish, Hardswish)     \
-  STEP(7, hardsigmoid, Hardsigmoid) \
-  STEP(8, gelu, Gelu)               \
-  STEP(9, gelu_tanh, GeluTanh)      \
-  STEP(10, silu, Silu)              \
-  STEP(11, mish, Mish)              \
-  STEP(12, softplus, Softplus)      \
-  STEP(13, sigmoid, Sigmoid)        \
-  STEP(14, tanh, Tanh)              \
-  STEP(15, abs, Abs)                \
-  STEP(16, square, Square)          \
-  STEP(17, sqrt, Sqrt)              \
-  STEP(18, exp, Exp)                \
-  STEP(19, log, Log)                \
-  STEP(20, clamp, Clamp)            \
-  STEP(21, clamp_min, ClampMin)     \
-  STEP(22, clamp_max, ClampMax)     \
-  STEP(23, swish, Swish)            \
-  STEP(24, add, Add)                \
-  STEP(25, sub, Sub)                \
-  STEP(26, sub_reverse, SubReverse) \
-  STEP(27, mul, Mul)                \
-  STEP(28, div, Div)                \
-  STEP(29, div_reverse, DivReverse) \
-  STEP(30, minimum, Minimum)        \
-  STEP(31, maximum, Maximum)        \
-  STEP(32, prelu, Prelu)            \
-  STEP(33, prelu_reverse, PreluReverse)
-
 namespace postops {
 
+// Beside moving the element. A `high` cost, as of a division or an exponential, gets threads
+// sooner.
+enum class Cost : uint8_t { low, high };
+
+// The second derivative in PyTorch's graph. Where it is `zero`, a gradient penalty still reaches
+// what lies upstream, and gives it zeros. Where it is `absent`, the penalty does not go that way.
+enum class Curvature : uint8_t { absent, zero, nonzero };
+
+// What Inductor's CPU code for the step is slow at, so that a compiled graph keeps our kernels.
+enum class Inductor : uint8_t { fast, saving_booleans, forward, always };
+
+// How `backend="postops"` finds the step. With the last three, it takes PyTorch's function of the
+// same name and arguments: `chained` only beside another step, `alone` without one too, and
+// `alone32` likewise except in float64 on the CPU. `custom` leaves it to _backend/patterns.py.
+enum class Backend : uint8_t { custom, chained, alone, alone32 };
+
+// Exported programs hold the codes: add new ones, and never renumber or reuse one. `function` is
+// the one in torch_postops.steps that makes the step.
+// clang-format off
+#define POSTOPS_STEPS(STEP) \
+  /*   code, name,        function,    formula,      Cost, Curvature, Inductor,      Backend */ \
+  STEP(1,  relu,          relu,        Relu,         low,  zero,    saving_booleans, chained) \
+  STEP(2,  relu6,         relu6,       Clamp,        low,  zero,    saving_booleans, chained) \
+  STEP(3,  leaky_relu,    leaky_relu,  LeakyRelu,    low,  zero,    saving_booleans, alone)   \
+  STEP(4,  elu,           elu,         Elu,          high, nonzero, fast,            alone32) \
+  STEP(5,  hardtanh,      hardtanh,    Clamp,        low,  zero,    saving_booleans, chained) \
+  STEP(6,  hardswish,     hardswish,   Hardswish,    high, nonzero, fast,            chained) \
+  STEP(7,  hardsigmoid,   hardsigmoid, Hardsigmoid,  low,  zero,    saving_booleans, chained) \
+  STEP(8,  gelu,          gelu,        Gelu,         high, nonzero, fast,            alone)   \
+  STEP(9,  gelu_tanh,     gelu,        GeluTanh,     high, nonzero, always,          alone)   \
+  STEP(10, silu,          silu,        Silu,         high, nonzero, fast,            alone32) \
+  STEP(11, mish,          mish,        Mish,         high, nonzero, always,          alone)   \
+  STEP(12, softplus,      softplus,    Softplus,     high, nonzero, fast,            alone32) \
+  STEP(13, sigmoid,       sigmoid,     Sigmoid,      high, nonzero, fast,            alone32) \
+  STEP(14, tanh,          tanh,        Tanh,         high, nonzero, forward,         alone32) \
+  STEP(15, abs,           abs,         Abs,          low,  zero,    fast,            chained) \
+  STEP(16, square,        square,      Square,       low,  nonzero, fast,            chained) \
+  STEP(17, sqrt,          sqrt,        Sqrt,         high, nonzero, fast,            chained) \
+  STEP(18, exp,           exp,         Exp,          high, nonzero, fast,            chained) \
+  STEP(19, log,           log,         Log,          high, nonzero, fast,            chained) \
+  STEP(20, clamp,         clamp,       Clamp,        low,  absent,  saving_booleans, chained) \
+  STEP(21, clamp_min,     clamp,       ClampMin,     low,  absent,  saving_booleans, chained) \
+  STEP(22, clamp_max,     clamp,       ClampMax,     low,  absent,  saving_booleans, chained) \
+  STEP(23, swish,         swish,       Swish,        high, nonzero, fast,            custom)  \
+  STEP(24, add,           add,         Add,          low,  absent,  fast,            custom)  \
+  STEP(25, sub,           sub,         Sub,          low,  absent,  fast,            custom)  \
+  STEP(26, sub_reverse,   sub,         SubReverse,   low,  absent,  fast,            custom)  \
+  STEP(27, mul,           mul,         Mul,          low,  absent,  fast,            custom)  \
+  STEP(28, div,           div,         Div,          high, absent,  fast,            custom)  \
+  STEP(29, div_reverse,   div,         DivReverse,   high, nonzero, fast,            custom)  \
+  STEP(30, minimum,       minimum,     Minimum,      low,  absent,  fast,            custom)  \
+  STEP(31, maximum,       maximum,     Maximum,      low,  absent,  fast,            custom)  \
+  STEP(32, prelu,         prelu,       Prelu,        low,  zero,    fast,            custom)  \
+  STEP(33, prelu_reverse, prelu,       PreluReverse, low,  zero,    fast,            custom)
+// clang-format on
+
 enum class Code : uint8_t {
-#define POSTOPS_ENUMERATOR(code, name, Type) name = code,
+#define POSTOPS_ENUMERATOR(code, name, ...) name = code,
   POSTOPS_STEPS(POSTOPS_ENUMERATOR)
 #undef POSTOPS_ENUMERATOR
 };
+
+// A row of the table with its formula's constants, for use at run time.
+struct Traits {
+  Code code;
+  const char *name, *function;
+  Cost cost;
+  Curvature curvature;
+  Inductor inductor;
+  Backend backend;
+  bool binary, integers, saturates, from_output;
+  int mask_bits;
+  unsigned grad_reads, operand_grad_reads;
+};
+
+// In the order of the codes, which count from 1.
+inline constexpr Traits kStepTraits[] = {
+#define POSTOPS_ROW(code, name, function, F, cost, curvature, inductor, backend) \
+  {Code::name,                                                                   \
+   #name,                                                                        \
+   #function,                                                                    \
+   Cost::cost,                                                                   \
+   Curvature::curvature,                                                         \
+   Inductor::inductor,                                                           \
+   Backend::backend,                                                             \
+   F::kBinary,                                                                   \
+   F::kIntegers,                                                                 \
+   F::kSaturates,                                                                \
+   F::kFromOutput,                                                               \
+   F::kMaskBits,                                                                 \
+   F::kGradReads,                                                                \
+   F::kOperandGradReads},
+    POSTOPS_STEPS(POSTOPS_ROW)
+#undef POSTOPS_ROW
+};
+constexpr int kLastCode = sizeof(kStepTraits) / sizeof(Traits);
+
+static constexpr const Traits& traits_of(Code code) { return kStepTraits[int(code) - 1]; }
+
+#define POSTOPS_CHECK_ORDER(number, name, ...) \
+  static_assert(traits_of(Code::name).code == Code::name, #name " must have the next code");
+POSTOPS_STEPS(POSTOPS_CHECK_ORDER)
+#undef POSTOPS_CHECK_ORDER
 
 // Calls `visitor` with an instance of the step's formula.
 template <class Visitor>
 POSTOPS_INLINE void visit(Code code, Visitor&& visitor) {
   switch (code) {
-#define POSTOPS_CASE(code, name, Type) \
-  case Code::name:                     \
-    return visitor(Type{});
+#define POSTOPS_CASE(code, name, function, F, ...) \
+  case Code::name:                                 \
+    return visitor(F{});
     POSTOPS_STEPS(POSTOPS_CASE)
 #undef POSTOPS_CASE
   }

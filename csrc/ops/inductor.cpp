@@ -14,15 +14,13 @@ namespace {
 constexpr int64_t kLeastForMasks = 1 << 14;
 constexpr int64_t kLeastForFunctions = 1 << 15;
 
-// Inductor saves a boolean tensor for these, and its CPU code writes booleans very slowly.
 bool saves_booleans(const Step& step) {
-  const Traits traits = step.traits();
-  return traits.mask_bits == 1 && !traits.binary;
+  return step.traits().inductor == Inductor::saving_booleans;
 }
 
 bool has_slow_function(const Step& step, bool training) {
-  return step.code == Code::gelu_tanh || step.code == Code::mish ||
-         (step.code == Code::tanh && !training);
+  const Inductor slow_at = step.traits().inductor;
+  return slow_at == Inductor::always || (slow_at == Inductor::forward && !training);
 }
 
 bool gains_from_masks(const Chain& chain, at::TensorList operands, Wanted wanted, int64_t count) {

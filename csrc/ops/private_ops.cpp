@@ -1,21 +1,45 @@
-#include "plan/private_calls.h"
+// The private operators, each one pass of an engine. `torch.ops` lets anyone call them with
+// anything.
 
-#include <ATen/core/LegacyTypeDispatch.h>
-#include <ATen/core/dispatch/Dispatcher.h>
 #include <torch/csrc/autograd/autograd_not_implemented_fallback.h>
 #include <torch/library.h>
 
+#include "autograd/chain_node.h"
+#include "chain/checks.h"
+#include "plan/allocation.h"
 #include "plan/run.h"
 #include "pytorch/internals.h"
 
-namespace postops::private_ops {
+namespace postops {
 namespace {
 
-template <auto kKernel>
-auto find(const char* name) {
-  return c10::Dispatcher::singleton()
-      .findSchemaOrThrow(name, "")
-      .typed<std::remove_pointer_t<decltype(kKernel)>>();
+using Tensors = std::vector<at::Tensor>;
+
+constexpr const char* kOp = "fused_postops";
+
+Chain checked_chain(const at::Tensor& input, Encoded encoded, at::TensorList operands) {
+  Chain chain = decode_one_pass(encoded, operands.size());
+  check_chain(kOp, chain, input, operands);
+  return chain;
+}
+
+at::Tensor chain(const at::Tensor& input, at::IntArrayRef codes, at::ArrayRef<double> numbers,
+                 at::TensorList operands) {
+  return run::chain(checked_chain(input, {codes, numbers}, operands), input, operands);
+}
+
+at::Tensor chain_with_autograd(const at::Tensor& input, at::IntArrayRef codes,
+                               at::ArrayRef<double> numbers, at::TensorList operands) {
+  const Encoded encoded{codes, numbers};
+  return differentiable_chain(checked_chain(input, encoded, operands), encoded, input, operands);
+}
+
+at::Tensor chain_out(const at::Tensor& input, at::IntArrayRef codes, at::ArrayRef<double> numbers,
+                     at::TensorList operands, const at::Tensor& out) {
+  const Chain steps = checked_chain(input, {codes, numbers}, operands);
+  check_destination(kOp, "out", out, input);
+  run::chain_into(steps, input, operands, out);
+  return out;
 }
 
 // Like ATen's writers, ours return what they wrote, and its version goes up afterwards. That is how
@@ -23,10 +47,65 @@ auto find(const char* name) {
 at::Tensor chain_out_versioned(const at::Tensor& input, at::IntArrayRef codes,
                                at::ArrayRef<double> numbers, at::TensorList operands,
                                const at::Tensor& out) {
-  const at::AutoDispatchBelowADInplaceOrView below;
-  chain_out(input, {codes, numbers}, operands, out);
-  out.unsafeGetTensorImpl()->bump_version();
+  static const auto op = c10::Dispatcher::singleton()
+                             .findSchemaOrThrow("torch_postops::_chain_out", "")
+                             .typed<decltype(chain_out)>();
+  const BelowAutograd below;
+  op.call(input, codes, numbers, operands, out);
+  bump_version(out);
   return out;
+}
+
+// A traced backward numbers the masks by the traced order, whatever strides the input has later.
+at::Tensor fresh_result(const at::Tensor& input, at::IntArrayRef traced_order) {
+  at::Tensor result = fresh_like(input);
+  if (traced_order.empty()) return result;
+  const at::DimVector order = memory_order(result);
+  if (traced_order.equals(order)) return result;
+  TORCH_CHECK_VALUE(
+      std::is_permutation(order.begin(), order.end(), traced_order.begin(), traced_order.end()),
+      "_record: the order must list ", input.dim(), " dimensions, got ", traced_order);
+  return fresh_in_order(input.sym_sizes(), 0, traced_order, input.options());
+}
+
+Chain checked_for_recording(const at::Tensor& input, Encoded encoded, at::TensorList operands) {
+  Chain chain = checked_chain(input, encoded, operands);
+  TORCH_CHECK_TYPE(input.is_floating_point(), kOp, ": only a floating input has gradients, got ",
+                   input.scalar_type());
+  return chain;
+}
+
+Tensors record(const at::Tensor& input, at::IntArrayRef codes, at::ArrayRef<double> numbers,
+               at::TensorList operands, int64_t criteria, at::IntArrayRef order) {
+  const Chain steps = checked_for_recording(input, {codes, numbers}, operands);
+  const SavePlan plan(steps, SaveCriteria::unpack(criteria));
+  return run::record(steps, plan, input, operands, fresh_result(input, order));
+}
+
+std::tuple<at::Tensor, Tensors> record_inplace(const at::Tensor& input, at::IntArrayRef codes,
+                                               at::ArrayRef<double> numbers,
+                                               at::TensorList operands, int64_t criteria) {
+  const Chain steps = checked_for_recording(input, {codes, numbers}, operands);
+  check_destination(kOp, "input", input, input);
+  const SavePlan plan(steps, SaveCriteria::unpack(criteria));
+  const Tensors written = run::record(steps, plan, input, operands, input);
+  return {input, Tensors(written.begin() + 1, written.end())};
+}
+
+Tensors backward(const at::Tensor& grad, at::IntArrayRef codes, at::ArrayRef<double> numbers,
+                 at::TensorList saved, int64_t packed_criteria, at::IntArrayRef packed_geometry,
+                 int64_t wanted) {
+  check_input("_backward", grad);
+  TORCH_CHECK_TYPE(grad.is_floating_point(), "_backward: the gradient must be floating, got ",
+                   grad.scalar_type());
+  const Geometry geometry = Geometry::unpack(packed_geometry, grad.dim());
+  const Chain steps = decode_one_pass({codes, numbers}, geometry.operands.size());
+  const SaveCriteria criteria = SaveCriteria::unpack(packed_criteria);
+  TORCH_CHECK_VALUE(!(wanted & ~criteria.wanted.bits), "_backward: forward recorded gradients ",
+                    criteria.wanted.bits, ", got ", wanted);
+  const SavedForward forward{steps, SavePlan(steps, criteria), geometry, saved.vec()};
+  forward.check(grad);
+  return run::backward(forward, grad, {wanted});
 }
 
 void refuse_negated(const c10::OperatorHandle&, c10::Stack*) {
@@ -34,45 +113,14 @@ void refuse_negated(const c10::OperatorHandle&, c10::Stack*) {
 }
 
 void register_passes(torch::Library& library) {
-  library.impl("_chain", TORCH_FN(passes::chain));
-  library.impl("_chain_out", TORCH_FN(passes::chain_out));
-  library.impl("_record", TORCH_FN(passes::record));
-  library.impl("_record_", TORCH_FN(passes::record_inplace));
-  library.impl("_backward", TORCH_FN(passes::backward));
+  library.impl("_chain", TORCH_FN(chain));
+  library.impl("_chain_out", TORCH_FN(chain_out));
+  library.impl("_record", TORCH_FN(record));
+  library.impl("_record_", TORCH_FN(record_inplace));
+  library.impl("_backward", TORCH_FN(backward));
 }
 
 }  // namespace
-
-at::Tensor chain(const at::Tensor& input, Encoded encoded, at::TensorList operands) {
-  static const auto op = find<passes::chain>("torch_postops::_chain");
-  return op.call(input, encoded.codes, encoded.numbers, operands);
-}
-
-void chain_out(const at::Tensor& input, Encoded encoded, at::TensorList operands,
-               const at::Tensor& out) {
-  static const auto op = find<passes::chain_out>("torch_postops::_chain_out");
-  op.call(input, encoded.codes, encoded.numbers, operands, out);
-}
-
-std::vector<at::Tensor> record(const at::Tensor& input, Encoded encoded, at::TensorList operands,
-                               const SaveCriteria& criteria) {
-  static const auto op = find<passes::record>("torch_postops::_record");
-  static const auto inplace_op = find<passes::record_inplace>("torch_postops::_record_");
-  if (!criteria.inplace) {
-    const at::DimVector order = is_stand_in(input) ? passes::result_order(input) : at::DimVector();
-    return op.call(input, encoded.codes, encoded.numbers, operands, criteria.pack(), order);
-  }
-  auto [written, rest] =
-      inplace_op.call(input, encoded.codes, encoded.numbers, operands, criteria.pack());
-  rest.insert(rest.begin(), written);
-  return rest;
-}
-
-std::vector<at::Tensor> backward(const at::Tensor& grad, Encoded encoded, at::TensorList saved,
-                                 int64_t criteria, at::IntArrayRef geometry, Wanted wanted) {
-  static const auto op = find<passes::backward>("torch_postops::_backward");
-  return op.call(grad, encoded.codes, encoded.numbers, saved, criteria, geometry, wanted.bits);
-}
 
 TORCH_LIBRARY_FRAGMENT(torch_postops, m) {
   for (const char* schema : {
@@ -107,13 +155,14 @@ TORCH_LIBRARY_IMPL(torch_postops, Negative, m) {
   m.impl("_record_", torch::CppFunction::makeFromBoxedFunction<refuse_negated>());
 }
 
-// _chain's kernel is in autograd.cpp. The public operators call _chain_out only where no gradient
-// is needed, and the others from below autograd.
+// The public operators call _chain_out only where no gradient is needed, and the last three from
+// below autograd.
 TORCH_LIBRARY_IMPL(torch_postops, Autograd, m) {
+  m.impl("_chain", TORCH_FN(chain_with_autograd));
   m.impl("_chain_out", torch::CppFunction::makeFallthrough());
   for (const char* name : {"_record", "_record_", "_backward"}) {
     m.impl(name, torch::autograd::autogradNotImplementedFallback());
   }
 }
 
-}  // namespace postops::private_ops
+}  // namespace postops

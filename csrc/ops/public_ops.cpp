@@ -13,6 +13,13 @@
 namespace postops {
 namespace {
 
+at::Tensor one_pass(const Chain& chain, Encoded encoded, const at::Tensor& input,
+                    at::TensorList operands) {
+  return dispatcher_is_needed(input, operands)
+             ? private_calls::dispatch_chain(encoded, input, operands)
+             : differentiable_chain(chain, encoded, input, operands);
+}
+
 class Invocation {
  public:
   Invocation(const char* op, const at::Tensor& input, Encoded encoded, at::TensorList operands)
@@ -63,7 +70,7 @@ class Invocation {
     if (!recorded && (ordinary_ || !at::GradMode::is_enabled())) return write(input_);
     check_not_inference(input_);
     if (recorded) check_recorded_write(input_);
-    if (ordinary_ && one_pass_ && try_record_inplace(chain_, input_, encoded_, operands_)) return;
+    if (ordinary_ && one_pass_ && try_record_inplace(chain_, encoded_, input_, operands_)) return;
     // What backward saves must outlive the copy.
     std::vector<at::Tensor> operands = operands_.vec();
     for (at::Tensor& operand : operands) {
@@ -79,14 +86,14 @@ class Invocation {
   }
 
   at::Tensor on_engine(const at::Tensor& input, at::TensorList operands) const {
-    return one_pass_ ? private_ops::chain(input, encoded_, operands)
+    return one_pass_ ? one_pass(chain_, encoded_, input, operands)
                      : in_several_passes(input, operands);
   }
 
   void write(const at::Tensor& out) const {
     check_not_inference(out);
     if (ordinary_ && one_pass_ && is_ordinary(out)) {
-      private_ops::chain_out(input_, encoded_, operands_, out);
+      private_calls::chain_into(chain_, encoded_, input_, operands_, out);
     } else {
       out.copy_(functional());
     }
@@ -110,7 +117,8 @@ class Invocation {
       }
       const Encoded piece{encoded_.codes.slice(begin * kCodesPerStep, steps * kCodesPerStep),
                           encoded_.numbers.slice(begin * kNumbersPerStep, steps * kNumbersPerStep)};
-      value = private_ops::chain(value, piece, operands.slice(used, tensors));
+      value =
+          one_pass(decode_one_pass(piece, tensors), piece, value, operands.slice(used, tensors));
       begin += steps, used += tensors;
     }
     return value.to(input.scalar_type());

@@ -1,21 +1,41 @@
 // torch_postops._C. Its entries reach the public operators without torch.ops' argument boxing,
 // which would cost more than a small tensor's whole pass. They leave anything unusual, bad
 // arguments included, to Python, by returning NotImplemented.
-#include <ATen/PythonTorchFunctionTLS.h>
 #include <ATen/core/dispatch/Dispatcher.h>
+#include <Python.h>
+#include <structmember.h>
 #include <torch/csrc/Exceptions.h>
 #include <torch/csrc/autograd/python_variable.h>
 
 #include "autograd/chain_node.h"
 #include "cpu/instruction_sets.h"
+#include "cpu/thresholds.h"
 #include "engine/engine.h"
 #include "plan/save_plan.h"
+#include "pytorch/internals.h"
 
 namespace postops {
 namespace {
 
-PyObject* step_type = nullptr;
-PyObject* spec_name = nullptr;
+// Where a steps.Step keeps its fields. Looking each up by name would cost a tenth of a small call.
+struct StepLayout {
+  PyTypeObject* type = nullptr;
+  Py_ssize_t code, first, second, dim, saturate;
+
+  static StepLayout of(pybind11::type type) {
+    const auto offset = [&](const char* name) {
+      const pybind11::object slot = type.attr(name);
+      TORCH_CHECK_TYPE(Py_IS_TYPE(slot.ptr(), &PyMemberDescr_Type), name, " must be a slot");
+      return reinterpret_cast<PyMemberDescrObject*>(slot.ptr())->d_member->offset;
+    };
+    return {reinterpret_cast<PyTypeObject*>(type.inc_ref().ptr()),
+            offset("_code"),
+            offset("_first"),
+            offset("_second"),
+            offset("_dim"),
+            offset("_saturate")};
+  }
+} step_layout;
 
 // The three forms of an operator. `Middle` is what its schema has between the input and `out`.
 template <class... Middle>
@@ -31,7 +51,7 @@ class Forms {
     const bool has_out = out != Py_None;
     if (!THPVariable_CheckExact(input) || !PyBool_Check(inplace) ||
         (has_out && (inplace == Py_True || !THPVariable_CheckExact(out))) ||
-        at::impl::torch_function_mode_enabled()) {
+        in_torch_function_mode()) {
       Py_RETURN_NOTIMPLEMENTED;
     }
     const at::Tensor& source = THPVariable_Unpack(input);
@@ -73,7 +93,7 @@ std::optional<Number> exact_number(PyObject* object) {
   return std::nullopt;
 }
 
-// Writes the encoding of chain.h from Step._spec: (code, first, second, dim, saturate).
+// Writes the encoding of chain.h from Python's steps.
 struct Encoder {
   c10::SmallVector<int64_t, kCodesPerStep * kMaxPassSteps> codes;
   c10::SmallVector<double, kNumbersPerStep * kMaxPassSteps> numbers;
@@ -88,29 +108,26 @@ struct Encoder {
   }
 
   bool append(PyObject* step) {
-    if (reinterpret_cast<PyObject*>(Py_TYPE(step)) != step_type) return false;
-    const auto spec =
-        pybind11::reinterpret_steal<pybind11::object>(PyObject_GetAttr(step, spec_name));
-    if (!spec) throw python_error();
-    if (!PyTuple_CheckExact(spec.ptr()) || PyTuple_GET_SIZE(spec.ptr()) != 5) return false;
-    PyObject* const* fields = PySequence_Fast_ITEMS(spec.ptr());
-
-    const bool is_tensor = THPVariable_CheckExact(fields[1]);
-    const auto code = exact_integer(fields[0]);
-    const auto first = is_tensor ? Number{0, std::nullopt} : exact_number(fields[1]);
-    const auto second = exact_number(fields[2]);
-    const auto dim = exact_integer(fields[3]);
-    if (!code || !first || !second || !(dim || fields[3] == Py_None) || !PyBool_Check(fields[4])) {
-      return false;
-    }
-    const int64_t flags = is_tensor * kTensorOperand | dim.has_value() * kHasDim |
-                          (fields[4] == Py_True) * kSaturate |
-                          first->whole.has_value() * kFirstIsInteger |
-                          second->whole.has_value() * kSecondIsInteger;
+    if (Py_TYPE(step) != step_layout.type) return false;
+    const auto field = [&](Py_ssize_t offset) {
+      PyObject* value = *reinterpret_cast<PyObject**>(reinterpret_cast<char*>(step) + offset);
+      return value ? value : Py_Ellipsis;  // A slot can be empty, and no field takes this.
+    };
+    PyObject *operand = field(step_layout.first), *saturate = field(step_layout.saturate);
+    const bool is_tensor = THPVariable_CheckExact(operand);
+    const auto code = exact_integer(field(step_layout.code));
+    const auto first = is_tensor ? Number{0, std::nullopt} : exact_number(operand);
+    const auto second = exact_number(field(step_layout.second));
+    const auto dim = exact_integer(field(step_layout.dim));
+    const bool dim_fits = dim || field(step_layout.dim) == Py_None;
+    if (!code || !first || !second || !dim_fits || !PyBool_Check(saturate)) return false;
+    const int64_t flags =
+        is_tensor * kTensorOperand | dim.has_value() * kHasDim | (saturate == Py_True) * kSaturate |
+        first->whole.has_value() * kFirstIsInteger | second->whole.has_value() * kSecondIsInteger;
     codes.append(
         {*code, flags, dim.value_or(0), first->whole.value_or(0), second->whole.value_or(0)});
     numbers.append({first->real, second->real});
-    if (is_tensor) operands.push_back(THPVariable_Unpack(fields[1]));
+    if (is_tensor) operands.push_back(THPVariable_Unpack(operand));
     return true;
   }
 };
@@ -154,9 +171,9 @@ PyObject* kept_for_backward(PyObject*, PyObject* const* args, Py_ssize_t count) 
   long kept = 0, read = 0;
   if (needs_grad(input, operands)) {
     const Chain chain = decode_one_pass({encoder.codes, encoder.numbers}, operands.size());
-    const Wanted wanted = Wanted::of(input, operands);
-    kept = SavePlan(chain, SaveCriteria::of(wanted, input, operands, false)).kept_tensors();
-    read = wanted.tensors_read(chain);
+    const SavePlan plan(chain, SaveCriteria::of(input, operands, /*inplace=*/false));
+    kept = plan.kept_tensors();
+    read = plan.criteria.wanted.tensors_read(chain);
   }
   return Py_BuildValue("ll", kept, kept & ~read);
   END_HANDLE_TH_ERRORS
@@ -174,34 +191,34 @@ PyMethodDef entries[] = {fast_call("relu", relu),
                          fast_call("kept_for_backward", kept_for_backward),
                          {}};
 
-pybind11::dict step_codes() {
-  pybind11::dict codes;
-#define POSTOPS_ENTRY(code, name, Type) codes[#name] = code;
-  POSTOPS_STEPS(POSTOPS_ENTRY)
-#undef POSTOPS_ENTRY
-  return codes;
+pybind11::list step_table() {
+  constexpr const char* kBackend[] = {"custom", "chained", "alone", "alone32"};
+  pybind11::list rows;
+  for (const Traits& row : kStepTraits) {
+    rows.append(pybind11::make_tuple(int(row.code), row.name, row.function, row.binary,
+                                     kBackend[int(row.backend)]));
+  }
+  return rows;
 }
 
-// The codes of the steps for which `holds(traits)`.
-template <class Predicate>
-pybind11::frozenset codes_where(Predicate holds) {
-  pybind11::set codes;
-  for (const auto [name, code] : step_codes()) {
-    Step step{};
-    step.code = Code(code.template cast<int>());
-    if (holds(step.traits())) codes.add(code);
-  }
-  return codes;
+pybind11::dict cpu_thresholds() {
+  pybind11::dict thresholds;
+  for (const auto& [name, value] : cpu::kThresholds) thresholds[name] = value;
+  return thresholds;
 }
 
 }  // namespace
 
 PYBIND11_MODULE(_C, module) {
-  spec_name = PyUnicode_InternFromString("_spec");
   if (PyModule_AddFunctions(module.ptr(), entries) != 0) throw pybind11::error_already_set();
-  module.def("set_step_type", [](pybind11::type type) { step_type = type.release().ptr(); });
-  module.def("step_codes", step_codes);
-  module.attr("BINARY") = codes_where([](Traits t) { return t.binary; });
+  module.def("set_step_type", [](pybind11::type type) { step_layout = StepLayout::of(type); });
+  module.def("step_table", step_table);
+  module.def("cpu_thresholds", cpu_thresholds);
+  module.attr("TENSOR_OPERAND") = int64_t(kTensorOperand);
+  module.attr("HAS_DIM") = int64_t(kHasDim);
+  module.attr("SATURATE") = int64_t(kSaturate);
+  module.attr("FIRST_IS_INTEGER") = int64_t(kFirstIsInteger);
+  module.attr("SECOND_IS_INTEGER") = int64_t(kSecondIsInteger);
   module.attr("MAX_ENTRIES") = kMaxEntries;
   module.attr("MAX_STEPS") = kMaxSteps;
   module.attr("MAX_PASS_STEPS") = kMaxPassSteps;

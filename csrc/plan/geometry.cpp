@@ -3,14 +3,22 @@
 #include <c10/util/llvmMathExtras.h>
 
 #include <algorithm>
-#include <numeric>
 
-#include "plan/planner.h"
+#include "plan/allocation.h"
 
 namespace postops {
 namespace {
 
 constexpr size_t kIntegersPerOperand = 4;
+
+bool is_permutation(at::IntArrayRef dims) {
+  uint64_t seen = 0;
+  for (const uint64_t d : dims) {
+    if (d >= dims.size() || d >= kMaxRank || seen >> d & 1) return false;
+    seen |= uint64_t(1) << d;
+  }
+  return true;
+}
 
 bool is_valid(const Placement& placement, int64_t input_rank) {
   if (placement.rank < 0 || placement.rank > std::max<int64_t>(input_rank, 1)) return false;
@@ -44,11 +52,9 @@ Geometry::Packed Geometry::pack() const {
 }
 
 Geometry Geometry::unpack(at::IntArrayRef packed, int64_t rank) {
-  std::vector<int64_t> dims(rank);
-  std::iota(dims.begin(), dims.end(), 0);
-  TORCH_CHECK_VALUE(packed.size() >= dims.size() &&
+  TORCH_CHECK_VALUE(packed.size() >= size_t(rank) &&
                         (packed.size() - rank) % kIntegersPerOperand == 0 &&
-                        std::is_permutation(dims.begin(), dims.end(), packed.begin()),
+                        is_permutation(packed.slice(0, rank)),
                     "_backward: the geometry must order ", rank, " dimensions, got ", packed);
   Geometry geometry{at::DimVector(packed.slice(0, rank)), {}};
   for (size_t i = rank; i < packed.size(); i += kIntegersPerOperand) {

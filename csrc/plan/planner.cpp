@@ -62,17 +62,6 @@ const Engine& engine_of(const at::Tensor& tensor) {
 
 }  // namespace
 
-at::DimVector memory_order(const at::Tensor& tensor) {
-  const c10::SymIntArrayRef strides = tensor.sym_strides();
-  at::DimVector order;
-  for (size_t d = 0; d < strides.size(); ++d) {
-    auto place = order.end();
-    while (place != order.begin() && strides[place[-1]] < strides[d]) --place;
-    order.insert(place, d);
-  }
-  return order;
-}
-
 Planner::Planner(const Chain& chain, const at::Tensor& source, at::IntArrayRef order,
                  const at::Tensor* destination)
     : source_(source),

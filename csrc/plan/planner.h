@@ -6,9 +6,6 @@
 
 namespace postops {
 
-// A tensor's dimensions from the outermost in memory to the innermost.
-at::DimVector memory_order(const at::Tensor& tensor);
-
 class Planner {
  public:
   // Elements are numbered by `order`. `source` gives the shape, dtype and device, and is not empty.

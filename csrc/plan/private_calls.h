@@ -1,22 +1,33 @@
-// The private operators, each one pass of an engine. These functions call them through the
-// dispatcher, so that dispatch modes and the profiler see them.
+// Each function runs one pass on checked arguments. Where a dispatch mode, a tracer or the profiler
+// is watching, it goes through a private operator, which decodes and checks the chain again.
 #pragma once
 
-#include "plan/save_plan.h"
+#include "plan/saved_forward.h"
 
-namespace postops::private_ops {
+namespace postops {
 
-at::Tensor chain(const at::Tensor& input, Encoded encoded, at::TensorList operands);
-void chain_out(const at::Tensor& input, Encoded encoded, at::TensorList operands,
-               const at::Tensor& out);
+// Whether the engines can read this tensor, and our autograd nodes differentiate it. This looks at
+// the tensor alone: a dispatch mode must not move a checkpoint's recomputation to the other path.
+bool is_ordinary(const at::Tensor& tensor);
 
-// Returns the result, the masks if there are any, and the hidden
-// snapshots.
-std::vector<at::Tensor> record(const at::Tensor& input, Encoded encoded, at::TensorList operands,
-                               const SaveCriteria& criteria);
+namespace private_calls {
 
-// Returns the wanted gradients, which must be among those that were requested.
-std::vector<at::Tensor> backward(const at::Tensor& grad, Encoded encoded, at::TensorList saved,
-                                 int64_t criteria, at::IntArrayRef geometry, Wanted wanted);
+// `_chain` through the dispatcher. It alone is differentiable.
+at::Tensor dispatch_chain(Encoded encoded, const at::Tensor& input, at::TensorList operands);
 
-}  // namespace postops::private_ops
+// The rest are as in run.h.
+
+at::Tensor chain(const Chain& chain, Encoded encoded, const at::Tensor& input,
+                 at::TensorList operands);
+
+void chain_into(const Chain& chain, Encoded encoded, const at::Tensor& input,
+                at::TensorList operands, const at::Tensor& out);
+
+std::vector<at::Tensor> record(const Chain& chain, Encoded encoded, const SavePlan& plan,
+                               const at::Tensor& input, at::TensorList operands);
+
+std::vector<at::Tensor> backward(const SavedForward& forward, Encoded encoded,
+                                 const at::Tensor& grad, Wanted wanted);
+
+}  // namespace private_calls
+}  // namespace postops

@@ -1,32 +1,22 @@
-// The kernels of the private operators: check, allocate, plan, run. Meta tensors stop before
-// planning.
+// Runs one pass on checked arguments: allocate, plan, run. Meta tensors stop before planning.
 #pragma once
 
-#include <ATen/core/Tensor.h>
+#include "plan/saved_forward.h"
 
-namespace postops::passes {
+namespace postops::run {
 
-at::Tensor chain(const at::Tensor& input, at::IntArrayRef codes, at::ArrayRef<double> numbers,
-                 at::TensorList operands);
+at::Tensor chain(const Chain& chain, const at::Tensor& input, at::TensorList operands);
 
-at::Tensor chain_out(const at::Tensor& input, at::IntArrayRef codes, at::ArrayRef<double> numbers,
-                     at::TensorList operands, const at::Tensor& out);
+void chain_into(const Chain& chain, const at::Tensor& input, at::TensorList operands,
+                const at::Tensor& out);
 
-// The memory order of a fresh result.
-at::DimVector result_order(const at::Tensor& input);
+// Returns the result, the masks if there are any, and the hidden snapshots. `out` is the input or a
+// fresh tensor.
+std::vector<at::Tensor> record(const Chain& chain, const SavePlan& plan, const at::Tensor& input,
+                               at::TensorList operands, const at::Tensor& out);
 
-std::vector<at::Tensor> record(const at::Tensor& input, at::IntArrayRef codes,
-                               at::ArrayRef<double> numbers, at::TensorList operands,
-                               int64_t criteria, at::IntArrayRef order);
+// Returns the wanted gradients, which must be among those that the plan was made for.
+std::vector<at::Tensor> backward(const SavedForward& forward, const at::Tensor& grad,
+                                 Wanted wanted);
 
-std::tuple<at::Tensor, std::vector<at::Tensor>> record_inplace(const at::Tensor& input,
-                                                               at::IntArrayRef codes,
-                                                               at::ArrayRef<double> numbers,
-                                                               at::TensorList operands,
-                                                               int64_t criteria);
-
-std::vector<at::Tensor> backward(const at::Tensor& grad, at::IntArrayRef codes,
-                                 at::ArrayRef<double> numbers, at::TensorList saved,
-                                 int64_t criteria, at::IntArrayRef geometry, int64_t wanted);
-
-}  // namespace postops::passes
+}  // namespace postops::run

@@ -42,9 +42,8 @@ int64_t Wanted::tensors_read(const Chain& chain) const {
   return read;
 }
 
-SaveCriteria SaveCriteria::of(Wanted wanted, const at::Tensor& input, at::TensorList operands,
-                              bool inplace) {
-  SaveCriteria criteria{wanted, 0, inplace};
+SaveCriteria SaveCriteria::of(const at::Tensor& input, at::TensorList operands, bool inplace) {
+  SaveCriteria criteria{Wanted::of(input, operands), 0, inplace};
   const auto count = [](const at::Tensor& t) { return size_hint(t.sym_numel()).value_or(0); };
   for (size_t i = 0; i < operands.size(); ++i) {
     if (count(operands[i]) > count(input) / 8) criteria.large_operands |= 1 << i;
@@ -61,7 +60,7 @@ int64_t SaveCriteria::pack() const {
 }
 
 SavePlan::SavePlan(const Chain& chain, const SaveCriteria& criteria)
-    : length_(chain.size()), inplace_(criteria.inplace) {
+    : criteria(criteria), length_(chain.size()) {
   const int first = criteria.wanted.first_step(chain);
   int64_t kept = criteria.wanted.tensors_read(chain) >> 1;  // a bit for each operand
   for (int k = first; k < length_; ++k) {

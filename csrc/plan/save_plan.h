@@ -1,9 +1,15 @@
 // Decides what forward saves for backward.
 #pragma once
 
+#include <algorithm>
+
 #include "chain/chain.h"
 
 namespace postops {
+
+inline bool any_requires_grad(at::TensorList tensors) {
+  return std::any_of(tensors.begin(), tensors.end(), std::mem_fn(&at::Tensor::requires_grad));
+}
 
 // A set of gradients: bit 0 is the input's, and bit 1 + i is operand i's.
 struct Wanted {
@@ -31,8 +37,7 @@ struct SaveCriteria {
   int64_t large_operands;  // a bit for each operand that is a good part of the input's size
   bool inplace;
 
-  static SaveCriteria of(Wanted wanted, const at::Tensor& input, at::TensorList operands,
-                         bool inplace);
+  static SaveCriteria of(const at::Tensor& input, at::TensorList operands, bool inplace);
   static SaveCriteria unpack(int64_t packed);
   int64_t pack() const;
 };
@@ -41,6 +46,7 @@ struct SaveCriteria {
 struct SavePlan {
   SavePlan(const Chain& chain, const SaveCriteria& criteria);
 
+  SaveCriteria criteria;
   // A snapshot is the value that enters a step. Position 0 is the input, and the chain's length
   // stands for the output.
   c10::SmallVector<int, kMaxPassSteps> snapshots;
@@ -54,7 +60,9 @@ struct SavePlan {
   ForStep steps[kMaxPassSteps];
 
   // Whether forward has to write this snapshot: the caller has no such tensor.
-  bool is_hidden(int position) const { return position == 0 ? inplace_ : position < length_; }
+  bool is_hidden(int position) const {
+    return position == 0 ? criteria.inplace : position < length_;
+  }
 
   // The caller's tensors that are saved, as bits like those of Wanted.
   int64_t kept_tensors() const;
@@ -65,7 +73,6 @@ struct SavePlan {
 
  private:
   int length_;
-  bool inplace_;
 };
 
 }  // namespace postops

@@ -1,35 +1,51 @@
 #include "pytorch/internals.h"
 
+#include <ATen/EmptyTensor.h>
+#include <ATen/PythonTorchFunctionTLS.h>
 #include <ATen/TensorSubclassLikeUtils.h>
+#include <ATen/record_function.h>
 #include <torch/csrc/utils/pybind.h>
 
-#include "engine/engine.h"
-
 namespace postops {
+namespace {
+
+using Key = c10::DispatchKey;
+
+constexpr c10::DispatchKeySet kWrappers =
+    at::kFunctorchWrappedTensors | c10::DispatchKeySet(Key::Batched);
 
 bool is_transformed(const at::Tensor& tensor) {
-  using Key = c10::DispatchKey;
   constexpr c10::DispatchKeySet kKeys =
-      at::kFunctorchWrappedTensors |
-      c10::DispatchKeySet({Key::Batched, Key::Negative, Key::ZeroTensor});
+      kWrappers | c10::DispatchKeySet({Key::Negative, Key::ZeroTensor});
   return tensor.key_set().has_any(kKeys) || tensor._fw_grad(0).defined();
 }
 
+bool has_unusual_keys(const at::Tensor& tensor) {
+  constexpr c10::DispatchKeySet kUsual({Key::CPU, Key::CUDA, Key::ADInplaceOrView, Key::AutogradCPU,
+                                        Key::AutogradCUDA, Key::AutocastCPU, Key::AutocastCUDA});
+  return (tensor.key_set() | kUsual) != kUsual;
+}
+
+}  // namespace
+
+bool is_wrapped(const at::Tensor& tensor) {
+  constexpr c10::DispatchKeySet kKeys(
+      {Key::FuncTorchBatched, Key::FuncTorchGradWrapper, Key::Batched});
+  return tensor.key_set().has_any(kKeys);
+}
+
+bool is_plain(const at::Tensor& tensor) {
+  return !tensor.key_set().has(Key::Python) && !is_transformed(tensor);
+}
+
 bool has_own_memory(const at::Tensor& tensor) {
-  using Key = c10::DispatchKey;
   constexpr c10::DispatchKeySet kKeys =
-      at::kFunctorchWrappedTensors |
-      c10::DispatchKeySet({Key::Batched, Key::Python, Key::ZeroTensor});
+      kWrappers | c10::DispatchKeySet({Key::Python, Key::ZeroTensor});
   return (tensor.is_cpu() || tensor.is_cuda()) && !tensor.key_set().has_any(kKeys);
 }
 
-bool is_ordinary(const at::Tensor& tensor) {
-  return !tensor.key_set().has(c10::DispatchKey::Python) && engine_for(tensor.device().type()) &&
-         !is_transformed(tensor);
-}
-
 bool is_stand_in(const at::Tensor& tensor) {
-  if (!tensor.key_set().has(c10::DispatchKey::Python) || is_transformed(tensor)) return false;
+  if (!tensor.key_set().has(Key::Python) || is_transformed(tensor)) return false;
   const pybind11::gil_scoped_acquire gil;
   const pybind11::object object = pybind11::cast(tensor);
   const auto is = [&](const char* module, const char* name) {
@@ -45,6 +61,32 @@ std::optional<int64_t> size_hint(const c10::SymInt& size) {
   const pybind11::object hint = pybind11::cast(size).attr("node").attr("hint");
   if (!PyLong_Check(hint.ptr())) return std::nullopt;
   return hint.cast<int64_t>();
+}
+
+size_t storage_bytes_needed(const at::Tensor& tensor) {
+  return at::detail::computeStorageNbytes(tensor.sizes(), tensor.strides(), tensor.itemsize(),
+                                          tensor.storage_offset());
+}
+
+at::Tensor empty_on_cpu(at::IntArrayRef shape, at::IntArrayRef strides, at::ScalarType dtype) {
+  return at::detail::empty_strided_cpu(shape, strides, dtype);
+}
+
+bool autograd_is_bypassed() {
+  return c10::impl::tls_is_dispatch_key_excluded(Key::AutogradFunctionality);
+}
+
+bool in_func_transform() {
+  return c10::impl::tls_is_dispatch_key_included(Key::FuncTorchDynamicLayerFrontMode);
+}
+
+bool in_torch_function_mode() { return at::impl::torch_function_mode_enabled(); }
+
+bool dispatcher_is_needed(const at::Tensor& input, at::TensorList others) {
+  const c10::DispatchKeySet included = c10::impl::tls_local_dispatch_key_set().included_;
+  return (included | c10::default_included_set) != c10::default_included_set ||
+         has_unusual_keys(input) || std::any_of(others.begin(), others.end(), has_unusual_keys) ||
+         at::hasCallbacks();
 }
 
 }  // namespace postops

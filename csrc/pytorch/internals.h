@@ -1,26 +1,58 @@
-// Tells apart the tensors that the engines read, a compiler's stand-ins and all others. Only the
-// questions about stand-ins and their sizes go to Python.
+// This folder holds every use of PyTorch's private C++ API: check it against each new release.
+// Tested on 2.13 and 2.14. What needs the heavy autograd headers is in autograd_internals.h.
 #pragma once
 
+#include <ATen/core/LegacyTypeDispatch.h>
 #include <ATen/core/Tensor.h>
 
 namespace postops {
 
-// Whether the tensor is batched, dual, or otherwise not just the values in its memory.
-bool is_transformed(const at::Tensor& tensor);
+// Kinds of tensor.
+
+// Whether `torch.func` or `vmap` has wrapped the tensor.
+bool is_wrapped(const at::Tensor& tensor);
+
+// Whether the tensor is of no subclass, and is just the values in its memory: not wrapped, dual,
+// lazily negated or the like.
+bool is_plain(const at::Tensor& tensor);
 
 // Whether its storage should hold the tensor's elements. A wrapper's or a fake one's does not.
 bool has_own_memory(const at::Tensor& tensor);
 
-// Whether the engines can read this tensor, and our autograd nodes differentiate it. This looks at
-// the tensor alone: a dispatch mode must not move a snapshot's recomputation to the other path.
-bool is_ordinary(const at::Tensor& tensor);
-
-// Whether this is the compiler's stand-in for a tensor of no subclass, transform or tangent.
+// Whether this is the compiler's stand-in for a plain tensor. The question goes to Python.
 bool is_stand_in(const at::Tensor& tensor);
+
+// Sizes and memory.
 
 // The size in the call that is being compiled, or nothing where it depends on data. It adds no
 // guard, so it may decide speed but never values.
 std::optional<int64_t> size_hint(const c10::SymInt& size);
+
+inline bool has_symbolic_sizes(const at::Tensor& tensor) {
+  return tensor.unsafeGetTensorImpl()->has_symbolic_sizes_strides();
+}
+
+inline void bump_version(const at::Tensor& tensor) { tensor.unsafeGetTensorImpl()->bump_version(); }
+
+size_t storage_bytes_needed(const at::Tensor& tensor);
+
+// A trip through the dispatcher would be a tenth of a small call.
+at::Tensor empty_on_cpu(at::IntArrayRef shape, at::IntArrayRef strides, at::ScalarType dtype);
+
+// The state of the running thread.
+
+bool autograd_is_bypassed();
+bool in_func_transform();
+bool in_torch_function_mode();
+
+// Whether the dispatcher would do more with a call on these tensors than autograd and the kernel:
+// for a dispatch mode, a tracer or the profiler, say.
+bool dispatcher_is_needed(const at::Tensor& input, at::TensorList others);
+
+using BelowAutograd = at::AutoDispatchBelowADInplaceOrView;
+
+struct NoAutocast {
+  c10::impl::ExcludeDispatchKeyGuard guard{c10::autocast_dispatch_keyset};
+};
 
 }  // namespace postops

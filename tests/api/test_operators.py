@@ -19,6 +19,7 @@ from torch._subclasses import FakeTensorMode
 
 import torch_postops as tp
 from torch_postops import steps
+from torch_postops._platform.step_table import CODES
 
 ops = torch.ops.torch_postops
 
@@ -64,7 +65,7 @@ def test_step_codes_never_change():
         "softplus sigmoid tanh abs square sqrt exp log clamp clamp_min clamp_max swish add sub "
         "sub_reverse mul div div_reverse minimum maximum prelu prelu_reverse"
     )
-    assert names.split() == list(steps._CODES)
+    assert names.split() == list(CODES)
     variants = {
         "gelu_tanh": Call("gelu", approximate="tanh"),
         "clamp": Call("clamp", min=0, max=1),

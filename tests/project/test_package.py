@@ -2,6 +2,7 @@
 
 import importlib.metadata
 import json
+import re
 import shutil
 import subprocess
 import sys
@@ -75,3 +76,21 @@ def test_library_built_for_another_pytorch_says_how_to_rebuild(copied_package):
 
 def test_the_version_is_the_distributions():
     assert tp.__version__ == importlib.metadata.version("torch-postops")
+
+
+def test_includes_and_imports_point_one_way():
+    """Each folder may use those before it."""
+    root = Path(__file__).parents[2]
+    for folder, pattern, order in [
+        ("csrc", r'#include "(\w+)/', "pytorch engine cpu cuda chain plan composite autograd ops"),
+        (
+            "torch_postops",
+            r"from torch_postops\.(_\w+)",
+            "_platform _operators _functional _backend _diagnostics",
+        ),
+    ]:
+        layers = order.split()
+        for path in (root / folder).glob("*/*.*"):
+            if path.parent.name in layers:
+                allowed = layers[: layers.index(path.parent.name) + 1]
+                assert set(re.findall(pattern, path.read_text())) <= set(allowed), path

@@ -17,7 +17,6 @@ from torch_postops._backend.patterns import (
     CASTS,
     FORMULAS,
     GATES,
-    LIBRARY_CALLS_IN_FLOAT64,
     PATTERNS,
     PRODUCERS,
     Derived,
@@ -25,7 +24,8 @@ from torch_postops._backend.patterns import (
 )
 from torch_postops._backend.polynomial import NotPolynomial, Polynomial, X
 from torch_postops._functional import lowering
-from torch_postops.steps import _NAMES, Step
+from torch_postops._platform.step_table import ROWS
+from torch_postops.steps import Step
 
 Calls = Mapping[Node, Call | None]
 
@@ -64,7 +64,7 @@ def tensors_in(operand: object) -> list[Tensor]:
 
 
 def name_of(step: Step) -> str:
-    return _NAMES[step._spec[0]]
+    return ROWS[step._code].name
 
 
 def is_candidate(node: Node, call: Call) -> bool:
@@ -91,8 +91,8 @@ def match_call(node: Node, call: Call) -> Iterator[Link | str]:
         if isinstance(built, str):
             yield built
         else:
-            pays_alone = pattern.pays_alone and not (
-                call.name in LIBRARY_CALLS_IN_FLOAT64 and is_cpu_float64(example(value))
+            pays_alone = pattern.use == "alone" or (
+                pattern.use == "alone32" and not is_cpu_float64(example(value))
             )
             yield Link(call.name, value, (node,), tuple(built), pays_alone, pattern.standard_layout)
 

@@ -1,13 +1,17 @@
 """What the backend looks for. A new pattern is one row of one of these tables."""
 
+import inspect
 import math
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
+import torch
+
 from torch_postops import steps
 from torch_postops._backend import batch_norm
 from torch_postops._backend.polynomial import Polynomial
+from torch_postops._platform.step_table import ROWS
 from torch_postops.steps import Step
 
 
@@ -18,7 +22,7 @@ class Pattern:
     name: str  # as in calls.Call
     build: Callable[..., list[Step] | str]  # a string declines, and says why
     value: str = "input"  # the parameter that takes the running value
-    pays_alone: bool = False  # it is faster, or saves less, even with no neighbour
+    use: str = "chained"  # or "alone" or "alone32", as in csrc/engine/step_table.h
     standard_layout: bool = False  # its result is contiguous or channels-last, whatever Dynamo says
 
 
@@ -75,39 +79,28 @@ def _dropout(input: Any, p: Any = 0.5, training: Any = True) -> list[Step] | str
     return [] if training is False or p == 0 else "it draws random numbers"
 
 
+def _namesake(function: str, use: str) -> Pattern:
+    """PyTorch's function of this name, which takes the input and then the step's own arguments."""
+    make = getattr(steps, function)
+    theirs = getattr(torch.nn.functional, function, None) or getattr(torch, function)
+
+    def build(input: Any, **arguments: Any) -> list[Step]:
+        return [make(**arguments)]
+
+    own = inspect.signature(make).parameters.values()
+    first = inspect.Parameter("input", inspect.Parameter.POSITIONAL_OR_KEYWORD)
+    build.__signature__ = inspect.Signature([first, *own])  # type: ignore[attr-defined]
+    # Calls go by a function's own name, as `F.logsigmoid` does by "log_sigmoid".
+    return Pattern(theirs.__name__, build, use=use)
+
+
+_USES = {row.function: row.backend for row in ROWS.values() if row.backend != "custom"}
+
 PATTERNS = (
-    Pattern("relu", lambda input: [steps.relu()]),
-    Pattern("relu6", lambda input: [steps.relu6()]),
-    Pattern(
-        "leaky_relu",
-        lambda input, negative_slope=0.01: [steps.leaky_relu(negative_slope)],
-        pays_alone=True,
-    ),
+    *(_namesake(function, use) for function, use in _USES.items()),
     Pattern("prelu", lambda input, weight: [steps.prelu(weight)]),
-    Pattern("elu", lambda input, alpha=1.0: [steps.elu(alpha)], pays_alone=True),
-    Pattern(
-        "hardtanh", lambda input, min_val=-1.0, max_val=1.0: [steps.hardtanh(min_val, max_val)]
-    ),
-    Pattern("hardswish", lambda input: [steps.hardswish()]),
-    Pattern("hardsigmoid", lambda input: [steps.hardsigmoid()]),
-    Pattern("gelu", lambda input, approximate="none": [steps.gelu(approximate)], pays_alone=True),
-    Pattern("silu", lambda input: [steps.silu()], pays_alone=True),
-    Pattern("mish", lambda input: [steps.mish()], pays_alone=True),
-    Pattern(
-        "softplus",
-        lambda input, beta=1.0, threshold=20.0: [steps.softplus(beta, threshold)],
-        pays_alone=True,
-    ),
-    Pattern("sigmoid", lambda input: [steps.sigmoid()], pays_alone=True),
-    Pattern("tanh", lambda input: [steps.tanh()], pays_alone=True),
-    Pattern("abs", lambda input: [steps.abs()]),
-    Pattern("square", lambda input: [steps.square()]),
     Pattern("pow", _pow),
-    Pattern("sqrt", lambda input: [steps.sqrt()]),
-    Pattern("exp", lambda input: [steps.exp()]),
-    Pattern("log", lambda input: [steps.log()]),
     Pattern("neg", lambda input: [steps.mul(-1)]),
-    Pattern("clamp", lambda input, min=None, max=None: [steps.clamp(min, max)]),
     Pattern("clamp_min", lambda input, min: [steps.clamp(min=min)]),
     Pattern("clamp_max", lambda input, max: [steps.clamp(max=max)]),
     Pattern("add", lambda input, other, *, alpha=1: [steps.add(other, alpha=alpha)]),
@@ -123,16 +116,13 @@ PATTERNS = (
     Pattern("minimum", lambda input, other: [steps.minimum(input)], "other"),
     Pattern("maximum", lambda input, other: [steps.maximum(other)]),
     Pattern("maximum", lambda input, other: [steps.maximum(input)], "other"),
-    Pattern("batch_norm", _batch_norm, pays_alone=True, standard_layout=True),
+    Pattern("batch_norm", _batch_norm, use="alone", standard_layout=True),
     Pattern("dropout", _dropout),
     # The safety rules let a cast through only where it changes nothing.
     Pattern("to", lambda input, device=None, dtype=None: []),
     Pattern("float", lambda input: []),
     Pattern("type_as", lambda input, other: []),
 )
-
-# In float64 on the CPU, these call the same library function as eager, and do not pay alone.
-LIBRARY_CALLS_IN_FLOAT64 = ("elu", "silu", "softplus", "sigmoid", "tanh")
 
 CASTS = ("to", "float", "type_as")
 GATES = ("sigmoid", "tanh", "erf")

@@ -57,13 +57,11 @@ def rewrite(fusion: Fusion) -> FusedChain:
 
 
 def _step_maker(step: Step, places: Mapping[Node, int]) -> Callable[[Sequence[Any]], Step]:
-    code, first, second, dim, saturate = step._spec
-    if not any(isinstance(value, (Node, Derived)) for value in (first, second)):
+    if not any(isinstance(value, (Node, Derived)) for value in (step._first, step._second)):
         return lambda arguments: step
-    get_first, get_second = _getter(first, places), _getter(second, places)
-    return lambda arguments: Step(
-        (code, get_first(arguments), get_second(arguments), dim, saturate)
-    )
+    code, dim = step._code, step._dim
+    first, second = _getter(step._first, places), _getter(step._second, places)
+    return lambda arguments: Step(code, first(arguments), second(arguments), dim)
 
 
 def _getter(value: object, places: Mapping[Node, int]) -> Callable[[Sequence[Any]], Any]:
@@ -79,11 +77,9 @@ def _unfused(fusion: Fusion, places: Mapping[Node, int]) -> Callable[..., Tensor
     graph = Graph()
     twins = {node: graph.placeholder(f"argument_{place}") for node, place in places.items()}
     if fusion.takes_bias:
-        _, bias, _, dim, _ = fusion.steps[0]._spec
-        assert isinstance(bias, Node)
-        twins[fusion.source] = graph.call_function(
-            _add_bias, (twins[fusion.source], twins[bias], dim)
-        )
+        bias: Any = fusion.steps[0]._first
+        arguments = (twins[fusion.source], twins[bias], fusion.steps[0]._dim)
+        twins[fusion.source] = graph.call_function(_add_bias, arguments)
     for node in fusion.nodes:
         twins[node] = graph.node_copy(node, twins.__getitem__)
     graph.output(twins[fusion.nodes[-1]])

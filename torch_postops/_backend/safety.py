@@ -48,6 +48,9 @@ def why_not_link(link: Link, effects: Effects) -> str | None:
         return "something between its nodes may write a tensor or change a mode"
     if any(reader not in link.nodes for n in link.nodes[:-1] for reader in effects.readers(n)):
         return "a value inside it has another reader"
+    call = effects.calls[result]
+    if link.name == "elu" and call and call.inplace and example(result).requires_grad:
+        return "in place, eager keeps only its result for backward"
     if link.value in operands:
         return "it takes the running value twice"
     if link.standard_layout and not _has_standard_layout(example(link.value)):
@@ -59,7 +62,7 @@ def why_not_link(link: Link, effects: Effects) -> str | None:
 
 def why_not_step(step: Step, result: Tensor) -> str | None:
     operand = tensor_operand(step)
-    numbers = step._spec[1:3] if operand is None else step._spec[2:3]
+    numbers = [step._first, step._second] if operand is None else [step._second]
     if not all(type(example(n)) in (int, float, torch.SymInt, torch.SymFloat) for n in numbers):
         return "a parameter is not a real number"
     if any(type(n) is int and not -(2**63) <= n < 2**63 for n in numbers):
@@ -70,7 +73,7 @@ def why_not_step(step: Step, result: Tensor) -> str | None:
         return "PyTorch's float64 logarithm is faster"
     if name_of(step) == "hardtanh" and statically_known_true(operator.gt(*map(example, numbers))):
         return "its bounds are reversed"
-    is_per_channel = step._spec[3] is not None and name_of(step) != "prelu"
+    is_per_channel = step._dim is not None and name_of(step) != "prelu"
     if is_per_channel and any(tensor.dim() != 1 for tensor in tensors_in(operand)):
         return "its statistics and weights are not all vectors"
     if not isinstance(operand, Node):

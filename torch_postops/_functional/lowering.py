@@ -15,6 +15,7 @@ from torch.compiler import is_dynamo_compiling
 from torch_postops._operators import dispatch
 from torch_postops._operators.encoding import describe, encode
 from torch_postops._platform.extension import _C
+from torch_postops._platform.step_table import TAKE_OPERANDS
 from torch_postops.steps import Step
 
 
@@ -64,15 +65,14 @@ def operand_of(entry: Entry) -> object:
     """The entry's operand, or None if it takes none."""
     if not isinstance(entry, Step):
         return entry._operand()
-    return entry._spec[1] if entry._spec[0] in _C.BINARY else None
+    return entry._first if entry._code in TAKE_OPERANDS else None
 
 
 def with_operand(entry: Entry, operand: Any) -> Entry:
     """The same entry on another operand."""
     if not isinstance(entry, Step):
         return entry._with_operand(operand)
-    code, _, second, dim, saturate = entry._spec
-    return Step((code, operand, second, dim, saturate))
+    return entry._with_first(operand)
 
 
 def check_arguments(op: str, entries: Sequence[Entry]) -> None:

@@ -15,14 +15,8 @@ from torch import SymFloat, SymInt, Tensor
 from torch.fx import Proxy
 
 from torch_postops._platform.extension import _C
-from torch_postops.steps import INPUT, Step, _arguments, _Spec
-
-# The bits of a step's `flags`.
-_HAS_TENSOR = 1
-_HAS_DIM = 2
-_SATURATE = 4
-_FIRST_IS_WHOLE = 8
-_SECOND_IS_WHOLE = 16
+from torch_postops._platform.step_table import TAKE_OPERANDS
+from torch_postops.steps import INPUT, Step, _arguments
 
 _INT64_MIN = -(2**63)
 _INT64_MAX = 2**63 - 1
@@ -78,16 +72,16 @@ def encode(post_ops: Sequence[Step]) -> tuple[list[int], list[float], list[Tenso
     numbers: list[float] = []
     operands: list[Tensor] = []
     for position, step in enumerate(post_ops):
-        code, first, second, dim, saturate = _checked_spec(position, step)
-        flags = (_HAS_DIM if dim is not None else 0) | (_SATURATE if saturate else 0)
+        first, second, dim = _checked_fields(position, step)
+        flags = (_C.HAS_DIM if dim is not None else 0) | (_C.SATURATE if step._saturate else 0)
         if is_tensor(first):
             operands.append(first)
-            flags |= _HAS_TENSOR
+            flags |= _C.TENSOR_OPERAND
             first = 0.0
-        first_flag, whole_first, real_first = _encode_number(first, _FIRST_IS_WHOLE)
-        second_flag, whole_second, real_second = _encode_number(second, _SECOND_IS_WHOLE)
+        first_flag, whole_first, real_first = _encode_number(first, _C.FIRST_IS_INTEGER)
+        second_flag, whole_second, real_second = _encode_number(second, _C.SECOND_IS_INTEGER)
         flags |= first_flag | second_flag
-        codes += [int(code), flags, 0 if dim is None else int(dim), whole_first, whole_second]
+        codes += [int(step._code), flags, 0 if dim is None else int(dim), whole_first, whole_second]
         numbers += [real_first, real_second]
     return codes, numbers, operands
 
@@ -102,11 +96,10 @@ def _encode_number(number: Any, whole_flag: int) -> tuple[int, int, float]:
     return 0, 0, float(whole) if whole > 0 else min(float(whole), _BELOW_INT64)
 
 
-def _checked_spec(position: int, step: Step) -> _Spec:
-    code, first, second, dim, saturate = step._spec
-    first, second, dim = unwrap(first), unwrap(second), unwrap(dim)
+def _checked_fields(position: int, step: Step) -> tuple[Any, Any, Any]:
+    first, second, dim = unwrap(step._first), unwrap(step._second), unwrap(step._dim)
     for slot, value in enumerate((first, second)):
-        takes_tensor = slot == 0 and code in _C.BINARY
+        takes_tensor = slot == 0 and step._code in TAKE_OPERANDS
         if takes_tensor and is_tensor(value):
             continue
         if not is_number(value):
@@ -119,9 +112,9 @@ def _checked_spec(position: int, step: Step) -> _Spec:
             raise TypeError(_message(position, step, "dim", "must be an integer or None"))
         if not _fits_int64(dim):
             raise ValueError(_message(position, step, "dim", "must be a dimension of the input"))
-    if not isinstance(saturate, bool):
+    if not isinstance(step._saturate, bool):
         raise TypeError(_message(position, step, "saturate", "must be a bool"))
-    return code, first, second, dim, saturate
+    return first, second, dim
 
 
 def _message(position: int, step: Step, argument: int | str, rule: str) -> str:

@@ -8,16 +8,16 @@ from typing import Any, TypeGuard
 import torch
 from torch import Tensor
 
-from torch_postops._platform.extension import _C
 from torch_postops._platform.pytorch import is_exporting
+from torch_postops._platform.step_table import TAKE_OPERANDS
 from torch_postops.steps import Step
 
 _INTEGERS = (torch.int8, torch.int16, torch.int32, torch.int64, torch.uint8)
 
 
 def with_tensor_operand(step: Step, input: Tensor) -> Step:
-    code, operand, second, dim, saturate = step._spec
-    if code not in _C.BINARY or not _is_symbolic(operand):
+    operand = step._first
+    if step._code not in TAKE_OPERANDS or not _is_symbolic(operand):
         return step
     is_integer = isinstance(operand, (int, torch.SymInt))
     if input.is_floating_point() and (not is_integer or _fits(operand, torch.int64)):
@@ -29,7 +29,7 @@ def with_tensor_operand(step: Step, input: Tensor) -> Step:
     # Not every device has float64, and all take a CPU scalar.
     one = torch.ones((), dtype=dtype, device=input.device if input.is_cuda else "cpu")
     # A factory function would make a constant of a symbolic float.
-    return Step((code, one * operand, second, dim, saturate))
+    return step._with_first(one * operand)
 
 
 def _is_symbolic(value: object) -> TypeGuard[float]:

@@ -1,0 +1,83 @@
+// The sizes at which the CPU engine changes its method. Tests read them, and run both sides of
+// each.
+#pragma once
+
+#include <cstdint>
+#include <utility>
+
+namespace postops::cpu {
+
+// Threads.
+
+// Another thread pays for waking it from this many bytes of a cheap chain.
+constexpr int64_t kBytesPerThread = 128 << 10;
+// How much more a step with a high cost takes.
+constexpr int64_t kCostOfFunctions = 4;
+// Ranges begin at a multiple of this, so that no two threads share a byte of a mask.
+constexpr int64_t kRangeAlignment = 1024;
+
+// Blocks and tiles.
+
+// As many vectors as the calling conventions of x86-64 and Arm pass in registers.
+constexpr int kTileVectors = 8;
+// Of each of the buffers that a thread keeps in the L1 cache.
+constexpr int64_t kBufferBytes = 8192;
+// Keeps a stream's arithmetic in 32 bits.
+constexpr int64_t kLongestBlockBytes = 8 * kBufferBytes;
+
+// Layouts.
+
+// From this length on, floating runs that repeat one value are spread out in registers.
+constexpr int64_t kShortestRun = 16;
+// From this length on, a run of elements is used where it lies.
+constexpr int64_t kShortestDirectRunBytes = kBufferBytes / 4;
+// A repeating pattern of shorter runs is written out once for all threads, if it fits the L2 cache.
+constexpr int64_t kShortestWalkedRun = 256;
+constexpr int64_t kMaxTableBytes = 256 << 10;
+constexpr int64_t kMinRepeats = 8;
+// Of a transposed tensor's rows, short ones fill a part of the L1 cache. Long ones may take the L2.
+constexpr int kWidestSquare = 16;
+constexpr int64_t kUsualPanelBytes = 16 << 10;
+constexpr int64_t kMaxPanelBytes = 1 << 20;
+
+// The caches.
+
+// A larger tensor is prefetched. That costs a few percent if it is in the cache after all, and can
+// halve the time if it is not, as with a residual or what was saved for backward.
+constexpr int64_t kCachedBytes = 256 << 10;
+// Of all a pass's tensors together. Past this, a result is gone from the cache before it is read.
+constexpr int64_t kUncachedBytes = 32 << 20;
+
+// Sums. They are taken chunk by chunk, and the size of a chunk must depend on the shapes alone.
+
+constexpr int64_t kMinChunk = 32 << 10;
+constexpr int64_t kMaxChunksOfMinSize = 256;
+constexpr int64_t kMinTermsPerAccumulator = 32;
+// A kernel keeps some sums in the computed type while it runs. Short ranges keep those accurate.
+constexpr int64_t kMaxSummedRange = 64 << 10;
+// From this many terms on, rows that have the same sums are added to each other first.
+constexpr int64_t kShortestFold = 256;
+
+constexpr std::pair<const char*, int64_t> kThresholds[] = {
+    {"bytes_per_thread", kBytesPerThread},
+    {"range_alignment", kRangeAlignment},
+    {"tile_vectors", kTileVectors},
+    {"buffer_bytes", kBufferBytes},
+    {"longest_block_bytes", kLongestBlockBytes},
+    {"shortest_run", kShortestRun},
+    {"shortest_direct_run_bytes", kShortestDirectRunBytes},
+    {"shortest_walked_run", kShortestWalkedRun},
+    {"max_table_bytes", kMaxTableBytes},
+    {"min_repeats", kMinRepeats},
+    {"widest_square", kWidestSquare},
+    {"usual_panel_bytes", kUsualPanelBytes},
+    {"max_panel_bytes", kMaxPanelBytes},
+    {"cached_bytes", kCachedBytes},
+    {"uncached_bytes", kUncachedBytes},
+    {"min_chunk", kMinChunk},
+    {"min_terms_per_accumulator", kMinTermsPerAccumulator},
+    {"max_summed_range", kMaxSummedRange},
+    {"shortest_fold", kShortestFold},
+};
+
+}  // namespace postops::cpu

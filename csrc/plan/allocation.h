@@ -1,0 +1,26 @@
+// Allocates what a pass writes. Sizes may be symbolic.
+#pragma once
+
+#include <ATen/core/Tensor.h>
+
+namespace postops {
+
+// A tensor's dimensions from the outermost in memory to the innermost.
+at::DimVector memory_order(const at::Tensor& tensor);
+
+// Laid out as by `empty_like`.
+at::Tensor fresh_like(const at::Tensor& tensor);
+
+// The memory order of fresh_like(tensor).
+at::DimVector fresh_order(const at::Tensor& tensor);
+
+// Dense, with its dimensions in a result's `order`. Its first lies along the result's `first_dim`.
+at::Tensor fresh_in_order(c10::SymIntArrayRef shape, int64_t first_dim, at::IntArrayRef order,
+                          const at::TensorOptions& options);
+
+// The shape of the masks, with one bit for each of the tensor's elements in each plane.
+inline std::array<c10::SymInt, 2> masks_shape(int planes, const at::Tensor& tensor) {
+  return {planes, (tensor.sym_numel() + 7) / 8};
+}
+
+}  // namespace postops

@@ -1,0 +1,90 @@
+#include "plan/private_calls.h"
+
+#include <ATen/core/dispatch/Dispatcher.h>
+
+#include "chain/checks.h"
+#include "engine/engine.h"
+#include "plan/allocation.h"
+#include "plan/run.h"
+#include "pytorch/internals.h"
+
+namespace postops {
+
+bool is_ordinary(const at::Tensor& tensor) {
+  return is_plain(tensor) && engine_for(tensor.device().type());
+}
+
+namespace private_calls {
+namespace {
+
+using Tensors = std::vector<at::Tensor>;
+
+// Every private operator's schema begins alike. `Rest` follows the list of tensors.
+template <class Result, class... Rest>
+auto find(const char* name) {
+  return c10::Dispatcher::singleton()
+      .findSchemaOrThrow(name, "")
+      .typed<Result(const at::Tensor&, at::IntArrayRef, at::ArrayRef<double>, at::TensorList,
+                    Rest...)>();
+}
+
+}  // namespace
+
+at::Tensor dispatch_chain(Encoded encoded, const at::Tensor& input, at::TensorList operands) {
+  static const auto op = find<at::Tensor>("torch_postops::_chain");
+  return op.call(input, encoded.codes, encoded.numbers, operands);
+}
+
+at::Tensor chain(const Chain& chain, Encoded encoded, const at::Tensor& input,
+                 at::TensorList operands) {
+  const BelowAutograd below;
+  return dispatcher_is_needed(input, operands) ? dispatch_chain(encoded, input, operands)
+                                               : run::chain(chain, input, operands);
+}
+
+void chain_into(const Chain& chain, Encoded encoded, const at::Tensor& input,
+                at::TensorList operands, const at::Tensor& out) {
+  if (dispatcher_is_needed(input, operands) || dispatcher_is_needed(out, {})) {
+    static const auto op = find<at::Tensor, const at::Tensor&>("torch_postops::_chain_out");
+    op.call(input, encoded.codes, encoded.numbers, operands, out);
+    return;
+  }
+  const BelowAutograd below;
+  run::chain_into(chain, input, operands, out);
+  bump_version(out);
+}
+
+Tensors record(const Chain& chain, Encoded encoded, const SavePlan& plan, const at::Tensor& input,
+               at::TensorList operands) {
+  const BelowAutograd below;
+  const SaveCriteria& criteria = plan.criteria;
+  if (!dispatcher_is_needed(input, operands)) {
+    return run::record(chain, plan, input, operands, criteria.inplace ? input : fresh_like(input));
+  }
+  if (!criteria.inplace) {
+    static const auto op = find<Tensors, int64_t, at::IntArrayRef>("torch_postops::_record");
+    const at::DimVector order = is_stand_in(input) ? fresh_order(input) : at::DimVector();
+    return op.call(input, encoded.codes, encoded.numbers, operands, criteria.pack(), order);
+  }
+  static const auto op = find<std::tuple<at::Tensor, Tensors>, int64_t>("torch_postops::_record_");
+  auto [written, rest] = op.call(input, encoded.codes, encoded.numbers, operands, criteria.pack());
+  rest.insert(rest.begin(), written);
+  return rest;
+}
+
+Tensors backward(const SavedForward& forward, Encoded encoded, const at::Tensor& grad,
+                 Wanted wanted) {
+  const BelowAutograd below;
+  if (!dispatcher_is_needed(grad, forward.saved)) {
+    check_backed("_backward", grad);
+    forward.check(grad);
+    return run::backward(forward, grad, wanted);
+  }
+  static const auto op =
+      find<Tensors, int64_t, at::IntArrayRef, int64_t>("torch_postops::_backward");
+  return op.call(grad, encoded.codes, encoded.numbers, forward.saved, forward.plan.criteria.pack(),
+                 forward.geometry.pack(), wanted.bits);
+}
+
+}  // namespace private_calls
+}  // namespace postops
