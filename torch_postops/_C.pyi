@@ -28,4 +28,20 @@ def leaky_relu(
 def fused_postops(
     input: object, post_ops: object, inplace: object, out: object, /
 ) -> Tensor | NotImplementedType: ...
-def kept_for_backward(input: Tensor, post_ops: object, /) -> tuple[int, int]: ...
+def norm(
+    kind: int,
+    input: object,
+    size: int,
+    eps: float,
+    parameters: tuple[object, object, object, object],
+    momentum: object,
+    post_ops: object,
+    statistics: Tensor | None,
+    /,
+) -> tuple[Tensor, Tensor] | NotImplementedType: ...
+def kept_for_backward(
+    input: Tensor, post_ops: object, has_head: bool, /
+) -> tuple[int, int, bool]: ...
+def check_chain(
+    input: Tensor, codes: list[int], numbers: list[float], operands: list[Tensor], /
+) -> None: ...

@@ -3,6 +3,7 @@
 from torch_postops import aidge, arm, infini, nn, steps
 from torch_postops._diagnostics.explain import explain
 from torch_postops._functional.chains import fused_postops, leaky_relu, relu
+from torch_postops._functional.norms import batch_norm, group_norm, layer_norm, rms_norm
 from torch_postops._functional.products import conv2d, linear
 
 __version__ = "0.2.0"
@@ -10,13 +11,17 @@ __version__ = "0.2.0"
 __all__ = [
     "aidge",
     "arm",
+    "batch_norm",
     "conv2d",
     "explain",
     "fused_postops",
+    "group_norm",
     "infini",
+    "layer_norm",
     "leaky_relu",
     "linear",
     "nn",
     "relu",
+    "rms_norm",
     "steps",
 ]

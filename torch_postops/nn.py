@@ -8,6 +8,7 @@ from torch_postops import steps
 from torch_postops._functional import lowering
 from torch_postops._functional.chains import fused_postops, leaky_relu, relu
 from torch_postops._functional.lowering import Entry, PostOps
+from torch_postops._operators import dropout
 
 __all__ = ["FusedPostOps", "LeakyReLU", "PReLU", "ReLU"]
 
@@ -43,7 +44,8 @@ class FusedPostOps(torch.nn.Module):
     """A chain as a layer, which owns the chain's tensors.
 
     An `nn.Parameter` becomes a parameter and any other tensor a buffer, named `operand_<position>`.
-    Each `steps.INPUT` is filled from the further arguments of `forward`, in order.
+    Each `steps.INPUT` is filled from the further arguments of `forward`, in order. In evaluation
+    mode, `steps.dropout` does nothing.
 
     Args:
         post_ops: As in `fused_postops`.
@@ -78,7 +80,10 @@ class FusedPostOps(torch.nn.Module):
                 f"FusedPostOps: forward takes one further argument for each steps.INPUT, of which "
                 f"the chain has {len(self._inputs)} (steps {self._inputs}), got {len(operands)}"
             )
-        return fused_postops(input, self._filled(operands), self.inplace)
+        chain = self._filled(operands)
+        if not self.training:
+            chain = [steps.mul(1) if dropout.is_undrawn(entry) else entry for entry in chain]
+        return fused_postops(input, chain, self.inplace)
 
     def extra_repr(self) -> str:
         chain = self._filled((steps.INPUT,) * len(self._inputs))

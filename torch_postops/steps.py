@@ -26,6 +26,7 @@ __all__ = [
     "add",
     "clamp",
     "div",
+    "dropout",
     "elu",
     "exp",
     "gelu",
@@ -34,6 +35,7 @@ __all__ = [
     "hardtanh",
     "leaky_relu",
     "log",
+    "masked_fill",
     "maximum",
     "minimum",
     "mish",
@@ -262,6 +264,25 @@ def maximum(other: _Operand, *, dim: int | None = None) -> Step:
 def prelu(weight: _Operand, *, dim: int | None = 1, reverse: bool = False) -> Step:
     """`v if v > 0 else weight * v`. Pass `dim=None` for a weight of rank 2 or more."""
     return Step(_CODES["prelu_reverse" if reverse else "prelu"], weight, 0, dim)
+
+
+def masked_fill(mask: Tensor | _Input, value: float) -> Step:
+    """`value` where the boolean `mask` is true, and `v` elsewhere."""
+    return Step(_CODES["masked_fill"], mask, value)
+
+
+def dropout(p: float = 0.5, training: bool = True) -> Step:
+    """As `torch.nn.functional.dropout`, with a new mask each time the chain runs.
+
+    The seed comes from the device's default generator, but the masks are not PyTorch's.
+    """
+    if isinstance(p, Tensor) or not hasattr(p, "__float__"):
+        raise TypeError(f"dropout: p must be a real number, got {type(p).__name__}")
+    if not 0 <= p <= 1:
+        raise ValueError(f"dropout: p must be from 0 to 1, got {p}")
+    if not isinstance(training, bool):
+        raise TypeError(f"dropout: training must be a bool, got {type(training).__name__}")
+    return Step(_CODES["dropout"], float(p), training)
 
 
 # Where one function makes several steps, the arguments that select each.

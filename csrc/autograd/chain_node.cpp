@@ -20,7 +20,6 @@ struct Call {
       : chain(chain), encoded(encoded), plan(chain, SaveCriteria::of(input, operands, inplace)) {}
 };
 
-// Hidden snapshots are outputs too. Saved without a graph, they would make double backward wrong.
 struct FusedPostops : torch::autograd::Function<FusedPostops> {
   static variable_list forward(AutogradContext* ctx, const at::Tensor& input,
                                at::TensorList operands, Call* call) {
@@ -29,20 +28,10 @@ struct FusedPostops : torch::autograd::Function<FusedPostops> {
     const SavePlan& plan = call->plan;
     const variable_list written =
         private_calls::record(call->chain, call->encoded, plan, input, operands);
-    auto next = written.begin();
-    variable_list outputs{plan.criteria.inplace ? input : *next};
-    ++next;
+    variable_list outputs{plan.criteria.inplace ? input : written[0]};
     if (plan.criteria.inplace) ctx->mark_dirty({input});
 
-    variable_list saved;
-    saved.reserve(plan.saved_count());
-    if (plan.mask_planes > 0) saved.push_back(*next++);
-    for (const int position : plan.snapshots) {
-      saved.push_back(plan.is_hidden(position) ? outputs.emplace_back(*next++)
-                      : position == 0          ? input
-                                               : outputs[0]);
-    }
-    for (const int i : plan.operands) saved.push_back(operands[i]);
+    variable_list saved = tensors_to_save(plan, input, operands, written, outputs);
     const Geometry geometry = Geometry::of(call->chain, outputs[0], operands);
     NodeState::save_order(plan, outputs[0], geometry, saved);
     ctx->save_for_backward(std::move(saved));
@@ -60,30 +49,15 @@ struct FusedPostops : torch::autograd::Function<FusedPostops> {
     NodeState state(ctx);
     const SavedForward saved = state.with_saved(ctx);
     const size_t operand_count = saved.geometry.operands.size();
-    Wanted wanted{0};
-    for (size_t i = 0; i <= operand_count; ++i) {
-      wanted.bits |= int64_t(ctx->needs_input_grad(i)) << i;
-    }
-    wanted.bits &= saved.plan.criteria.wanted.bits;
-
-    variable_list arriving(saved.chain.size() + 1);
-    auto next = output_grads.begin();
-    // A sparse gradient comes from using the result as an embedding's table.
-    arriving.back() = next->defined() && next->is_sparse() ? next->to_dense() : *next;
-    ++next;
-    for (const int position : saved.plan.snapshots) {
-      if (saved.plan.is_hidden(position)) arriving[position] = *next++;
-    }
-    variable_list grads = gradients(state, saved, arriving, wanted);
+    const variable_list arriving = arriving_gradients(saved, output_grads);
+    variable_list grads = gradients(state, saved, arriving, wanted_now(ctx, saved));
     OperandStrides::restore(ctx, grads);
     for (size_t i = 0; i < operand_count; ++i) {
       if (state.is_cpu_scalar(i) && grads[1 + i].defined()) grads[1 + i] = grads[1 + i].cpu();
     }
     if (at::GradMode::is_enabled()) {
-      size_t crossed = saved.chain.size();
-      while (crossed > 0 && !arriving[crossed].defined()) --crossed;
       if (const auto inputs = inputs_of_running_node<FusedPostops>(ctx)) {
-        add_zero_curvature({saved.chain.data(), crossed}, *inputs, grads);
+        add_zero_curvature(steps_crossed(saved.chain, arriving), *inputs, grads);
       }
     }
     grads.emplace_back();  // for `call`

@@ -3,6 +3,7 @@
 #include <ATen/TensorOperators.h>
 
 #include "autograd/shared_gradients.h"
+#include "autograd/smooth_backward.h"
 #include "composite/plain_backward.h"
 #include "pytorch/internals.h"
 
@@ -72,7 +73,11 @@ variable_list gradients(const NodeState& state, const SavedForward& forward,
   };
   const bool on_engine =
       all(is_ordinary) ? !creates_graph || linear : !creates_graph && all(is_stand_in);
-  if (!on_engine) return plain_backward(forward, arriving, wanted);
+  if (!on_engine) {
+    auto grads =
+        creates_graph && all(is_ordinary) ? smooth_backward(forward, grad, wanted) : std::nullopt;
+    return grads ? std::move(*grads) : plain_backward(forward, arriving, wanted);
+  }
   const SharedGradients shared(forward, grad, wanted);
   variable_list computed;
   if (shared.computed().bits != 0) {

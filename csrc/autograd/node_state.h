@@ -1,4 +1,4 @@
-// What a chain's autograd node keeps besides tensors.
+// What the autograd nodes of chains keep, and how they read it back.
 #pragma once
 
 #include <c10/util/bit_cast.h>
@@ -9,6 +9,55 @@
 
 namespace postops {
 
+// `written` is what run::record() returned. Hidden snapshots join the `outputs`, after the result:
+// saved without a graph, they would make double backward wrong.
+inline variable_list tensors_to_save(const SavePlan& plan, const at::Tensor& input,
+                                     at::TensorList operands, const variable_list& written,
+                                     variable_list& outputs) {
+  auto next = written.begin() + 1;
+  variable_list saved;
+  saved.reserve(plan.saved_count());
+  if (plan.mask_planes > 0) saved.push_back(*next++);
+  for (const int position : plan.snapshots) {
+    saved.push_back(plan.is_hidden(position) ? outputs.emplace_back(*next++)
+                    : position == 0          ? input
+                                             : outputs[0]);
+  }
+  for (const int i : plan.operands) saved.push_back(operands[i]);
+  return saved;
+}
+
+// The gradients that this run of backward needs.
+inline Wanted wanted_now(const AutogradContext* ctx, const SavedForward& forward) {
+  Wanted wanted{0};
+  for (size_t i = 0; i <= forward.geometry.operands.size(); ++i) {
+    wanted.bits |= int64_t(ctx->needs_input_grad(i)) << i;
+  }
+  return {wanted.bits & forward.plan.criteria.wanted.bits};
+}
+
+// The outputs' gradients, in the places where plain_backward() takes them.
+inline variable_list arriving_gradients(const SavedForward& forward,
+                                        const variable_list& output_grads) {
+  variable_list arriving(forward.chain.size() + 1);
+  auto next = output_grads.begin();
+  // A sparse gradient comes from using the result as an embedding's table.
+  arriving.back() = next->defined() && next->is_sparse() ? next->to_dense() : *next;
+  ++next;
+  for (const int position : forward.plan.snapshots) {
+    if (forward.plan.is_hidden(position)) arriving[position] = *next++;
+  }
+  return arriving;
+}
+
+// The steps that some of those gradients go back through.
+inline c10::ArrayRef<Step> steps_crossed(const Chain& chain, const variable_list& arriving) {
+  size_t count = chain.size();
+  while (count > 0 && !arriving[count].defined()) --count;
+  return {chain.data(), count};
+}
+
+// All that a node keeps besides tensors.
 class NodeState {
  public:
   NodeState(Encoded encoded, const SaveCriteria& criteria, const Geometry& geometry,
@@ -62,13 +111,15 @@ class NodeState {
     std::copy(geometry.order.begin(), geometry.order.end(), saved.back().data_ptr<uint8_t>());
   }
 
-  SavedForward with_saved(AutogradContext* ctx) {
+  // A node may have saved `more` tensors after the chain's. They stay at the end of `saved`.
+  SavedForward with_saved(AutogradContext* ctx, size_t more = 0) {
     Geometry geometry = Geometry::unpack(geometry_, rank_);
     Chain chain = decode_one_pass(encoded(), geometry.operands.size());
     SavePlan plan(chain, SaveCriteria::unpack(criteria_));
     // Asking raises on a second backward, which PyTorch allows where nothing was saved.
-    variable_list saved = plan.saved_count() ? ctx->get_saved_variables() : variable_list();
-    if (saved.size() > plan.saved_count()) {
+    const size_t count = plan.saved_count() + more;
+    variable_list saved = count ? ctx->get_saved_variables() : variable_list();
+    if (saved.size() > count) {
       const at::Tensor order = saved.back().cpu().contiguous();
       saved.pop_back();
       // Compiled autograd gives stand-ins, whose values cannot be read.

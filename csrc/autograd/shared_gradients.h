@@ -8,7 +8,9 @@ namespace postops {
 // can share the tensor that holds it, as in eager PyTorch, and the pass writes one tensor less.
 class SharedGradients {
  public:
-  SharedGradients(const SavedForward& forward, const at::Tensor& grad, Wanted wanted) {
+  // A normalisation overwrites the gradient of the chain's input, which no operand can then share.
+  SharedGradients(const SavedForward& forward, const at::Tensor& grad, Wanted wanted,
+                  bool keeps_input_grad = true) {
     const Chain& chain = forward.chain;
     const auto adds = [](const Step& step) {
       return step.code == Code::add && step.second.real == 1;
@@ -25,7 +27,7 @@ class SharedGradients {
     for (; last != chain.rend() && adds(*last); ++last) with_result_ |= bit_of(*last);
     if (last == chain.rend()) {
       with_result_ |= wanted.input();
-    } else if (wanted.input()) {
+    } else if (wanted.input() && keeps_input_grad) {
       for (auto step = chain.begin(); adds(*step); ++step) with_input_ |= bit_of(*step);
     }
     computed_ = {wanted.bits & ~with_result_ & ~with_input_};

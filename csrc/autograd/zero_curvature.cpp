@@ -73,6 +73,9 @@ void add_zero_curvature(c10::ArrayRef<Step> steps, const NodeInputs& inputs, var
     if (grads[i].defined()) tied.push_back(grads[i]);
     if (edges[i].is_valid()) anchors.push_back(anchor_at(edges[i], infos[i]));
   }
+  for (size_t i = grads.size(); i < edges.size(); ++i) {
+    if (edges[i].is_valid()) anchors.push_back(anchor_at(edges[i], infos[i]));
+  }
   if (tied.empty()) return;
 
   const bool ordinary = std::all_of(tied.begin(), tied.end(), is_ordinary) && !in_func_transform();

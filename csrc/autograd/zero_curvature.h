@@ -8,7 +8,8 @@
 namespace postops {
 
 // Ties those of `grads` that came back through such a step to what lies upstream of it. `inputs`
-// and `grads` each list the input and then the operands.
+// and `grads` each list the input and then the operands. Any further inputs are a
+// normalisation's, and so lie upstream of every step.
 void add_zero_curvature(c10::ArrayRef<Step> steps, const NodeInputs& inputs, variable_list& grads);
 
 }  // namespace postops

@@ -57,7 +57,13 @@ void check_parameters(const Position& at, at::ScalarType dtype) {
   TORCH_CHECK_VALUE(step.code != Code::hardtanh || !(step.first.real > step.second.real), at,
                     "min_val must not exceed max_val, got ", text_of(step.first), " and ",
                     text_of(step.second));
-  if (is_floating(dtype)) return;
+  TORCH_CHECK_TYPE(step.operand != kNone || !step.traits().takes_mask, at,
+                   "the mask must be a boolean tensor, got ", text_of(step.first));
+  if (is_floating(dtype)) {
+    TORCH_CHECK_TYPE(step.traits().halves || c10::elementSize(dtype) > 2, at,
+                     "a derivative needs float32 or float64, got ", name_of(dtype));
+    return;
+  }
   TORCH_CHECK_TYPE(step.traits().integers, at, "the input must be floating, got ", name_of(dtype));
   check_whole(at, step.first, dtype);
   check_whole(at, step.second, dtype);
@@ -70,6 +76,11 @@ void check_operand_type(const Position& at, const at::Tensor& operand, const at:
                     at, "the operand must be on the input's device, ", input.device(), ", got ",
                     operand.device());
   const at::ScalarType dtype = operand.scalar_type(), input_dtype = input.scalar_type();
+  if (at.step.traits().takes_mask) {
+    TORCH_CHECK_TYPE(dtype == at::kBool, at, "the mask must be a boolean tensor, got ",
+                     name_of(dtype));
+    return;
+  }
   if (dtype == input_dtype) return;
   TORCH_CHECK_TYPE(is_floating(input_dtype), at, "the operand must have the input's dtype, ",
                    name_of(input_dtype), ", got ", name_of(dtype));

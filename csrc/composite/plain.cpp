@@ -10,6 +10,7 @@
 #include <ATen/ops/softplus.h>
 #include <ATen/ops/where.h>
 
+#include "composite/tensor_lanes.h"
 #include "pytorch/internals.h"
 
 namespace postops {
@@ -45,6 +46,13 @@ at::Tensor sloped(const at::Tensor& gate, const at::Tensor& slope, Derivatives d
   const at::Tensor positive = gate.gt(0);
   const at::Tensor scaled = derivatives == Derivatives::never ? gate : at::where(positive, 0, gate);
   return at::where(positive, gate, scaled * slope);
+}
+
+template <class F>
+at::Tensor derivative(const at::Tensor& v, const at::Scalar& a, const at::Scalar& b) {
+  At<TensorLanes> x;
+  x.v = v, x.a = a.toDouble(), x.b = b.toDouble();
+  return F::value(x).tensor.to(v.scalar_type());
 }
 
 at::Tensor formula(Code code, const at::Tensor& v, const at::Tensor& tensor, const at::Scalar& a,
@@ -116,6 +124,24 @@ at::Tensor formula(Code code, const at::Tensor& v, const at::Tensor& tensor, con
       return sloped(v, operand(), derivatives);
     case Code::prelu_reverse:
       return sloped(operand(), v, derivatives);
+    case Code::masked_fill:
+      return at::where(tensor, v.new_full({}, b), v);
+    case Code::dropout:
+      return v * tensor.to(v.scalar_type()).mul(b);
+    case Code::parabola:
+      return derivative<Parabola>(v, a, b);
+    case Code::silu_slope:
+      return derivative<Slope<Silu>>(v, a, b);
+    case Code::silu_bend:
+      return derivative<Bend<Silu>>(v, a, b);
+    case Code::gelu_slope:
+      return derivative<Slope<Gelu>>(v, a, b);
+    case Code::gelu_bend:
+      return derivative<Bend<Gelu>>(v, a, b);
+    case Code::gelu_tanh_slope:
+      return derivative<Slope<GeluTanh>>(v, a, b);
+    case Code::gelu_tanh_bend:
+      return derivative<Bend<GeluTanh>>(v, a, b);
   }
   TORCH_INTERNAL_ASSERT(false);
 }
@@ -155,7 +181,8 @@ at::Tensor cast(const at::Tensor& tensor, at::ScalarType dtype) {
 at::Tensor plain_step(const Step& step, const at::Tensor& value, const at::Tensor& operand,
                       Derivatives derivatives) {
   const NoAutocast no_autocast;
-  const at::Tensor other = operand.defined() ? cast(operand, value.scalar_type()) : operand;
+  const at::ScalarType dtype = step.traits().takes_mask ? at::kBool : value.scalar_type();
+  const at::Tensor other = operand.defined() ? cast(operand, dtype) : operand;
   const bool saturates = step.saturate && step.traits().saturates && !value.is_floating_point();
   const at::Scalar a = scalar_of(step.first, value), b = scalar_of(step.second, value);
   return saturates ? saturating(step.code, value, other, a, b)

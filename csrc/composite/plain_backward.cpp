@@ -110,6 +110,8 @@ at::Tensor operand_grad(Code code, const At<TensorLanes>& x) {
   return grad.tensor;
 }
 
+}  // namespace
+
 at::Tensor sum_to_operand(const at::Tensor& grad, const Geometry& geometry, int operand) {
   const auto& [placement, dtype] = geometry.operands[operand];
   at::DimVector dims;
@@ -119,8 +121,6 @@ at::Tensor sum_to_operand(const at::Tensor& grad, const Geometry& geometry, int 
   const at::Tensor sum = dims.empty() ? grad : grad.sum(dims);
   return sum.reshape_symint(geometry.shape_of(operand, grad.sym_sizes())).to(dtype);
 }
-
-}  // namespace
 
 std::vector<at::Tensor> plain_backward(const SavedForward& forward, at::TensorList arriving,
                                        Wanted wanted) {

@@ -11,6 +11,9 @@ namespace postops {
 std::vector<at::Tensor> plain_backward(const SavedForward& forward, at::TensorList arriving,
                                        Wanted wanted);
 
+// The gradient of an operand, from a term for each of the input's elements.
+at::Tensor sum_to_operand(const at::Tensor& grad, const Geometry& geometry, int operand);
+
 // How the result moves when one operand moves by `direction`, for a chain that saved no values.
 // This is the transpose of that operand's gradient. The result has the computed type.
 at::Tensor plain_operand_tangent(const SavedForward& forward, int operand,

@@ -38,7 +38,9 @@ class ElementStage : Staged<T> {
     // After a short run, what lies ahead is mostly the gap before the next.
     stream.prefetched = layout.size[0] * stream.step >= 2 * kPrefetchBytes;
     // In place, reading has fetched the lines already.
-    past_cache_ = view.written && !is_in_place(view, pass) && footprint_of(pass) > kUncachedBytes;
+    const bool is_read = pass.result_is_read_at_once && &view == pass.views + pass.program.result;
+    past_cache_ =
+        view.written && !is_read && !is_in_place(view, pass) && footprint_of(pass) > kUncachedBytes;
   }
 
   POSTOPS_INLINE int64_t seek(int64_t begin) {

@@ -1,5 +1,5 @@
 // The CPU engine: picks the instruction set, and deals the elements out to threads.
-#include "engine/engine.h"
+#include "cpu/engine.h"
 
 #include <ATen/Parallel.h>
 #include <ATen/Version.h>
@@ -8,6 +8,7 @@
 #include <c10/core/CPUAllocator.h>
 
 #include <algorithm>
+#include <cmath>
 
 #include "cpu/huge_pages.h"
 #include "cpu/instruction_sets.h"
@@ -41,44 +42,46 @@ using Tables = c10::SmallVector<c10::DataPtr, kMaxPassOperands>;
 
 // Walking runs as short as a 3x3 plane costs more than the chain. Where such a pattern repeats and
 // fits the L2 cache, it is written out once. Threads do that themselves for the shortest patterns.
+bool is_worth_a_table(const View& view, int64_t numel) {
+  const int64_t period = period_of(view.layout);
+  const DType dtype = computed(view.dtype);
+  const int64_t bytes = period * element_bytes(dtype);
+  if (view.written || bytes <= kBufferBytes || bytes > kMaxTableBytes) return false;
+  const bool spreads = view.layout.stride[0] == 0 && (dtype == DType::f32 || dtype == DType::f64);
+  return view.layout.size[0] < (spreads ? kShortestRun : kShortestWalkedRun) &&
+         period * kMinRepeats <= numel;
+}
+
 Tables tabulate_short_runs(Pass& pass) {
   Tables tables;
   for (int i = kSource + 1; i < pass.view_count; ++i) {
     View& view = pass.views[i];
+    if (!is_worth_a_table(view, pass.numel)) continue;
     const int64_t period = period_of(view.layout);
     const DType dtype = computed(view.dtype);
-    const int64_t bytes = period * element_bytes(dtype);
-    if (view.written || bytes <= kBufferBytes || bytes > kMaxTableBytes) continue;
-    const bool spreads = view.layout.stride[0] == 0 && (dtype == DType::f32 || dtype == DType::f64);
-    if (view.layout.size[0] >= (spreads ? kShortestRun : kShortestWalkedRun)) continue;
-    if (period * kMinRepeats > pass.numel) continue;
-    tables.push_back(c10::GetCPUAllocator()->allocate(bytes));
+    tables.push_back(c10::GetCPUAllocator()->allocate(period * element_bytes(dtype)));
     best_kernel().forward(tabulate(view, period, tables.back().get(), dtype), 0, period);
   }
   return tables;
 }
 
 void forward(const Pass& planned) {
-  Pass pass = planned;
-  const Tables tables = tabulate_short_runs(pass);
-  for_ranges(pass, [&](int64_t begin, int64_t end) { best_kernel().forward(pass, begin, end); });
+  host_forward(planned, [](const Pass& pass) {
+    for_ranges(pass, [&](int64_t begin, int64_t end) { best_kernel().forward(pass, begin, end); });
+  });
 }
 
-void backward_in_chunks(const Pass& pass, c10::ArrayRef<Sum> sums) {
+void backward_in_chunks(const Pass& pass, c10::ArrayRef<Sum> sums, const BackwardHost& host) {
   int64_t shared = 0;  // accumulators that a chunk may have in common with the next
   for (const Sum& sum : sums) shared += sum.slice_sums;
-  const int64_t chunk = at::round_up(
-      std::max({kMinChunk, pass.numel / kMaxChunksOfMinSize, shared * kMinTermsPerAccumulator}),
-      kRangeAlignment);
+  const int64_t chunk = host.plan_chunks(
+      std::max({kMinChunk, pass.numel / kMaxChunksOfMinSize, shared * kMinTermsPerAccumulator}));
   const PartialSums partials(sums, pass.numel, chunk);
   at::parallel_for(0, partials.chunks(), 1, [&](int64_t first, int64_t last) {
     for (int64_t c = first; c < last; ++c) {
       double* totals[kMaxViews];
       partials.open(c, totals);
-      const int64_t end = std::min((c + 1) * chunk, pass.numel);
-      for (int64_t begin = c * chunk; begin < end; begin += kMaxSummedRange) {
-        best_kernel().backward(pass, begin, std::min(begin + kMaxSummedRange, end), totals);
-      }
+      host.run_chunk(pass, c * chunk, std::min((c + 1) * chunk, pass.numel), totals);
     }
   });
   partials.write_results();
@@ -90,7 +93,9 @@ bool is_better_written_out(const Sum& sum, int64_t numel) {
   return numel > 2 * kMinChunk && sum.slice_sums * kMinTermsPerAccumulator * 2 > numel;
 }
 
-void backward(const Pass& planned, c10::ArrayRef<at::TensorBase> results) {
+// Without a host, only sums need chunks.
+void run_backward(const Pass& planned, c10::ArrayRef<at::TensorBase> results,
+                  const BackwardHost* host) {
   Pass pass = planned;
   const Tables tables = tabulate_short_runs(pass);
   c10::SmallVector<Sum, kMaxPassOperands> sums;
@@ -112,22 +117,58 @@ void backward(const Pass& planned, c10::ArrayRef<at::TensorBase> results) {
     }
   }
 
-  if (sums.empty()) {
+  if (host) {
+    backward_in_chunks(pass, sums, *host);
+  } else if (sums.empty()) {
     for_ranges(pass, [&](int64_t begin, int64_t end) {
       best_kernel().backward(pass, begin, end, nullptr);
     });
   } else {
-    backward_in_chunks(pass, sums);
+    const auto plan_chunks = [](int64_t least) { return at::round_up(least, kRangeAlignment); };
+    const auto run_chunk = [](const Pass& pass, int64_t begin, int64_t end, double* const* totals) {
+      for (; begin < end; begin += kMaxSummedRange) {
+        best_kernel().backward(pass, begin, std::min(begin + kMaxSummedRange, end), totals);
+      }
+    };
+    backward_in_chunks(pass, sums, {plan_chunks, run_chunk});
   }
   for (const auto& [sum, terms] : written_out) {
     sum_partials(terms, planned.views[sum.view].layout, *sum.result);
   }
 }
 
-constexpr Engine kEngine{forward, backward};
+void backward(const Pass& pass, c10::ArrayRef<at::TensorBase> sums) {
+  run_backward(pass, sums, nullptr);
+}
+
+constexpr Engine kEngine{forward, backward, /*reads_booleans=*/true, /*hosts_norms=*/true};
 [[maybe_unused]] const Engine* const registered = engine_for(c10::DeviceType::CPU) = &kEngine;
 
 }  // namespace
+
+void host_forward(const Pass& planned, c10::function_ref<void(const Pass&)> run) {
+  const auto is_short = [&](const View& view) { return is_worth_a_table(view, planned.numel); };
+  if (std::none_of(planned.views + 1, planned.views + planned.view_count, is_short))
+    return run(planned);
+  Pass pass = planned;
+  const Tables tables = tabulate_short_runs(pass);
+  run(pass);
+}
+
+void host_backward(const Pass& pass, c10::ArrayRef<at::TensorBase> sums, const BackwardHost& host) {
+  run_backward(pass, sums, &host);
+}
+
+void draw_keep_mask(const at::TensorBase& mask, uint64_t seed, double p) {
+  const int64_t numel = mask.numel(), grain = kBytesPerThread / sizeof(float) / kCostOfFunctions;
+  const uint64_t threshold = std::llround(p * 0x1p32);
+  bool* kept = mask.mutable_data_ptr<bool>();
+  at::parallel_for(0, at::ceil_div(numel, kRangeAlignment), grain / kRangeAlignment,
+                   [&](int64_t begin, int64_t end) {
+                     best_kernel().draw(seed, threshold, kept, begin * kRangeAlignment,
+                                        std::min(end * kRangeAlignment, numel));
+                   });
+}
 
 const Kernel& best_kernel() {
   static const Kernel& kernel = []() -> const Kernel& {

@@ -1,6 +1,7 @@
 // The CPU kernels, which are compiled once for each instruction set.
 #pragma once
 
+#include "cpu/norm_pass.h"
 #include "cpu/thresholds.h"
 #include "engine/pass.h"
 
@@ -13,6 +14,9 @@ struct Kernel {
   void (*forward)(const Pass& pass, int64_t begin, int64_t end);
   // A summed view i is added to the accumulators at sums[i].
   void (*backward)(const Pass& pass, int64_t begin, int64_t end, double* const* sums);
+  NormKernels norm;
+  // An element is kept if its 32 random bits are at least `threshold`.
+  void (*draw)(uint64_t seed, uint64_t threshold, bool* kept, int64_t begin, int64_t end);
 };
 
 extern const Kernel kBaselineKernel;

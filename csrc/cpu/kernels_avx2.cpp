@@ -1,5 +1,5 @@
-#include "cpu/block_loop.h"
+#include "cpu/kernel_table.h"
 
 namespace postops::cpu {
-const Kernel kAvx2Kernel{"AVX2", forward, backward};
+const Kernel kAvx2Kernel{"AVX2", forward, backward, kNormKernels, draw};
 }

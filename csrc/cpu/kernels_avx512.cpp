@@ -1,5 +1,5 @@
-#include "cpu/block_loop.h"
+#include "cpu/kernel_table.h"
 
 namespace postops::cpu {
-const Kernel kAvx512Kernel{"AVX-512", forward, backward};
+const Kernel kAvx512Kernel{"AVX-512", forward, backward, kNormKernels, draw};
 }

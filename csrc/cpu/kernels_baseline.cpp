@@ -1,5 +1,5 @@
-#include "cpu/block_loop.h"
+#include "cpu/kernel_table.h"
 
 namespace postops::cpu {
-const Kernel kBaselineKernel{"baseline", forward, backward};
+const Kernel kBaselineKernel{"baseline", forward, backward, kNormKernels, draw};
 }

@@ -126,6 +126,11 @@ class Sequence {
     visit(step.code, [&](auto formula) {
       using F = decltype(formula);
       if constexpr (kFloating || F::kIntegers) {
+        if constexpr (kFloating && F::kTakesMask) {
+          if (operand && operand->dtype == DType::u8) {
+            return evaluate_as<F, Elements<T, Booleans<T>>>(step, operand, records);
+          }
+        }
         if constexpr (F::kBinary) {
           if (operand) {
             return with_source(*operand, [&](auto source) {
@@ -189,7 +194,7 @@ class Sequence {
     const Stream* operand = step.grad_reads_operand ? fetch(step.operand) : nullptr;
     visit(step.code, [&](auto formula) {
       using F = decltype(formula);
-      if constexpr (F::kBinary) {
+      if constexpr (F::kBinary && !F::kTakesMask) {
         if (step.operand_grad != kNone) {
           const Stream* grad = stream_of(step.operand_grad);
           with_sink(step.operand_grad, [&](auto sink) {

@@ -26,7 +26,9 @@ struct Workspace {
   void point_at(void* data) { stream.data = static_cast<char*>(data); }
 
   void hold_computed_values(const View& view) {
-    stream.dtype = std::is_same_v<T, float> ? DType::f32 : view.dtype;
+    stream.dtype = std::is_same_v<T, float>    ? DType::f32
+                   : std::is_same_v<T, double> ? DType::f64
+                                               : view.dtype;
     stream.step = sizeof(T);
   }
 
@@ -35,12 +37,16 @@ struct Workspace {
     const bool converts = element_bytes(view.dtype) != sizeof(T);
     gather(view, layout, Cursor(layout, first), count, converts ? buffer : table);
     if (!converts) return;
-    with_format<T>(view.dtype, [&](auto format) {
+    const auto convert = [&](auto format) {
       for (int i = 0; i * kLanes<T> < count; ++i) {
         const Vec<T> values = format.vector_at(reinterpret_cast<const char*>(buffer), i);
         write(table + i * kLanes<T>, values.native);
       }
-    });
+    };
+    if constexpr (std::is_floating_point_v<T>) {
+      if (view.dtype == DType::u8) return convert(Booleans<T>{});
+    }
+    with_format<T>(view.dtype, convert);
   }
 };
 

@@ -81,6 +81,18 @@ struct Narrow {
   }
 };
 
+// A step's mask, which is only ever read.
+template <class T>
+struct Booleans {
+  static POSTOPS_INLINE Vec<T> vector_at(const char* data, int i) {
+    // Lane by lane, since GCC makes one widening load of this, and not of a vector conversion.
+    NativeVector<int32_t, 4 * kLanes<T>> integers{};
+    unrolled<kLanes<T>>([&](int lane) { integers[lane] = uint8_t(data[i * kLanes<T> + lane]); });
+    return Vec<T>::of(__builtin_convertvector(integers, NativeVector<T>));
+  }
+  static constexpr int kStoredVectors = kTileVectors / sizeof(T);
+};
+
 // Calls `function` with the format of a stored dtype.
 template <class T, class Function>
 POSTOPS_INLINE void with_format([[maybe_unused]] DType dtype, Function function) {

@@ -20,6 +20,8 @@ constexpr int64_t kRangeAlignment = 1024;
 
 // As many vectors as the calling conventions of x86-64 and Arm pass in registers.
 constexpr int kTileVectors = 8;
+// In floating elements, of any instruction set.
+constexpr int64_t kLongestTile = kTileVectors * 16;
 // Of each of the buffers that a thread keeps in the L1 cache.
 constexpr int64_t kBufferBytes = 8192;
 // Keeps a stream's arithmetic in 32 bits.
@@ -58,6 +60,19 @@ constexpr int64_t kMaxSummedRange = 64 << 10;
 // From this many terms on, rows that have the same sums are added to each other first.
 constexpr int64_t kShortestFold = 256;
 
+// Normalisations.
+
+constexpr int64_t kNormElementsPerThread = 16 << 10;
+// They hand the chain this many elements at a time.
+constexpr int64_t kNormBlock = 4096;
+// Shorter planes are treated as columns, and narrower lines of columns are laid side by side.
+constexpr int64_t kShortestPlane = 16;
+constexpr int64_t kNarrowestColumns = 256;
+// One thread adds up the chunks' sums, so a chunk has at least this many lines of columns.
+constexpr int64_t kLinesPerSlot = 128;
+// After this many lines, the columns' sums move to float64.
+constexpr int64_t kMaxLinesInComputedType = 160;
+
 constexpr std::pair<const char*, int64_t> kThresholds[] = {
     {"bytes_per_thread", kBytesPerThread},
     {"range_alignment", kRangeAlignment},
@@ -78,6 +93,10 @@ constexpr std::pair<const char*, int64_t> kThresholds[] = {
     {"min_terms_per_accumulator", kMinTermsPerAccumulator},
     {"max_summed_range", kMaxSummedRange},
     {"shortest_fold", kShortestFold},
+    {"norm_block", kNormBlock},
+    {"shortest_plane", kShortestPlane},
+    {"narrowest_columns", kNarrowestColumns},
+    {"max_lines_in_computed_type", kMaxLinesInComputedType},
 };
 
 }  // namespace postops::cpu

@@ -1,7 +1,7 @@
 // The vector type, and the few operations on it that need an instruction set's own intrinsics.
 //
-// This and the other headers of block_loop.h have internal linkage. Otherwise the linker could keep
-// a function's AVX-512 copy for every caller.
+// This and the other headers of kernel_table.h have internal linkage. Otherwise the linker could
+// keep a function's AVX-512 copy for every caller.
 #pragma once
 
 // GCC 12 warns of the deliberately undefined vectors inside its own intrinsics.

@@ -2,6 +2,7 @@
 //
 // A Tile says where the values come from:
 //   V, kCount                        the tile is V[kCount]
+//   kTakes<F>                        whether a formula can meet this dtype
 //   load, store                      a view that has the input's dtype
 //   load_gradient                    the source of a backward pass, before any load_mask
 //   load_operand                     a view of any dtype that the engine takes
@@ -37,7 +38,8 @@ POSTOPS_INLINE void evaluate(const Instruction& step, Tile& tile, V (&v)[kCount]
 
   visit(step.code, [&](auto formula) {
     using F = decltype(formula);
-    if constexpr ((F::kBinary || !kTensorOperand) && (F::kIntegers || !kInteger)) {
+    if constexpr ((F::kBinary || !kTensorOperand) && (F::kIntegers || !kInteger) &&
+                  Tile::template kTakes<F>) {
       if constexpr (kRecords && F::kMaskBits > 0) {
         if (step.mask != kNone) {
           [[maybe_unused]] typename Tile::Bits bit0 = 0, bit1 = 0;
@@ -106,7 +108,7 @@ POSTOPS_INLINE void differentiate(const Instruction& step, Tile& tile,
 
   visit(step.code, [&](auto formula) {
     using F = decltype(formula);
-    if constexpr ((F::kBinary || !kTensorOperand) &&
+    if constexpr ((F::kBinary || !kTensorOperand) && Tile::template kTakes<F> &&
                   (kValues || F::kBinary || !(F::kGradReads & kValue))) {
       [[maybe_unused]] typename Tile::Bits bit0, bit1;
       if constexpr (F::kMaskBits > 0) bit0 = tile.load_mask(step.mask);

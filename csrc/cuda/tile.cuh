@@ -25,6 +25,8 @@ class Tile {
   using Scalar = Computed<T>;
   using V = Lane<Scalar>;
   static constexpr int kCount = N * U;
+  template <class F>
+  static constexpr bool kTakes = F::kHalves || !kIsHalf<T>;
 
   // `start` is where the block's first thread would start if nothing were skipped. `sums` is the
   // thread's first accumulator in shared memory. The next is kThreads further.

@@ -12,6 +12,8 @@ struct Engine {
   // `sums` has a tensor for each summed view, in order. Each is dense, and the view's layout maps
   // elements into it.
   void (*backward)(const Pass& pass, c10::ArrayRef<at::TensorBase> sums);
+  bool reads_booleans = false;  // as the mask of a floating chain's step
+  bool hosts_norms = false;
 };
 
 // The engine for a device type, or null. Engines register by assigning to it.

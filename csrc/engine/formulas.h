@@ -29,7 +29,9 @@ struct At {
 
 struct Formula {
   static constexpr bool kBinary = false;
+  static constexpr bool kTakesMask = false;  // its operand is boolean, and arrives as 0 or not
   static constexpr bool kIntegers = false;
+  static constexpr bool kHalves = true;       // it takes the 16-bit floats
   static constexpr bool kSaturates = false;   // has exact(v, o, b), in a type that cannot overflow
   static constexpr bool kFromOutput = false;  // has output_grad(), where v is the step's result
   static constexpr int kMaskBits = 0;
@@ -320,7 +322,27 @@ struct PreluReverse : Binary {
   POSTOPS_FORMULA(operand_grad) { return select(x.o > 0, x.g, x.g * x.v); }
 };
 
+// Steps with a mask. Backward reads it from the saved bits, and the mask itself is not kept.
+
+struct Masked : Binary {
+  static constexpr bool kTakesMask = true;
+  static constexpr int kMaskBits = 1;
+  POSTOPS_FORMULA(bit0) { return x.o > 0; }
+  POSTOPS_FORMULA(operand_grad) { return V(0); }
+};
+
+struct MaskedFill : Masked {
+  POSTOPS_FORMULA(value) { return select(x.o > 0, x.b, x.v); }
+  POSTOPS_FORMULA(grad) { return select(x.bit0, V(0), x.g); }
+};
+
+// The mask says what is kept, and `b` is 1 / (1 - p). As in PyTorch, a dropped NaN stays NaN.
+struct Dropout : Masked {
+  static constexpr bool kIntegers = false;
+  POSTOPS_FORMULA(value) { return x.v * select(x.o > 0, x.b, V(0)); }
+  POSTOPS_FORMULA(grad) { return x.g * select(x.bit0, x.b, V(0)); }
+};
+
 #undef POSTOPS_EXACT
-#undef POSTOPS_FORMULA
 
 }  // namespace postops

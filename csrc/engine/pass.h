@@ -84,6 +84,7 @@ struct Pass {
   uint8_t* masks = nullptr;
   int mask_planes = 0;
   int64_t plane_bytes = 0;
+  bool result_is_read_at_once = false;  // so it should stay in the cache
   int view_count = 0;
   View views[kMaxViews];
 };

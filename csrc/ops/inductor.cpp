@@ -14,9 +14,7 @@ namespace {
 constexpr int64_t kLeastForMasks = 1 << 14;
 constexpr int64_t kLeastForFunctions = 1 << 15;
 
-bool saves_booleans(const Step& step) {
-  return step.traits().inductor == Inductor::saving_booleans;
-}
+bool saves_booleans(const Step& step) { return step.traits().inductor == Inductor::booleans; }
 
 bool has_slow_function(const Step& step, bool training) {
   const Inductor slow_at = step.traits().inductor;

@@ -95,16 +95,8 @@ std::tuple<at::Tensor, Tensors> record_inplace(const at::Tensor& input, at::IntA
 Tensors backward(const at::Tensor& grad, at::IntArrayRef codes, at::ArrayRef<double> numbers,
                  at::TensorList saved, int64_t packed_criteria, at::IntArrayRef packed_geometry,
                  int64_t wanted) {
-  check_input("_backward", grad);
-  TORCH_CHECK_TYPE(grad.is_floating_point(), "_backward: the gradient must be floating, got ",
-                   grad.scalar_type());
-  const Geometry geometry = Geometry::unpack(packed_geometry, grad.dim());
-  const Chain steps = decode_one_pass({codes, numbers}, geometry.operands.size());
-  const SaveCriteria criteria = SaveCriteria::unpack(packed_criteria);
-  TORCH_CHECK_VALUE(!(wanted & ~criteria.wanted.bits), "_backward: forward recorded gradients ",
-                    criteria.wanted.bits, ", got ", wanted);
-  const SavedForward forward{steps, SavePlan(steps, criteria), geometry, saved.vec()};
-  forward.check(grad);
+  const SavedForward forward = SavedForward::checked(grad, {codes, numbers}, saved, packed_criteria,
+                                                     packed_geometry, {wanted});
   return run::backward(forward, grad, {wanted});
 }
 

@@ -6,16 +6,23 @@
 #include <structmember.h>
 #include <torch/csrc/Exceptions.h>
 #include <torch/csrc/autograd/python_variable.h>
+#include <torch/csrc/utils/pybind.h>
 
 #include "autograd/chain_node.h"
+#include "autograd/norm_node.h"
+#include "chain/checks.h"
 #include "cpu/instruction_sets.h"
 #include "cpu/thresholds.h"
 #include "engine/engine.h"
+#include "norm/private_calls.h"
+#include "plan/private_calls.h"
 #include "plan/save_plan.h"
 #include "pytorch/internals.h"
 
 namespace postops {
 namespace {
+
+constexpr int64_t kMaxBriefElements = 4096;
 
 // Where a steps.Step keeps its fields. Looking each up by name would cost a tenth of a small call.
 struct StepLayout {
@@ -37,6 +44,15 @@ struct StepLayout {
   }
 } step_layout;
 
+// Whether a call is over before another thread could use the GIL, and takes no lock of autograd's.
+template <class... Middle>
+bool is_brief(const at::Tensor& input, [[maybe_unused]] const Middle&... middle) {
+  at::TensorList operands;
+  if constexpr (sizeof...(middle) == 3) operands = std::get<2>(std::tie(middle...));
+  return input.is_cpu() && !dispatcher_is_needed(input, operands) &&
+         input.numel() <= kMaxBriefElements && !needs_grad(input, operands);
+}
+
 // The three forms of an operator. `Middle` is what its schema has between the input and `out`.
 template <class... Middle>
 class Forms {
@@ -57,7 +73,8 @@ class Forms {
     const at::Tensor& source = THPVariable_Unpack(input);
     at::Tensor result = has_out ? THPVariable_Unpack(out) : at::Tensor();
     {
-      const pybind11::gil_scoped_release no_gil;
+      std::optional<pybind11::gil_scoped_release> no_gil;
+      if (!is_brief(source, middle...)) no_gil.emplace();
       if (has_out) {
         out_.call(source, middle..., result);
       } else if (inplace == Py_True) {
@@ -121,6 +138,7 @@ struct Encoder {
     const auto dim = exact_integer(field(step_layout.dim));
     const bool dim_fits = dim || field(step_layout.dim) == Py_None;
     if (!code || !first || !second || !dim_fits || !PyBool_Check(saturate)) return false;
+    if (*code == int64_t(Code::dropout) && !is_tensor) return false;  // Python draws the mask.
     const int64_t flags =
         is_tensor * kTensorOperand | dim.has_value() * kHasDim | (saturate == Py_True) * kSaturate |
         first->whole.has_value() * kFirstIsInteger | second->whole.has_value() * kSecondIsInteger;
@@ -159,24 +177,87 @@ PyObject* fused_postops(PyObject*, PyObject* const* args, Py_ssize_t count) {
 }
 
 // What a call of one pass that is not in place would save: all such tensors, and those of them that
-// only recomputing needs. Bit 0 is the input, and bit 1 + i is operand i.
+// only recomputing needs, and whether it saves its result. Bit 0 is the input, and bit 1 + i is
+// operand i. The third argument says whether the chain follows a normalisation that is recorded.
 PyObject* kept_for_backward(PyObject*, PyObject* const* args, Py_ssize_t count) {
   HANDLE_TH_ERRORS
   Encoder encoder;
-  if (count != 2 || !THPVariable_CheckExact(args[0]) || !encoder.append_all(args[1])) {
+  if (count != 3 || !THPVariable_CheckExact(args[0]) || !encoder.append_all(args[1])) {
     Py_RETURN_NOTIMPLEMENTED;
   }
   const at::Tensor& input = THPVariable_Unpack(args[0]);
   const at::TensorList operands = encoder.operands;
   long kept = 0, read = 0;
-  if (needs_grad(input, operands)) {
+  bool keeps_result = false;
+  const bool has_head = args[2] == Py_True;
+  if (has_head || needs_grad(input, operands)) {
     const Chain chain = decode_one_pass({encoder.codes, encoder.numbers}, operands.size());
-    const SavePlan plan(chain, SaveCriteria::of(input, operands, /*inplace=*/false));
+    const SavePlan plan(chain, has_head ? SaveCriteria::behind_head(input, operands)
+                                        : SaveCriteria::of(input, operands, /*inplace=*/false));
     kept = plan.kept_tensors();
     read = plan.criteria.wanted.tensors_read(chain);
+    keeps_result = !plan.snapshots.empty() && plan.snapshots.back() == int(chain.size());
   }
-  return Py_BuildValue("ll", kept, kept & ~read);
+  return Py_BuildValue("llN", kept, kept & ~read, PyBool_FromLong(keeps_result));
   END_HANDLE_TH_ERRORS
+}
+
+// Returns the result and the statistics. Given those, it only normalises again, with no gradient.
+// So does a batch norm without a `momentum`, by its running statistics.
+pybind11::object norm(int64_t kind, pybind11::handle input, int64_t size, double eps,
+                      pybind11::tuple parameters, pybind11::handle momentum, pybind11::handle steps,
+                      pybind11::handle given_statistics) {
+  HANDLE_TH_ERRORS
+  const auto declined = pybind11::reinterpret_borrow<pybind11::object>(Py_NotImplemented);
+  // The input, the statistics, the weight, the bias, and the running mean and variance.
+  c10::SmallVector<at::Tensor, 6> tensors;
+  const auto take = [&](pybind11::handle object) {
+    if (!object.is_none() && !THPVariable_CheckExact(object.ptr())) return false;
+    tensors.push_back(object.is_none() ? at::Tensor() : THPVariable_Unpack(object.ptr()));
+    return true;
+  };
+  Encoder encoder;
+  if (input.is_none() || !take(input) || !take(given_statistics) || parameters.size() != 4 ||
+      !std::all_of(parameters.begin(), parameters.end(), take) || in_torch_function_mode() ||
+      in_func_transform() || !encoder.append_all(steps.ptr())) {
+    return declined;
+  }
+  const at::Tensor& x = tensors[0];
+  const auto rate = momentum.is_none() ? Number{} : exact_number(momentum.ptr());
+  if (!rate || (momentum.is_none() && !tensors[4].defined())) return declined;
+  const Norm norm{NormKind(kind), size, eps, tensors[2], tensors[3]};
+  const run::RunningStatistics running{tensors[4], tensors[5], rate->real};
+  const Encoded encoded{encoder.codes, encoder.numbers};
+  const at::TensorList operands = encoder.operands;
+  if (!NormShape::of(norm, x) || !run::takes(running, norm, x) ||
+      !std::all_of(operands.begin(), operands.end(), is_ordinary) ||
+      !fits_one_pass(encoder.codes.size() / kCodesPerStep, operands.size())) {
+    return declined;
+  }
+  const Chain chain = decode_one_pass(encoded, operands.size());
+  check_chain("fused_postops", chain, x, operands);
+  const at::Tensor statistics = momentum.is_none() ? run::statistics_of(running, eps) : tensors[1];
+  std::pair<at::Tensor, at::Tensor> results{{}, statistics};
+  {
+    const pybind11::gil_scoped_release no_gil;
+    if (statistics.defined()) {
+      results.first =
+          private_calls::norm(norm, encoded, {{0}, 0, false}, x, operands, statistics, {})[0];
+    } else {
+      results = differentiable_norm(norm, chain, encoded, x, operands, running);
+    }
+  }
+  return pybind11::reinterpret_steal<pybind11::object>(
+      Py_BuildValue("NN", THPVariable_Wrap(results.first), THPVariable_Wrap(results.second)));
+  END_HANDLE_TH_ERRORS_PYBIND
+}
+
+void check_encoded(const at::Tensor& input, const std::vector<int64_t>& codes,
+                   const std::vector<double>& numbers, const std::vector<at::Tensor>& operands) {
+  HANDLE_TH_ERRORS
+  constexpr const char* kOp = "fused_postops";
+  check_chain(kOp, decode(kOp, {codes, numbers}, operands.size()), input, operands);
+  END_HANDLE_TH_ERRORS_PYBIND
 }
 
 PyMethodDef fast_call(const char* name,
@@ -212,6 +293,8 @@ pybind11::dict cpu_thresholds() {
 PYBIND11_MODULE(_C, module) {
   if (PyModule_AddFunctions(module.ptr(), entries) != 0) throw pybind11::error_already_set();
   module.def("set_step_type", [](pybind11::type type) { step_layout = StepLayout::of(type); });
+  module.def("norm", norm);
+  module.def("check_chain", check_encoded);
   module.def("step_table", step_table);
   module.def("cpu_thresholds", cpu_thresholds);
   module.attr("TENSOR_OPERAND") = int64_t(kTensorOperand);

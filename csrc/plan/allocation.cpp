@@ -36,6 +36,14 @@ at::DimVector memory_order(const at::Tensor& tensor) {
   return has_symbolic_sizes(tensor) ? order_by(tensor.sym_strides()) : order_by(tensor.strides());
 }
 
+bool is_dense_in_order(const at::Tensor& tensor, at::IntArrayRef order) {
+  int64_t stride = 1;
+  for (auto d = order.rbegin(); d != order.rend(); stride *= tensor.size(*d++)) {
+    if (tensor.size(*d) != 1 && tensor.stride(*d) != stride) return false;
+  }
+  return true;
+}
+
 at::Tensor fresh_like(const at::Tensor& tensor) {
   if (tensor.is_non_overlapping_and_dense()) {
     return fresh(tensor.sym_sizes(), tensor.sym_strides(), tensor.options());

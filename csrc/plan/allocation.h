@@ -8,6 +8,9 @@ namespace postops {
 // A tensor's dimensions from the outermost in memory to the innermost.
 at::DimVector memory_order(const at::Tensor& tensor);
 
+// Whether numbering its elements by `order` gives their offsets.
+bool is_dense_in_order(const at::Tensor& tensor, at::IntArrayRef order);
+
 // Laid out as by `empty_like`.
 at::Tensor fresh_like(const at::Tensor& tensor);
 

@@ -60,9 +60,10 @@ Geometry Geometry::unpack(at::IntArrayRef packed, int64_t rank) {
   for (size_t i = rank; i < packed.size(); i += kIntegersPerOperand) {
     const Placement placement{packed[i], packed[i + 1], uint64_t(packed[i + 2])};
     const auto dtype = at::ScalarType(packed[i + 3]);
-    TORCH_CHECK_VALUE(
-        is_valid(placement, rank) && int64_t(dtype) == packed[i + 3] && is_floating(dtype),
-        "_backward: the geometry must describe floating operands, got ", packed);
+    TORCH_CHECK_VALUE(is_valid(placement, rank) && int64_t(dtype) == packed[i + 3] &&
+                          (is_floating(dtype) || dtype == at::kBool),
+                      "_backward: the geometry must describe floating or boolean operands, got ",
+                      packed);
     geometry.operands.push_back({placement, dtype});
   }
   return geometry;

@@ -11,31 +11,6 @@
 namespace postops {
 namespace {
 
-DType dtype_of(at::ScalarType type) {
-  switch (type) {
-    case at::kFloat:
-      return DType::f32;
-    case at::kDouble:
-      return DType::f64;
-    case at::kHalf:
-      return DType::f16;
-    case at::kBFloat16:
-      return DType::bf16;
-    case at::kChar:
-      return DType::i8;
-    case at::kShort:
-      return DType::i16;
-    case at::kInt:
-      return DType::i32;
-    case at::kLong:
-      return DType::i64;
-    case at::kByte:
-      return DType::u8;
-    default:
-      TORCH_INTERNAL_ASSERT(false, "unchecked dtype ", type);
-  }
-}
-
 Parameter parameter_of(const Number& number, at::ScalarType input_type) {
   Parameter parameter{};
   if (input_type == at::kDouble) {
@@ -61,6 +36,32 @@ const Engine& engine_of(const at::Tensor& tensor) {
 }
 
 }  // namespace
+
+DType dtype_of(at::ScalarType type) {
+  switch (type) {
+    case at::kFloat:
+      return DType::f32;
+    case at::kDouble:
+      return DType::f64;
+    case at::kHalf:
+      return DType::f16;
+    case at::kBFloat16:
+      return DType::bf16;
+    case at::kChar:
+      return DType::i8;
+    case at::kShort:
+      return DType::i16;
+    case at::kInt:
+      return DType::i32;
+    case at::kLong:
+      return DType::i64;
+    case at::kByte:
+    case at::kBool:
+      return DType::u8;
+    default:
+      TORCH_INTERNAL_ASSERT(false, "unchecked dtype ", type);
+  }
+}
 
 Planner::Planner(const Chain& chain, const at::Tensor& source, at::IntArrayRef order,
                  const at::Tensor* destination)
@@ -139,18 +140,20 @@ int8_t Planner::add_view(const at::Tensor& tensor, const Layout& layout, bool wr
 
 int8_t Planner::read(const at::Tensor& tensor) { return read(tensor, whole_); }
 
-int8_t Planner::read(const at::Tensor& tensor, const Placement& placement) {
+int8_t Planner::read(const at::Tensor& tensor, const Placement& placement, bool is_mask) {
   const at::ScalarType computed = computed_type(source_.scalar_type());
   const std::optional<Layout> layout = layout_of(tensor, placement);
-  if (!engines_take(tensor.scalar_type())) {
-    return read(copies_.emplace_back(tensor.to(computed)), placement);
+  if (!is_mask && !engines_take(tensor.scalar_type())) {
+    const at::ScalarType dtype = tensor.is_floating_point() ? computed : source_.scalar_type();
+    return read(copies_.emplace_back(tensor.to(dtype)), placement);
   }
   if (!layout) {
     const at::Tensor values = aligned(tensor, placement, source_.dim());
-    return read(copies_.emplace_back(empty_dense(tensor.scalar_type()).copy_(values)));
+    const at::Tensor& dense = copies_.emplace_back(empty_dense(tensor.scalar_type()).copy_(values));
+    return read(dense, whole_, is_mask);
   }
   if (would_be_overwritten(tensor, *layout)) {
-    return read(copies_.emplace_back(tensor.clone()), placement);
+    return read(copies_.emplace_back(tensor.clone()), placement, is_mask);
   }
   return add_view(tensor, *layout, /*written=*/false, /*summed=*/false);
 }
@@ -179,12 +182,15 @@ int8_t Planner::write_operand_grad(const at::Tensor& grad, const Placement& plac
 void Planner::bind_operand(int k, const at::Tensor& operand, const Placement& placement) {
   Instruction& instruction = pass_.program.steps[k];
   if (operand.device() == source_.device()) {
-    instruction.operand = read(operand, placement);
+    const bool is_mask = operand.scalar_type() == at::kBool &&
+                         traits_of(instruction.code).takes_mask && source_.is_floating_point() &&
+                         engine_of(source_).reads_booleans;
+    instruction.operand = read(operand, placement, is_mask);
     return;
   }
   // A CPU scalar beside a CUDA input travels as a number, with no copy to the device.
-  const Number number = operand.is_floating_point() ? Number{operand.item<double>(), std::nullopt}
-                                                    : Number{0, operand.item<int64_t>()};
+  const int64_t whole = operand.is_floating_point() ? 0 : operand.item<int64_t>();
+  const Number number{operand.item<double>(), whole};
   instruction.a = parameter_of(number, source_.scalar_type());
 }
 

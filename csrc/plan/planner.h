@@ -6,6 +6,8 @@
 
 namespace postops {
 
+DType dtype_of(at::ScalarType type);
+
 class Planner {
  public:
   // Elements are numbered by `order`. `source` gives the shape, dtype and device, and is not empty.
@@ -26,8 +28,15 @@ class Planner {
   void run_forward();
   void run_backward();
 
+  // For an operation that hosts the chain: calls `run` with the pass and its sums' tensors.
+  template <class Function>
+  void run_with(Function run) {
+    run(pass_, c10::ArrayRef<at::TensorBase>(sums_));
+    deliver_substitutes();
+  }
+
  private:
-  int8_t read(const at::Tensor& tensor, const Placement& placement);
+  int8_t read(const at::Tensor& tensor, const Placement& placement, bool is_mask = false);
   int8_t add_view(const at::Tensor& tensor, const Layout& layout, bool written, bool summed);
   // Nothing, where the tensor needs more dimensions than a Layout has.
   std::optional<Layout> layout_of(const at::Tensor& tensor, const Placement& placement) const;

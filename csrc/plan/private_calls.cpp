@@ -1,10 +1,9 @@
 #include "plan/private_calls.h"
 
-#include <ATen/core/dispatch/Dispatcher.h>
-
 #include "chain/checks.h"
 #include "engine/engine.h"
 #include "plan/allocation.h"
+#include "plan/find_operator.h"
 #include "plan/run.h"
 #include "pytorch/internals.h"
 
@@ -15,20 +14,6 @@ bool is_ordinary(const at::Tensor& tensor) {
 }
 
 namespace private_calls {
-namespace {
-
-using Tensors = std::vector<at::Tensor>;
-
-// Every private operator's schema begins alike. `Rest` follows the list of tensors.
-template <class Result, class... Rest>
-auto find(const char* name) {
-  return c10::Dispatcher::singleton()
-      .findSchemaOrThrow(name, "")
-      .typed<Result(const at::Tensor&, at::IntArrayRef, at::ArrayRef<double>, at::TensorList,
-                    Rest...)>();
-}
-
-}  // namespace
 
 at::Tensor dispatch_chain(Encoded encoded, const at::Tensor& input, at::TensorList operands) {
   static const auto op = find<at::Tensor>("torch_postops::_chain");

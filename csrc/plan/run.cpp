@@ -21,6 +21,37 @@ void forward(const Chain& chain, const at::Tensor& input, at::TensorList operand
 
 }  // namespace
 
+std::vector<at::Tensor> with_recorded_tensors(const SavePlan& plan, const at::Tensor& out) {
+  std::vector<at::Tensor> written;
+  written.reserve(2 + plan.snapshots.size());
+  written.push_back(out);
+  if (plan.mask_planes > 0) {
+    written.push_back(fresh_in_order(masks_shape(plan.mask_planes, out), 0, {0, 1},
+                                     out.options().dtype(at::kByte)));
+  }
+  for (const int position : plan.snapshots) {
+    if (plan.is_hidden(position)) written.push_back(fresh_like(out));
+  }
+  return written;
+}
+
+std::vector<at::Tensor> fresh_gradients(const Geometry& geometry, const at::Tensor& grad,
+                                        Wanted wanted) {
+  std::vector<at::Tensor> grads;
+  grads.reserve(1 + geometry.operands.size());
+  if (wanted.input()) {
+    grads.push_back(fresh_in_order(grad.sym_sizes(), 0, geometry.order, grad.options()));
+  }
+  for (size_t i = 0; i < geometry.operands.size(); ++i) {
+    if (!wanted.operand(i)) continue;
+    const auto& [placement, dtype] = geometry.operands[i];
+    grads.push_back(fresh_in_order(geometry.shape_of(i, grad.sym_sizes()), placement.first_dim,
+                                   geometry.order, grad.options().dtype(dtype)));
+    if (!has_work(grad)) grads.back().zero_();
+  }
+  return grads;
+}
+
 at::Tensor chain(const Chain& chain, const at::Tensor& input, at::TensorList operands) {
   at::Tensor out = fresh_like(input);
   forward(chain, input, operands, out, /*may_overlap=*/false);
@@ -34,16 +65,7 @@ void chain_into(const Chain& chain, const at::Tensor& input, at::TensorList oper
 
 std::vector<at::Tensor> record(const Chain& chain, const SavePlan& plan, const at::Tensor& input,
                                at::TensorList operands, const at::Tensor& out) {
-  std::vector<at::Tensor> written;
-  written.reserve(2 + plan.snapshots.size());
-  written.push_back(out);
-  if (plan.mask_planes > 0) {
-    written.push_back(fresh_in_order(masks_shape(plan.mask_planes, input), 0, {0, 1},
-                                     input.options().dtype(at::kByte)));
-  }
-  for (const int position : plan.snapshots) {
-    if (plan.is_hidden(position)) written.push_back(fresh_like(out));
-  }
+  std::vector<at::Tensor> written = with_recorded_tensors(plan, out);
   forward(chain, input, operands, out, out.is_same(input), &plan, at::TensorList(written).slice(1));
   return written;
 }
@@ -51,18 +73,7 @@ std::vector<at::Tensor> record(const Chain& chain, const SavePlan& plan, const a
 std::vector<at::Tensor> backward(const SavedForward& forward, const at::Tensor& grad,
                                  Wanted wanted) {
   const Geometry& geometry = forward.geometry;
-  std::vector<at::Tensor> grads;
-  grads.reserve(1 + geometry.operands.size());
-  if (wanted.input()) {
-    grads.push_back(fresh_in_order(grad.sym_sizes(), 0, geometry.order, grad.options()));
-  }
-  for (size_t i = 0; i < geometry.operands.size(); ++i) {
-    if (!wanted.operand(i)) continue;
-    const auto& [placement, dtype] = geometry.operands[i];
-    grads.push_back(fresh_in_order(geometry.shape_of(i, grad.sym_sizes()), placement.first_dim,
-                                   geometry.order, grad.options().dtype(dtype)));
-    if (!has_work(grad)) grads.back().zero_();
-  }
+  std::vector<at::Tensor> grads = fresh_gradients(geometry, grad, wanted);
   if (has_work(grad)) {
     Planner planner(forward.chain, grad, geometry.order);
     bind_backward(planner, forward, wanted, grads);

@@ -5,6 +5,12 @@
 
 namespace postops::run {
 
+// `out`, and then fresh tensors for the masks, if there are any, and for the hidden snapshots.
+std::vector<at::Tensor> with_recorded_tensors(const SavePlan& plan, const at::Tensor& out);
+
+std::vector<at::Tensor> fresh_gradients(const Geometry& geometry, const at::Tensor& grad,
+                                        Wanted wanted);
+
 at::Tensor chain(const Chain& chain, const at::Tensor& input, at::TensorList operands);
 
 void chain_into(const Chain& chain, const at::Tensor& input, at::TensorList operands,

@@ -51,6 +51,12 @@ SaveCriteria SaveCriteria::of(const at::Tensor& input, at::TensorList operands, 
   return criteria;
 }
 
+SaveCriteria SaveCriteria::behind_head(const at::Tensor& input, at::TensorList operands) {
+  SaveCriteria criteria = of(input, operands, /*inplace=*/false);
+  criteria.wanted.bits |= 1;
+  return criteria;
+}
+
 SaveCriteria SaveCriteria::unpack(int64_t packed) {
   return {{packed & 0xff}, packed >> kLargeShift & 0xff, bool(packed >> kInplaceShift & 1)};
 }

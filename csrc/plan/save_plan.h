@@ -38,6 +38,8 @@ struct SaveCriteria {
   bool inplace;
 
   static SaveCriteria of(const at::Tensor& input, at::TensorList operands, bool inplace);
+  // For a chain after a normalisation, whose backward always needs the chain's input's gradient.
+  static SaveCriteria behind_head(const at::Tensor& input, at::TensorList operands);
   static SaveCriteria unpack(int64_t packed);
   int64_t pack() const;
 };

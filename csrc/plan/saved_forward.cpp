@@ -19,6 +19,29 @@ void check_one(const at::Tensor& saved, c10::SymIntArrayRef shape, at::ScalarTyp
 
 }  // namespace
 
+SavedForward SavedForward::checked(const at::Tensor& grad, Encoded encoded, at::TensorList saved,
+                                   int64_t packed_criteria, at::IntArrayRef packed_geometry,
+                                   Wanted wanted) {
+  check_input("_backward", grad);
+  TORCH_CHECK_TYPE(grad.is_floating_point(), "_backward: the gradient must be floating, got ",
+                   grad.scalar_type());
+  const Geometry geometry = Geometry::unpack(packed_geometry, grad.dim());
+  const Chain steps = decode_one_pass(encoded, geometry.operands.size());
+  const SaveCriteria criteria = SaveCriteria::unpack(packed_criteria);
+  TORCH_CHECK_VALUE(!(wanted.bits & ~criteria.wanted.bits),
+                    "_backward: forward recorded gradients ", criteria.wanted.bits, ", got ",
+                    wanted.bits);
+  for (const Step& step : steps) {
+    TORCH_CHECK_VALUE(
+        !wanted.operand(step.operand) ||
+            (!step.traits().takes_mask && is_floating(geometry.operands[step.operand].dtype)),
+        "_backward: a mask has no gradient");
+  }
+  SavedForward forward{steps, SavePlan(steps, criteria), geometry, saved.vec()};
+  forward.check(grad);
+  return forward;
+}
+
 void SavedForward::check(const at::Tensor& grad) const {
   TORCH_CHECK_VALUE(saved.size() == plan.saved_count(), "_backward: the chain saves ",
                     plan.saved_count(), " tensors, got ", saved.size());

@@ -12,6 +12,10 @@ struct SavedForward {
   Geometry geometry;
   std::vector<at::Tensor> saved;
 
+  // From a private operator's arguments, which may be anything.
+  static SavedForward checked(const at::Tensor& grad, Encoded encoded, at::TensorList saved,
+                              int64_t criteria, at::IntArrayRef geometry, Wanted wanted);
+
   // Refuses tensors that do not fit the plan and `grad`. Saved-tensor hooks may hand back anything.
   void check(const at::Tensor& grad) const;
 };

@@ -5,8 +5,8 @@
 
 import pytest
 import torch
-from support import FLOATS, INTEGERS, PrivateCalls, cases, operator_call, whole_buffer
-from support.formulas import build
+from support import FLOATS, INTEGERS, PrivateCalls, cases, norms, operator_call, whole_buffer
+from support.formulas import Call, build
 from support.mutations import damaged, is_plain, with_other_length
 from torch.utils._pytree import tree_leaves
 
@@ -43,8 +43,17 @@ def valid_calls(rng, device):
             torch.autograd.grad(tp.fused_postops(x, build(chain)), wrt, torch.ones_like(x))
             for tensor in wrt:
                 tensor.requires_grad_(False)
+        if device.type == "cpu":
+            call_a_normalisation(rng)
     # These trust their callers the most.
     return calls + list(private.by_name.values()) * 3
+
+
+def call_a_normalisation(rng):
+    case = norms.random_case(rng, "cpu", FLOATS)
+    case.chain.append(Call("dropout", p=0.5))
+    case.x = case.x.contiguous().requires_grad_()
+    case.fused().backward(torch.ones_like(case.x))
 
 
 def tensors_in(arguments):
@@ -76,7 +85,8 @@ def runs(op, arguments):
         results = None
     else:
         written = [named[a.name] for a in op._schema.arguments if a.is_write]
-        if op is not ops._backward.default:
+        written = [tensor for tensor in written if tensor is not None and is_plain(tensor)]
+        if "backward" not in str(op) and "input" in named:
             y, x = tree_leaves(results)[0], named["input"]
             assert (y.shape, y.dtype, y.device) == (x.shape, x.dtype, x.device)
     addresses = [t.untyped_storage().data_ptr() for t in written]

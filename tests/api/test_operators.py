@@ -63,16 +63,20 @@ def test_step_codes_never_change():
     names = (
         "relu relu6 leaky_relu elu hardtanh hardswish hardsigmoid gelu gelu_tanh silu mish "
         "softplus sigmoid tanh abs square sqrt exp log clamp clamp_min clamp_max swish add sub "
-        "sub_reverse mul div div_reverse minimum maximum prelu prelu_reverse"
+        "sub_reverse mul div div_reverse minimum maximum prelu prelu_reverse masked_fill dropout "
+        "parabola silu_slope silu_bend gelu_slope gelu_bend gelu_tanh_slope gelu_tanh_bend"
     )
     assert names.split() == list(CODES)
     variants = {
+        "masked_fill": Call("masked_fill", torch.tensor(True), value=0),
         "gelu_tanh": Call("gelu", approximate="tanh"),
         "clamp": Call("clamp", min=0, max=1),
         "clamp_min": Call("clamp", min=0),
         "clamp_max": Call("clamp", max=1),
     } | {f"{name}_reverse": Call(name, 1, reverse=True) for name in ("sub", "div", "prelu")}
     for code, name in enumerate(names.split(), start=1):
+        if name == "parabola" or name.endswith(("_slope", "_bend")):
+            continue  # Only backward makes these.
         call = variants.get(name) or Call(name, 1 if name in BINARY else None)
         _, (_, codes, *_), _ = operator_call(tp.fused_postops, torch.ones(1), [call.step()])
         assert codes[0] == code, name

@@ -95,9 +95,10 @@ def test_a_checkpoint_that_is_told_not_to_preserve_the_generator(device):
 def test_checkpoints_of_indexed_tensors(device):
     def function(x):
         inner = checkpoint(lambda v: (v + 1).relu(), x[1:], use_reentrant=False)
-        return custom(checkpoint(lambda v: (v * 2).tanh(), inner, use_reentrant=False)[1:])
+        return checkpoint(lambda v: (v * 2).tanh(), inner, use_reentrant=False)[1:]
 
     assert len(check(function, [randn(5, device=device, grad=True)]).operators) == 2
+    check(lambda x: custom(function(x)), [randn(5, device=device, grad=True)])
 
 
 @each_checkpoint

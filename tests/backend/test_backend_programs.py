@@ -6,6 +6,8 @@ import torch.nn.functional as F
 from support.backend_support import check, observe
 from torch.utils.checkpoint import checkpoint
 
+from torch_postops._functional import recipes
+
 pytestmark = pytest.mark.slow
 
 # `{v}` is mostly the latest value, `{o}` any value, and `{n}` a number.
@@ -20,6 +22,10 @@ ELEMENTWISE = [
     *("F.dropout({v}, 0.0, True)", "F.mish({v})", "F.softplus({v})", "F.hardswish({v})"),
     *("{v} / variance", "{n} / {v}.exp()", "{v} * row[0]", "{v}.sub({o}, alpha={n})"),
     "torch.batch_norm({v}, row, None, mean, variance, False, 0.1, 1e-5, False)",
+    *("F.layer_norm({v}, [4], row, row)", "F.rms_norm({v}, [4], row, 0.1)", "F.dropout({v}, 0.25)"),
+    *("F.batch_norm({v}, mean, variance, row, row, True)", "F.group_norm({v}, 1, row, row)"),
+    "row * ({v} * torch.rsqrt({v}.pow(2).mean(-1, keepdim=True) + 0.1))",
+    "{v}.masked_fill(torch.arange(4, device=row.device) > 1, {n})",
 ]
 IN_PLACE = [
     *("{v}.relu_()", "{v}.add_({o})", "{o}.add_({v})", "{v}.mul_({n})", "{v}.sub_(row)"),
@@ -98,6 +104,7 @@ def check_one(rng, device):
     return check(*case, fullgraph=False, dynamic=rng.random() < 0.15)
 
 
-def test_random_program(device, rng):
+def test_random_program(device, rng, monkeypatch):
     """Some programs have nothing to fuse, so each seed goes on until one has."""
+    monkeypatch.setattr(recipes, "LEAST_BYTES", rng.choice([1, 1, 2**20]))
     assert any(check_one(rng, device).chains for _ in range(10))

@@ -156,8 +156,8 @@ def a_later_transpose_in_place(x, y):
     return v
 
 
-def dropout_in_training(x, y):
-    return F.dropout(x + y, 0.5, True).relu()
+def dropout_of_everything(x, y):
+    return F.dropout(x + y, 1.0, True).relu()
 
 
 def reversed_bounds(x, y):
@@ -274,7 +274,7 @@ LEFT_ALONE = {
     a_layout_from_the_other_side: "other strides",
     a_batch_norm_that_changes_the_layout: "other strides",
     a_later_transpose_in_place: "changes the shape",
-    dropout_in_training: "draws random numbers",
+    dropout_of_everything: "drop",
     reversed_bounds: "bounds are reversed",
     a_batch_norm_with_a_matrix_for_a_weight: "not all vectors",
     a_bias_that_is_squeezed_later: "alone, it would gain nothing",

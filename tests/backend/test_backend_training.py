@@ -11,6 +11,8 @@ from support.backend_support import logged
 from torch import nn
 from torch.nn.parallel import DistributedDataParallel
 
+from torch_postops._functional import recipes
+
 pytestmark = [pytest.mark.slow, pytest.mark.filterwarnings("ignore:`gradient_checkpointing")]
 
 WORDS, WIDTH = 50, 32
@@ -64,6 +66,19 @@ def resnet(p):
     return model, images
 
 
+def resnet_from_scratch(p):
+    model, batch = resnet(p)
+    return model.train(), batch
+
+
+def t5(p):
+    sizes = {"d_model": WIDTH, "d_ff": 64, "d_kv": 8, "num_layers": 1, "num_heads": 2}
+    config = transformers.T5Config(
+        vocab_size=WORDS, dropout_rate=p, decoder_start_token_id=0, use_cache=False, **sizes
+    )
+    return transformers.T5ForConditionalGeneration(config), tokens
+
+
 @pytest.fixture
 def process_group(tmp_path, monkeypatch):
     monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo")
@@ -103,9 +118,12 @@ def relative_error(found, expected):
         (convnext, "dropout ddp"),
         (resnet, ""),
         (resnet, "autocast ddp"),
+        (resnet_from_scratch, "ddp"),
+        (t5, "dropout"),
     ],
 )
 def test_training_matches_eager(request, monkeypatch, build, features):
+    monkeypatch.setattr(recipes, "LEAST_BYTES", 1)
     model, make_batch = build(0.2 if "dropout" in features else 0.0)
     if "checkpointing" in features or "reentrant" in features:
         model.gradient_checkpointing_enable({"use_reentrant": "reentrant" in features})
@@ -113,8 +131,9 @@ def test_training_matches_eager(request, monkeypatch, build, features):
     exact, eager = (train(copy.deepcopy(model), batches, mixed) for mixed in (False, autocast))
 
     if "side_effects" in features:  # Llama's attention has one, which Dynamo would stop at.
-        config = torch._dynamo.config
-        monkeypatch.setattr(config, "skip_fwd_side_effects_in_bwd_under_checkpoint", True)
+        setting = torch._dynamo.config.patch(skip_fwd_side_effects_in_bwd_under_checkpoint=True)
+        request.addfinalizer(lambda: setting.__exit__(None, None, None))
+        setting.__enter__()
     if "ddp" in features:
         request.getfixturevalue("process_group")
         # Dynamo splits the graph at each bucket.

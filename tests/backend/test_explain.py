@@ -26,7 +26,7 @@ class Block(nn.Module):
         h = F.gelu(self.linear(x)) * scale
         if self.breaks:
             torch._dynamo.graph_break()
-        return self.norm(h)
+        return self.norm(h.cumsum(0)) if scale == 3 else h.cumsum(0) ** 3
 
 
 def line_of(text):
@@ -43,14 +43,14 @@ def _no_earlier_compilations():
 def test_entries_and_table(breaks):
     report = tp.explain(nn.Sequential(*(Block(breaks) for _ in range(3))), torch.randn(5, 4))
     fused = (("bias", "gelu", "mul"), line_of("F.gelu"), None)
-    left = (("batch_norm",), line_of("self.norm(h)"), "it takes its statistics from the batch")
+    left = (("pow",), line_of("** 3"), "its exponent is not 2")
     assert [(e.operators, e.source, e.reason) for e in report.fused] == [fused] * 3
     assert [(e.operators, e.source, e.reason) for e in report.left] == [left] * 3
     assert str(report).splitlines() == [
         "Fused: 3",
         f"  3 x bias, gelu, mul  {fused[1].rpartition('/')[2]}",
         "Left alone: 3",
-        f"  3 x batch_norm  {left[1].rpartition('/')[2]}  {left[2]}",
+        f"  3 x pow  {left[1].rpartition('/')[2]}  {left[2]}",
         *["Code that Dynamo could not trace is not listed: see TORCH_LOGS=graph_breaks."] * breaks,
     ]
 
@@ -120,7 +120,7 @@ def test_the_log_has_a_line_for_each_row(caplog):
     with caplog.at_level(logging.DEBUG, "torch_postops"):
         through_backend(nn.Sequential(Block(), Block()))(torch.randn(5, 4))
     lines = [r.getMessage().partition(" at ")[0] for r in caplog.records if "postops" in r.name]
-    assert lines == ["fused 2 x bias, gelu, mul", "left 2 x batch_norm"]
+    assert lines == ["fused 2 x bias, gelu, mul", "left 2 x pow"]
 
 
 class Tagged(torch.Tensor):

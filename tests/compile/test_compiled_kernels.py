@@ -188,11 +188,11 @@ def test_a_chain_of_several_passes():
 def test_autocast():
     def fused(x, weight, bias):
         with torch.autocast("cpu"):
-            return tp.linear(x, weight, bias, post_ops=[steps.leaky_relu(0.5)])
+            return tp.linear(x, weight, bias, post_ops=[steps.leaky_relu(0.5), steps.mul(2)])
 
     def eager(x, weight, bias):
         with torch.autocast("cpu"):
-            return F.leaky_relu(F.linear(x, weight) + bias, 0.5).bfloat16()
+            return F.leaky_relu(F.linear(x, weight, bias), 0.5) * 2
 
     inputs = [small_integers(*s, device=CPU, grad=True) for s in [(300, 4), (301, 4), (301,)]]
     assert kernels_in_training(fused, eager, inputs) == TRAINING

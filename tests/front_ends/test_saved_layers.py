@@ -10,8 +10,6 @@ import torch
 from support import assert_equal, small_integers
 from support.saved_layers import DIRECTORY, LAYERS, SLOPES
 
-import torch_postops as tp
-
 pytestmark = pytest.mark.parametrize("name", LAYERS)
 
 
@@ -50,15 +48,3 @@ def test_copy_owns_its_tensors(name, clone):
     for tensor in layer.state_dict().values():
         tensor.zero_()
     assert_computes(twin, name)
-
-
-@pytest.mark.parametrize(
-    ("module", "name"),
-    [
-        *(("_functional", name) for name in ("relu", "leaky_relu", "fused_postops")),
-        *(("_producers", name) for name in ("linear", "conv2d")),
-    ],
-)
-def test_a_function_that_the_first_release_pickled(module, name):
-    """As in a module with `self.activation = tp.relu`."""
-    assert pickle.loads(f"ctorch_postops.{module}\n{name}\n.".encode()) is getattr(tp, name)

@@ -18,7 +18,9 @@ def test_every_public_step_has_a_formula():
         for name, member in vars(steps).items()
         if inspect.isfunction(member) and member.__module__ == steps.__name__ and name[0] != "_"
     }
-    assert public == set(FLOATING) == set(steps.__all__) - {"INPUT", "Step"}
+    assert public == set(steps.__all__) - {"INPUT", "Step"}
+    public -= {"dropout", "masked_fill"}  # test_masks.py has these.
+    assert public == set(FLOATING)
     assert public == {call.name for call in ACTIVATIONS} | set(BINARY)
 
 

@@ -2,6 +2,7 @@
 
 import importlib.metadata
 import json
+import pickle
 import re
 import shutil
 import subprocess
@@ -82,7 +83,11 @@ def test_includes_and_imports_point_one_way():
     """Each folder may use those before it."""
     root = Path(__file__).parents[2]
     for folder, pattern, order in [
-        ("csrc", r'#include "(\w+)/', "pytorch engine cpu cuda chain plan composite autograd ops"),
+        (
+            "csrc",
+            r'#include "(\w+)/',
+            "pytorch engine cpu cuda chain plan norm composite autograd ops",
+        ),
         (
             "torch_postops",
             r"from torch_postops\.(_\w+)",
@@ -94,3 +99,15 @@ def test_includes_and_imports_point_one_way():
             if path.parent.name in layers:
                 allowed = layers[: layers.index(path.parent.name) + 1]
                 assert set(re.findall(pattern, path.read_text())) <= set(allowed), path
+
+
+@pytest.mark.parametrize(
+    ("module", "name"),
+    [
+        *(("_functional", name) for name in ("relu", "leaky_relu", "fused_postops")),
+        *(("_producers", name) for name in ("linear", "conv2d")),
+    ],
+)
+def test_a_function_that_the_first_release_pickled(module, name):
+    """As in a module with `self.activation = tp.relu`."""
+    assert pickle.loads(f"ctorch_postops.{module}\n{name}\n.".encode()) is getattr(tp, name)

@@ -57,6 +57,14 @@ def thread_count(count):
         torch.set_num_threads(original)
 
 
+def kept_bytes(function):
+    """What the call leaves allocated on the CPU, its result included."""
+    with torch.autograd.profiler.profile(profile_memory=True) as profile:
+        result = function()
+    del result
+    return sum(event.nbytes() for event in profile.kineto_results.events())
+
+
 def assert_equal(actual, expected, context=""):
     torch.testing.assert_close(
         actual, expected, rtol=0, atol=0, equal_nan=True, msg=lambda text: f"{text}\n{context}"
@@ -143,7 +151,7 @@ def operator_call(function, *args, **kwargs):
     """The dispatcher operator that a public function calls, with its arguments and keywords."""
     with _OperatorCalls() as mode:
         function(*args, **kwargs)
-    (call,) = mode.calls
+    (call,) = (call for call in mode.calls if "_keep_mask" not in str(call[0]))
     return call
 
 

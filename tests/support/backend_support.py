@@ -6,7 +6,7 @@ from unittest import mock
 import torch
 
 from torch_postops._backend import graphs, runtime
-from torch_postops._backend.matching import name_of
+from torch_postops._backend.links import name_of
 
 
 class Log:

@@ -5,6 +5,7 @@ import math
 import torch
 
 from support import FLOATS, INTEGERS, cases
+from torch_postops._platform.step_table import CODES
 
 # Around the limits of the encoding's fields, and of each width that might hold one.
 WHOLE = [-65, -2, -1, 0, 1, 12, 13, 33, 34, 63, 64, 127, 128, 255, 256, 257, 2**16 + 31, 2**31]
@@ -71,6 +72,8 @@ def damaged_list(rng, items, tensors):
 
 def damaged(rng, argument, tensors):
     """Another value of the same type. It may be one of `tensors`, so that arguments alias."""
+    if argument is None:
+        return rng.choice(tensors)
     if isinstance(argument, list):
         return damaged_list(rng, argument, tensors)
     if isinstance(argument, torch.Tensor):
@@ -92,6 +95,6 @@ def with_other_length(rng, arguments):
     codes, numbers = list(codes), list(numbers)
     while len(numbers) < 2 * count:
         at = rng.randint(0, len(numbers) // 2)
-        codes[5 * at : 5 * at] = [rng.randint(1, 33), 0, 0, 0, 0]
+        codes[5 * at : 5 * at] = [rng.randint(1, len(CODES)), 0, 0, 0, 0]
         numbers[2 * at : 2 * at] = [0.0, 1.0]
     return [x, codes[: 5 * count], numbers[: 2 * count], *rest]

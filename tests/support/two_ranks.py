@@ -17,7 +17,7 @@ from torch.distributed.tensor import DTensor, Partial, Replicate, Shard, distrib
 from torch.nn.parallel import DistributedDataParallel
 
 import torch_postops as tp
-from support import forms, randn, with_gradients
+from support import OpLog, forms, randn, with_gradients
 from support.formulas import Call
 
 RANKS = 2
@@ -84,6 +84,32 @@ def fsdp_in_bfloat16(fused, mesh):
     return [whole(p.grad) for p in model.parameters()]
 
 
+class Block(torch.nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.norm = torch.nn.LayerNorm(64)
+        self.up, self.down = (torch.nn.Linear(64, 64) for _ in range(2))
+
+    def forward(self, x):
+        return x + self.down(torch.nn.functional.gelu(self.up(self.norm(x))))
+
+
+def fsdp_with_recomputation(fused, mesh):
+    """Sharding frees each block's parameters after its forward, while recipes refer to them."""
+    model = torch.nn.Sequential(*(Block() for _ in range(3))).double()
+    x = randn(512, 64, device="cpu", dtype=torch.float64)
+    if mesh is not None:
+        for block in model:
+            fully_shard(block, mesh=mesh)
+        fully_shard(model, mesh=mesh).compile(backend="postops")
+        x = x.chunk(RANKS)[mesh.get_rank()]
+    loss = model(x).square().mean()
+    with OpLog() as log:
+        loss.backward()
+    assert mesh is None or {"_norm", "_chain"} <= set(log.names("torch_postops"))
+    return [whole(p.grad) for p in model.parameters()]
+
+
 # Of `x` and `skip`, and of the per-channel operands.
 PLACEMENTS = {
     "replicated": (Replicate(), Replicate()),
@@ -137,6 +163,7 @@ JOBS = {
     "ddp": partial(data_parallel, ddp),
     "fsdp": partial(data_parallel, fsdp),
     "fsdp_in_bfloat16": fsdp_in_bfloat16,
+    "fsdp_with_recomputation": fsdp_with_recomputation,
     "dtensor_mlp": dtensor_mlp,
     **{f"dtensor_steps-{layout}": partial(dtensor_steps, layout) for layout in PLACEMENTS},
     **{

@@ -4,11 +4,15 @@ Dynamo's graph stays in Python and under eager autograd, so nothing is compiled,
 each call, and double backward works.
 
     graphs         takes one graph through all of the below
+    options        what the user can set
     higher_order   gives checkpoints and custom functions their eager meaning back
     calls          reads a node as a call, however it is spelled
+    strides        corrects examples whose strides are known to be wrong
     replacements   notices functions that are no longer PyTorch's own
     patterns       the table of what can become steps
+    links          a piece of a graph that can become part of a chain
     matching       finds the table's rows in a graph
+    written_rms    finds RMS norms that are written out by hand
     effects        what each node may write, and who can reach a tensor
     safety         the rules that keep a program's meaning
     whole_numbers  the values whose last bit matters
@@ -17,16 +21,18 @@ each call, and double backward works.
     chains         grows the longest chains that the rules allow
     rewriting      puts one call in the place of each
     runtime        that call, which checks what only real tensors can tell
+    recomputation  which results backward computes again, and who saves their recipes
+    ingredients    what one call's recipe may hold
     report         what was done, and why not
 """
 
-import warnings
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 from torch.fx import GraphModule
 
 from torch_postops._backend.graphs import FusedGraph
+from torch_postops._backend.options import Options
 
 
 def postops(
@@ -37,12 +43,4 @@ def postops(
     options: Mapping[str, object] | None = None,
 ) -> Callable[..., Any]:
     """The backend, which Dynamo finds by the `torch_dynamo_backends` entry point."""
-    if mode is not None:
-        _warn_of_ignored(f"mode={mode!r}")
-    for name in options or ():
-        _warn_of_ignored(f"the option {name!r}")
-    return FusedGraph(module, example_inputs).run
-
-
-def _warn_of_ignored(setting: str) -> None:
-    warnings.warn(f"torch_postops: the backend ignores {setting}", stacklevel=1)
+    return FusedGraph(module, example_inputs, Options.read(mode, options or {})).run

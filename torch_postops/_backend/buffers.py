@@ -11,7 +11,7 @@ from torch.fx import Node
 
 from torch_postops._backend.calls import example
 from torch_postops._backend.effects import Effects
-from torch_postops._backend.matching import Link, name_of, tensor_operand
+from torch_postops._backend.links import Link, name_of, tensor_operand
 from torch_postops.steps import Step
 
 
@@ -34,10 +34,14 @@ def plan(links: Sequence[Link], chain: Sequence[Step], effects: Effects) -> Buff
         isinstance(tensor, Node) and not effects.is_private(tensor, nodes)
         for tensor in (first.value, *operands)
     ]
+    bits = sum(is_exposed << bit for bit, is_exposed in enumerate(exposed))
+    if first.head is not None:
+        # A normalisation that casts its input keeps the copy.
+        return Buffers(False, False, bits, eager_drops_input=first.rounds, batch_norm_steps=0)
     return Buffers(
         may_overwrite(first, effects),
         writes_its_input(first, effects),
-        sum(is_exposed << bit for bit, is_exposed in enumerate(exposed)),
+        bits,
         len(first.nodes) > 1 or name_of(first.steps[0]) == "div_reverse",
         len(first.steps) if first.name == "batch_norm" else 0,
     )

@@ -59,7 +59,7 @@ class Call:
 
     @property
     def reads_only_the_shape(self) -> bool:
-        return self.name in ("size", "numel")
+        return self.name in ("size", "numel", "new_empty")
 
     def argument(self, position: int, name: str, default: Any = None) -> Any:
         return self.args[position] if len(self.args) > position else self.kwargs.get(name, default)

@@ -7,28 +7,27 @@ from torch.fx import Graph, Node
 
 from torch_postops._backend import buffers, safety
 from torch_postops._backend.buffers import Buffers
-from torch_postops._backend.calls import replaced_call
+from torch_postops._backend.calls import example, replaced_call
 from torch_postops._backend.effects import Effects
 from torch_postops._backend.lifetimes import Lifetimes
-from torch_postops._backend.matching import (
-    Link,
-    is_candidate,
-    match_bias,
-    match_call,
-    match_formulas,
-    tensor_operand,
-)
+from torch_postops._backend.links import Link, tensor_operand
+from torch_postops._backend.matching import is_candidate, match_bias, match_call, match_formulas
+from torch_postops._backend.options import Options
+from torch_postops._backend.patterns import with_our_generator
+from torch_postops._backend.recomputation import is_worth_a_recipe
 from torch_postops._backend.report import Entry, source_line
+from torch_postops._functional.norm_call import Norm
 from torch_postops._platform.extension import _C
 from torch_postops.steps import Step
 
 
 @dataclass(frozen=True)
 class Fusion:
-    """`fused_postops(source, steps)` in the place of `nodes`."""
+    """`head` if there is one, and then `steps`, on `source` in the place of `nodes`."""
 
     source: Node
     nodes: tuple[Node, ...]
+    head: Norm | None
     steps: tuple[Step, ...]
     takes_bias: bool  # the first step adds it, and the source no longer does
     entry: Entry
@@ -38,7 +37,8 @@ class Fusion:
 class Search:
     """The `fusions` of one graph, and the candidates that are `left`."""
 
-    def __init__(self, graph: Graph, delicate: Mapping[Node, str]) -> None:
+    def __init__(self, graph: Graph, delicate: Mapping[Node, str], options: Options) -> None:
+        self._options = options
         self._effects = Effects(graph)
         self._lifetimes = Lifetimes(graph)
         self._delicate = delicate
@@ -50,13 +50,14 @@ class Search:
         chains: dict[Node, list[Link]] = {}  # by their last node
         for ways in self._safe_links():
             for link in ways:
-                if link.value in chains and self._can_join(chains[link.value], link):
+                can_follow = link.head is None and link.value in chains
+                if can_follow and self._can_join(chains[link.value], link):
                     chains[link.nodes[-1]] = [*chains.pop(link.value), link]
                     break
             else:
                 # A dead input can be overwritten.
                 link = max(ways, key=lambda link: self._effects.is_private(link.value, link.nodes))
-                if link.steps:
+                if not link.does_nothing:
                     chains[link.nodes[-1]] = [link]
         return list(chains.values())
 
@@ -109,19 +110,30 @@ class Search:
     def _plan(self, links: Sequence[Link]) -> Fusion | None:
         first, effects, chain = links[0], self._effects, _steps_of(links)
         nodes = tuple(node for link in links for node in link.nodes)
-        names = [link.name for link in links if link.steps]
-        bias = match_bias(first.value, effects.calls[first.value])
+        names = [link.name for link in links if not link.does_nothing]
+        bias = None if first.head else match_bias(first.value, effects.calls[first.value])
         takes_bias = False
         if bias and _fits_one_pass([bias, *chain]) and safety.may_take_bias(links, effects):
             chain, names, takes_bias = (bias, *chain), ["bias", *names], True
-        if len(names) == 1 and not first.pays_alone:
+        if len(names) == 1 and not first.pays_alone and not self._saves_memory(first, nodes[-1]):
             cut = self._cuts.get(nodes[-1]) or self._cuts.get(nodes[0])
             reason = "alone, it would gain nothing" + (f", and {cut}" if cut else "")
             self._leave(first.name, nodes[0], reason)
             return None
         entry = Entry(tuple(names), source_line(first.nodes[-1]))
         plan = buffers.plan(links, chain, effects)
-        return Fusion(first.value, nodes, chain, takes_bias, entry, plan)
+        if self._options.fast_dropout:
+            chain = tuple(map(with_our_generator, chain))
+        return Fusion(first.value, nodes, first.head, chain, takes_bias, entry, plan)
+
+    def _saves_memory(self, link: Link, result: Node) -> bool:
+        """For a link that is no faster alone."""
+        if link.draws:
+            return True  # Eager's mask has the tensor's dtype.
+        # These keep their input, from which the next layer can have the result again.
+        operand = example(tensor_operand(link.steps[0])) if link.name == "mul" else None
+        keeps_input = link.head is not None or getattr(operand, "requires_grad", False)
+        return keeps_input and self._options.recompute and is_worth_a_recipe(result)
 
     def _leave(self, name: str, node: Node, reason: str) -> None:
         self.left.append(Entry((name,), source_line(node), reason))

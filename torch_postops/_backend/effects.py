@@ -12,19 +12,22 @@ import torch
 from torch.fx import Graph, Node
 
 from torch_postops._backend.calls import Call, example, is_tensor, read_call
-from torch_postops._backend.patterns import PATTERNS, PRODUCERS
+from torch_postops._backend.patterns import PATTERNS, PRODUCTS
 from torch_postops._platform import pytorch
 
 # These return new memory, and their backward does not read it.
-_FORGET_THEIR_RESULT = frozenset(PRODUCERS) | {
-    *("matmul", "mm", "bmm", "addmm", "baddbmm", "cat", "add", "sub", "mul"),
-    *("batch_norm", "group_norm", "layer_norm", "avg_pool2d", "max_pool2d"),
+_FORGET_THEIR_RESULT = PRODUCTS | {
+    *("cat", "add", "sub", "mul", "masked_fill", "avg_pool2d", "max_pool2d"),
+    *("batch_norm", "group_norm", "layer_norm", "rms_norm", "empty", "new_empty"),
 }
 # These return their first argument, a view of all of it, or a copy.
 _PASS_THROUGH = frozenset(
     ("view", "reshape", "flatten", "contiguous", "permute", "transpose", "dropout")
 ) | {"to", "float", "type_as"}
 _ALLOCATE = (_FORGET_THEIR_RESULT | {pattern.name for pattern in PATTERNS}) - _PASS_THROUGH
+
+# These are known to draw no random numbers.
+_DETERMINISTIC = (_ALLOCATE | _PASS_THROUGH | {"size", "getitem", "unsqueeze"}) - {"dropout"}
 
 # Parts of the names of functions that may update an argument unannounced.
 _HIDDEN_WRITERS = ("batch_norm", "instance_norm", "embedding", "fake_quant")
@@ -80,6 +83,20 @@ class Effects:
     def is_quiet_between(self, first: Node, last: Node) -> bool:
         """Whether what `first` reads would be the same, and read the same way, at `last`."""
         return self._stretch[first] == self._stretch[last]
+
+    def may_draw(self, node: Node) -> bool:
+        call = self.calls[node]
+        is_call = node.op not in ("placeholder", "get_attr")
+        return is_call and (call is None or call.name not in _DETERMINISTIC)
+
+    def may_read_callers_tensors(self, node: Node) -> bool:
+        call = self.calls[node]
+        if call is not None and call.reads_only_the_shape:
+            return False
+        return any(is_tensor(x) and not self.has_own_memory(x) for x in node.all_input_nodes)
+
+    def has_own_memory(self, node: Node) -> bool:
+        return node in self._sole_owners
 
     def is_reshaped(self, node: Node) -> bool:
         """Dynamo's example shows a tensor as the graph leaves it, so `t_()` falsifies its past."""

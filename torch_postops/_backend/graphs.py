@@ -13,14 +13,16 @@ from torch import Tensor
 from torch.fx import GraphModule
 from torch.nn import Parameter
 
-from torch_postops._backend import higher_order, safety
+from torch_postops._backend import higher_order, recomputation, safety
 from torch_postops._backend.calls import read_call
 from torch_postops._backend.chains import Search
 from torch_postops._backend.higher_order import Bodies, find_bodies
 from torch_postops._backend.matching import is_candidate
+from torch_postops._backend.options import Options
 from torch_postops._backend.report import Entry, Report, rows, source_line
 from torch_postops._backend.rewriting import rewrite, thread_writes
 from torch_postops._backend.runtime import FusedChain
+from torch_postops._backend.strides import correct_examples
 from torch_postops._backend.whole_numbers import find_delicate
 from torch_postops._platform import pytorch
 
@@ -43,7 +45,8 @@ def reporting() -> Iterator[Report]:
 
 
 class FusedGraph:
-    def __init__(self, module: GraphModule, inputs: Sequence[object]) -> None:
+    def __init__(self, module: GraphModule, inputs: Sequence[object], options: Options) -> None:
+        self._options = options
         self._fused: list[tuple[Entry, FusedChain]] = []
         self._left: list[Entry] = []
         bodies = find_bodies(module, inputs)
@@ -69,10 +72,13 @@ class FusedGraph:
 
     def _fuse(self, module: GraphModule, bodies: Bodies, use_of_outputs: str | None) -> None:
         thread_writes(module.graph)
+        correct_examples(module.graph)
         delicate = find_delicate(module, bodies, use_of_outputs)
-        search = Search(module.graph, delicate)
+        search = Search(module.graph, delicate, self._options)
         self._left += search.left
         self._fused += [(fusion.entry, rewrite(fusion)) for fusion in search.fusions]
+        if self._options.recompute:
+            recomputation.plan(module.graph)
         module.recompile()
         for node, body in bodies.items():
             if checkpoint := next(filter(higher_order.is_checkpoint, node.users), None):

@@ -4,7 +4,6 @@ import heapq
 import inspect
 import operator
 from collections.abc import Callable, Iterator, Mapping
-from dataclasses import dataclass
 from typing import Any
 
 import torch
@@ -13,18 +12,18 @@ from torch.fx import Node
 
 from torch_postops import steps
 from torch_postops._backend.calls import Call, example, is_tensor
+from torch_postops._backend.links import Link, name_of
 from torch_postops._backend.patterns import (
     CASTS,
     FORMULAS,
     GATES,
     PATTERNS,
     PRODUCERS,
-    Derived,
     Pattern,
 )
 from torch_postops._backend.polynomial import NotPolynomial, Polynomial, X
-from torch_postops._functional import lowering
-from torch_postops._platform.step_table import ROWS
+from torch_postops._backend.written_rms import match_written_rms
+from torch_postops._functional.norm_call import Norm
 from torch_postops.steps import Step
 
 Calls = Mapping[Node, Call | None]
@@ -38,40 +37,11 @@ _ARITHMETIC: dict[str, Callable[[Any, Any], Polynomial]] = {
 _MAX_FORMULA_NODES = 16
 
 
-@dataclass(frozen=True)
-class Link:
-    """Nodes that take `value` through `steps`. The last node has the result."""
-
-    name: str  # of the operator, or of the activation that the nodes write out
-    value: Node
-    nodes: tuple[Node, ...]
-    steps: tuple[Step, ...]
-    pays_alone: bool
-    standard_layout: bool = False
-
-
-def tensor_operand(step: Step) -> Node | Derived | None:
-    operand = lowering.operand_of(step)
-    if isinstance(operand, Derived) or (isinstance(operand, Node) and is_tensor(operand)):
-        return operand
-    return None
-
-
-def tensors_in(operand: object) -> list[Tensor]:
-    if isinstance(operand, Derived):
-        return [tensor for arg in operand.args for tensor in tensors_in(arg)]
-    return [example(operand)] if is_tensor(operand) else []
-
-
-def name_of(step: Step) -> str:
-    return ROWS[step._code].name
-
-
 def is_candidate(node: Node, call: Call) -> bool:
     """Whether a user would want to know why this call is in no chain."""
     if not is_tensor(node) or call.name in CASTS or not _patterns_for(call):
         return False
-    does_nothing = any(isinstance(way, Link) and not way.steps for way in match_call(node, call))
+    does_nothing = any(isinstance(way, Link) and way.does_nothing for way in match_call(node, call))
     result = example(node)
     return (result.is_floating_point() or result.is_complex()) and not does_nothing
 
@@ -90,11 +60,16 @@ def match_call(node: Node, call: Call) -> Iterator[Link | str]:
         built = pattern.build(**arguments)
         if isinstance(built, str):
             yield built
-        else:
-            pays_alone = pattern.use == "alone" or (
-                pattern.use == "alone32" and not is_cpu_float64(example(value))
-            )
-            yield Link(call.name, value, (node,), tuple(built), pays_alone, pattern.standard_layout)
+            continue
+        pays_alone = _pays_alone(pattern.use, example(value))
+        head, chain = (built, ()) if isinstance(built, Norm) else (None, tuple(built))
+        # Off the CPU, a normalisation stays on PyTorch's kernel.
+        pays_alone &= head is None or example(value).is_cpu
+        yield Link(call.name, value, (node,), chain, pays_alone, pattern.standard_layout, head)
+
+
+def _pays_alone(use: str, value: Tensor) -> bool:
+    return use == "alone" or (use == "alone32" and not is_cpu_float64(value))
 
 
 def is_cpu_float64(tensor: Tensor) -> bool:
@@ -125,9 +100,10 @@ def match_bias(producer: Node, call: Call | None) -> Step | None:
 
 
 def match_formulas(calls: Calls) -> dict[Node, Link]:
-    """The hand-written activations, by their last node. No two share a node."""
+    """The hand-written activations and normalisations, by their last node. No two share a node."""
     order = {node: position for position, node in enumerate(calls)}
     found = [link for node in calls if is_tensor(node) for link in _formulas_of(node, calls, order)]
+    found += match_written_rms(calls)
     links: dict[Node, Link] = {}
     taken: set[Node] = set()
     for link in sorted(found, key=lambda link: -len(link.nodes)):

@@ -1,5 +1,6 @@
 """What the backend looks for. A new pattern is one row of one of these tables."""
 
+import functools
 import inspect
 import math
 from collections.abc import Callable
@@ -9,8 +10,11 @@ from typing import Any
 import torch
 
 from torch_postops import steps
-from torch_postops._backend import batch_norm
+from torch_postops._backend.calls import example
 from torch_postops._backend.polynomial import Polynomial
+from torch_postops._functional import norms
+from torch_postops._functional.norm_call import Kind, Norm
+from torch_postops._operators import dropout
 from torch_postops._platform.step_table import ROWS
 from torch_postops.steps import Step
 
@@ -20,7 +24,7 @@ class Pattern:
     """One call. `build` has the call's own parameters, so no unknown argument can get past it."""
 
     name: str  # as in calls.Call
-    build: Callable[..., list[Step] | str]  # a string declines, and says why
+    build: Callable[..., list[Step] | Norm | str]  # a string declines, and says why
     value: str = "input"  # the parameter that takes the running value
     use: str = "chained"  # or "alone" or "alone32", as in csrc/engine/step_table.h
     standard_layout: bool = False  # its result is contiguous or channels-last, whatever Dynamo says
@@ -42,6 +46,9 @@ class Derived:
     args: tuple[Any, ...]
 
 
+SOURCE = object()  # Among those arguments, the chain's input.
+
+
 def _batch_norm(
     input: Any,
     running_mean: Any,
@@ -52,13 +59,41 @@ def _batch_norm(
     momentum: Any = 0.1,
     eps: Any = 1e-5,
     cudnn_enabled: Any = True,
-) -> list[Step] | str:
+) -> list[Step] | Norm | str:
+    if training is True:
+        return Norm(Kind.BATCH, 0, eps, weight, bias, running_mean, running_var, momentum)
     if training is not False or running_mean is None or running_var is None:
-        return "it takes its statistics from the batch"
-    scale: Any = Derived(batch_norm.scale, (running_var, weight, eps))
-    # Folded into the bias, a large mean would cancel, in the result and in the weight's gradient.
-    centred = [steps.sub(running_mean, dim=1), steps.mul(scale, dim=1)]
-    return centred if bias is None else [*centred, steps.add(bias, dim=1)]
+        return "its mode is not a constant, or it has no statistics"
+    scale = Derived(norms.evaluation_scale, (running_var, weight, eps))
+    return norms.evaluation_steps(running_mean, scale, bias)
+
+
+def _group_norm(
+    input: Any,
+    num_groups: Any,
+    weight: Any = None,
+    bias: Any = None,
+    eps: Any = 1e-5,
+    cudnn_enabled: Any = True,
+) -> Norm | str:
+    if not (example(input).is_cpu or example(input).is_contiguous()):
+        return "its result would have other strides"
+    return Norm(Kind.GROUP, num_groups, eps, weight, bias)
+
+
+def _layer_norm(
+    input: Any,
+    normalized_shape: Any,
+    weight: Any = None,
+    bias: Any = None,
+    eps: Any = 1e-5,
+    cudnn_enable: Any = True,
+) -> Norm:
+    return Norm(Kind.LAYER, normalized_shape, eps, weight, bias)
+
+
+def _rms_norm(input: Any, normalized_shape: Any, weight: Any = None, eps: Any = None) -> Norm:
+    return Norm(Kind.RMS, normalized_shape, eps, weight)
 
 
 def _sub(input: Any, other: Any, *, alpha: Any = 1) -> list[Step] | str:
@@ -76,7 +111,36 @@ def _pow(input: Any, exponent: Any) -> list[Step] | str:
 
 
 def _dropout(input: Any, p: Any = 0.5, training: Any = True) -> list[Step] | str:
-    return [] if training is False or p == 0 else "it draws random numbers"
+    if training is False or p == 0:
+        return []
+    if not example(input).is_cpu:
+        return "PyTorch's dropout is one kernel on this device"
+    rate = example(p)
+    if training is not True or not (isinstance(rate, torch.SymFloat) or 0 < rate < 1):
+        return "its mode is not a constant, or it drops everything"
+    mask: Any = Derived(dropout.eager_keep_mask, (SOURCE, p))
+    scale: Any = Derived(_dropout_scale, (example(input).dtype, p))
+    return [Step(dropout.CODE, mask, scale)]
+
+
+@functools.lru_cache(maxsize=64)
+def _dropout_scale(dtype: torch.dtype, p: float) -> float:
+    """Rounded as eager's is."""
+    return torch.ones((), dtype=dtype, device="cpu").div_(1 - p).item() if p < 1 else 0.0
+
+
+def with_our_generator(step: Step) -> Step:
+    mask = step._first
+    if step._code != dropout.CODE or not isinstance(mask, Derived):
+        return step
+    return step._with_first(Derived(dropout.keep_mask, mask.args))
+
+
+def _masked_fill(input: Any, mask: Any, value: Any) -> list[Step] | str:
+    is_float = example(input).is_floating_point() and isinstance(value, (int, float))
+    if is_float and math.inf > abs(value) > torch.finfo(example(input).dtype).max:
+        return "its value overflows"
+    return [steps.masked_fill(mask, value)]
 
 
 def _namesake(function: str, use: str) -> Pattern:
@@ -117,7 +181,11 @@ PATTERNS = (
     Pattern("maximum", lambda input, other: [steps.maximum(other)]),
     Pattern("maximum", lambda input, other: [steps.maximum(input)], "other"),
     Pattern("batch_norm", _batch_norm, use="alone", standard_layout=True),
+    Pattern("group_norm", _group_norm, use="alone", standard_layout=True),
+    Pattern("layer_norm", _layer_norm),
+    Pattern("rms_norm", _rms_norm, use="alone"),
     Pattern("dropout", _dropout),
+    Pattern("masked_fill", _masked_fill),
     # The safety rules let a cast through only where it changes nothing.
     Pattern("to", lambda input, device=None, dtype=None: []),
     Pattern("float", lambda input: []),
@@ -156,3 +224,4 @@ PRODUCERS = {
         for rank in (1, 2, 3)
     },
 }
+PRODUCTS = frozenset(PRODUCERS) | {"matmul", "mm", "bmm", "addmm", "baddbmm"}

@@ -10,10 +10,11 @@ from torch.fx import Graph, GraphModule, Node
 
 from torch_postops._backend.calls import example, is_tensor, read_call, spelling_of
 from torch_postops._backend.chains import Fusion
-from torch_postops._backend.matching import tensor_operand
-from torch_postops._backend.patterns import Derived
+from torch_postops._backend.links import tensor_operand
+from torch_postops._backend.patterns import SOURCE, Derived
 from torch_postops._backend.replacements import Watch
 from torch_postops._backend.runtime import Expected, FusedChain
+from torch_postops._functional.norm_call import Norm
 from torch_postops.steps import Step
 
 
@@ -40,6 +41,7 @@ def rewrite(fusion: Fusion) -> FusedChain:
     arguments: list[Any] = [fusion.source, *bias, *(n for n in read if n not in fusion.nodes)]
     places = {node: place for place, node in enumerate(dict.fromkeys(arguments))}
     chain = FusedChain(
+        fusion.head and _norm_maker(fusion.head, places),
         [_step_maker(step, places) for step in fusion.steps],
         _unfused(fusion, places),
         [(place, Expected(example(node))) for node, place in places.items() if is_tensor(node)],
@@ -56,6 +58,13 @@ def rewrite(fusion: Fusion) -> FusedChain:
     return chain
 
 
+def _norm_maker(norm: Norm, places: Mapping[Node, int]) -> Callable[[Sequence[Any]], Norm]:
+    getters = [_getter(field, places) for field in norm]
+    if norm.size is None:
+        getters[Norm._fields.index("size")] = lambda arguments: arguments[0].shape[-1:]
+    return lambda arguments: Norm._make([get(arguments) for get in getters])
+
+
 def _step_maker(step: Step, places: Mapping[Node, int]) -> Callable[[Sequence[Any]], Step]:
     if not any(isinstance(value, (Node, Derived)) for value in (step._first, step._second)):
         return lambda arguments: step
@@ -67,6 +76,10 @@ def _step_maker(step: Step, places: Mapping[Node, int]) -> Callable[[Sequence[An
 def _getter(value: object, places: Mapping[Node, int]) -> Callable[[Sequence[Any]], Any]:
     if isinstance(value, Node):
         return operator.itemgetter(places[value])
+    if value is SOURCE:
+        return operator.itemgetter(0)
+    if isinstance(value, (tuple, list)) and any(isinstance(item, Node) for item in value):
+        value = Derived(lambda *items: items, tuple(value))
     if isinstance(value, Derived):
         function, getters = value.function, [_getter(arg, places) for arg in value.args]
         return lambda arguments: function(*[get(arguments) for get in getters])

@@ -2,17 +2,21 @@
 
 import logging
 from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
 from typing import Any
 
 from torch import Tensor
 from torch.nn import Parameter
 
+from torch_postops._backend import ingredients
 from torch_postops._backend.buffers import Buffers
 from torch_postops._backend.replacements import Watch
-from torch_postops._functional import lowering
+from torch_postops._functional import lowering, recipes
 from torch_postops._functional.chains import fused_postops
-from torch_postops._functional.dead_buffers import as_destination
+from torch_postops._functional.dead_buffers import as_destination, has_destination
+from torch_postops._functional.norm_call import Kind, Norm, needs_grad, then_chain
+from torch_postops._functional.recipes import Ingredient
 from torch_postops._platform import pytorch
 from torch_postops._platform.extension import _C
 from torch_postops.steps import Step
@@ -20,6 +24,7 @@ from torch_postops.steps import Step
 _log = logging.getLogger("torch_postops")
 
 _INPUT = 1  # its bit, in a set of a chain's tensors
+_AS_IS = nullcontext()
 
 
 class Expected:
@@ -54,35 +59,90 @@ def _memory_order(tensor: Tensor) -> list[int]:
 class FusedChain:
     """Takes the chain's input, and then whatever else its nodes read."""
 
-    step_makers: Sequence[Callable[[Sequence[Any]], Step]]  # from the arguments
+    norm_maker: Callable[[Sequence[Any]], Norm] | None  # from the arguments
+    step_makers: Sequence[Callable[[Sequence[Any]], Step]]
     unfused: Callable[..., Tensor]  # the original nodes
     expected: Sequence[tuple[int, Expected]]  # by the argument's place
     functions: Watch
     buffers: Buffers
     refusal: str | None = None  # why the last call ran unfused
+    reads_recipes: bool = False  # An argument may have one.
+    # Where the result is to get a recipe: the places of the arguments that other nodes keep.
+    _kept_by_others: Sequence[int] | None = None
 
     __name__ = "fused_chain"  # for the graph's code
+
+    @property
+    def has_head(self) -> bool:
+        return self.norm_maker is not None
+
+    def offer_recipe(self, kept_by_others: Sequence[int]) -> None:
+        self._kept_by_others = kept_by_others
 
     def __call__(self, *arguments: Any) -> Tensor:
         if objection := self._why_not(arguments):
             return self._run_unfused(objection, arguments)
-        source, buffers = arguments[0], self.buffers
+        self.refusal = None
         chain = [make(arguments) for make in self.step_makers]
-        kept, only_ours = _C.kept_for_backward(source, chain)
-        destination = None
-        if buffers.may_overwrite and not kept & _INPUT:
-            destination = as_destination(source)
-            if destination is None and buffers.must_overwrite:
-                return self._run_unfused("it could not work in place, as eager does", arguments)
+        if self.norm_maker is None:
+            return self._run_chain(chain, arguments)
+        return self._run_norm(self.norm_maker(arguments), chain, arguments)
+
+    def _run_chain(self, chain: list[Step], arguments: Sequence[Any]) -> Tensor:
+        source, buffers = arguments[0], self.buffers
+        kept, only_ours, keeps_result = _C.kept_for_backward(source, chain, False)
+        # A dispatch mode may have kept the buffer, as selective checkpointing does. It must not
+        # decide whether we fuse, since a checkpoint has to recompute what forward saved.
+        is_dead = buffers.may_overwrite and not kept & _INPUT and not pytorch.dispatch_mode_count()
+        destination = as_destination(source) if is_dead else None
         if kept & buffers.exposed:
             copied = buffers.exposed & self._dropped_by_eager(kept, only_ours, source, chain)
             source, chain = _with_copies(copied, source, chain)
-        self.refusal = None
-        # A dispatch mode may have kept the buffer, as selective checkpointing does. It must not
-        # decide whether we fuse, since a checkpoint has to recompute what forward saved.
-        if destination is None or pytorch.dispatch_mode_count():
-            return fused_postops(source, chain)
-        return fused_postops(destination, chain, True)
+        found = None if keeps_result else self._ingredients(source, chain, kept, arguments)
+        with self._saving(arguments):
+            if destination is None:
+                result = fused_postops(source, chain)
+            else:
+                recipes.forget(destination)
+                result = fused_postops(destination, chain, True)
+        if found:
+            ingredients.attach(result, found, chain)
+        return result
+
+    def _run_norm(self, norm: Norm, chain: list[Step], arguments: Sequence[Any]) -> Tensor:
+        source, buffers = arguments[0], self.buffers
+        is_trained = needs_grad(source, norm.weight, norm.bias)
+        kept, only_ours, keeps_result = _C.kept_for_backward(source, chain, is_trained)
+        copied = only_ours & ~_INPUT | (is_trained and buffers.eager_drops_input)
+        source, chain = _with_copies(copied & buffers.exposed, source, chain)
+        found = None
+        if is_trained and not keeps_result:
+            found = self._ingredients(source, chain, kept | _INPUT, arguments)
+        if is_trained and norm.bias is not None and norm.kind is not Kind.LAYER:
+            # Eager does not keep it, so the program may overwrite it.
+            norm = norm._replace(bias=norm.bias.clone())
+        with self._saving(arguments):
+            fused = norm.on_kernels(source, chain)
+            result, statistics = fused or (then_chain(norm, source, chain), None)
+        if found:
+            ingredients.attach(result, found, chain, norm, statistics)
+        return result
+
+    def _saving(self, arguments: Sequence[Any]) -> AbstractContextManager[Any]:
+        return recipes.saving() if self.reads_recipes and recipes.are_among(arguments) else _AS_IS
+
+    def _ingredients(
+        self, source: Tensor, chain: list[Step], kept: int, arguments: Sequence[Any]
+    ) -> list[Ingredient] | None:
+        if self._kept_by_others is None or not recipes.are_possible(source):
+            return None
+        tensors = ingredients.tensors_of(source, chain)
+        for place in self._kept_by_others:
+            for bit, tensor in enumerate(tensors):
+                kept |= (tensor is arguments[place]) << bit
+        if self.buffers.must_overwrite:
+            kept &= ~_INPUT
+        return ingredients.gather(tensors, kept, self.buffers.exposed)
 
     def _dropped_by_eager(self, kept: int, only_ours: int, source: Tensor, chain: list[Any]) -> int:
         if self.buffers.eager_drops_input:
@@ -97,6 +157,8 @@ class FusedChain:
         for place, expected in self.expected:
             if objection := expected.why_not(arguments[place]):
                 return objection
+        if self.buffers.must_overwrite and not has_destination(arguments[0]):
+            return "it could not work in place, as eager does"
         return "one of its functions has been replaced" if self.functions.sees_a_change() else None
 
     def _run_unfused(self, objection: str, arguments: Sequence[Any]) -> Tensor:
@@ -107,6 +169,8 @@ class FusedChain:
 
 
 def _with_copies(bits: int, source: Tensor, chain: list[Any]) -> tuple[Tensor, list[Step]]:
+    if not bits:
+        return source, chain
     source = source.clone() if bits & _INPUT else source
     for k, step in enumerate(chain):
         if isinstance(operand := lowering.operand_of(step), Tensor):

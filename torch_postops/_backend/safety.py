@@ -11,15 +11,10 @@ from torch.fx.experimental.symbolic_shapes import (
     statically_known_true,
 )
 
-from torch_postops._backend.calls import example, is_plain, same_sizes
+from torch_postops._backend.calls import example, is_plain, is_tensor, same_sizes
 from torch_postops._backend.effects import Effects
-from torch_postops._backend.matching import (
-    Link,
-    is_cpu_float64,
-    name_of,
-    tensor_operand,
-    tensors_in,
-)
+from torch_postops._backend.links import Link, name_of, tensor_operand, tensors_in
+from torch_postops._backend.matching import is_cpu_float64
 from torch_postops._platform import pytorch
 from torch_postops._platform.extension import _C
 from torch_postops.steps import Step
@@ -37,12 +32,14 @@ def why_not_link(link: Link, effects: Effects) -> str | None:
     """Whether the link's steps compute what its nodes do."""
     result = link.nodes[-1]
     operands = [op for step in link.steps if isinstance(op := tensor_operand(step), Node)]
-    tensors = [link.value, *link.nodes, *operands]
-    if not all(_kernels_take(example(node)) for node in tensors):
+    operand_dtypes = (torch.bool,) if link.name == "masked_fill" else _FLOATS
+    if not all(_kernels_take(example(node)) for node in (link.value, *link.nodes)) or not all(
+        _kernels_take(example(node), operand_dtypes) for node in operands
+    ):
         return "it takes or gives something other than a dense floating tensor of known shape"
     if any(_meets_reshaped(node, effects) for node in link.nodes):
         return "the graph changes the shape or the autograd state of one of its tensors in place"
-    if any(map(effects.writes, link.nodes)):
+    if any(map(effects.writes, link.nodes)) and not (link.head and link.name == "batch_norm"):
         return "it writes a tensor that something else can reach"
     if not effects.is_quiet_between(link.nodes[0], result):
         return "something between its nodes may write a tensor or change a mode"
@@ -63,6 +60,8 @@ def why_not_link(link: Link, effects: Effects) -> str | None:
 def why_not_step(step: Step, result: Tensor) -> str | None:
     operand = tensor_operand(step)
     numbers = [step._first, step._second] if operand is None else [step._second]
+    if name_of(step) == "dropout":
+        return None
     if not all(type(example(n)) in (int, float, torch.SymInt, torch.SymFloat) for n in numbers):
         return "a parameter is not a real number"
     if any(type(n) is int and not -(2**63) <= n < 2**63 for n in numbers):
@@ -92,7 +91,40 @@ def why_not_join(links: Sequence[Link], link: Link, effects: Effects) -> str | N
         return "a value on the way has another reader"
     if not effects.is_quiet_between(links[0].nodes[0], link.nodes[-1]):
         return "something in between may write a tensor or change a mode"
+    if links[-1].rounds:
+        return "the program rounds the value on the way"
+    if any(earlier.draws for earlier in links) and any(map(effects.may_draw, _between(link))):
+        return "something in between may draw random numbers"
+    if links[0].moves_statistics and _may_see_statistics(links[0], link, effects):
+        return "something on the way may read the running statistics"
     return None
+
+
+def _between(link: Link) -> list[Node]:
+    """The other nodes that run after the link's value, and before its result."""
+    nodes, node = [], link.nodes[-1]
+    while (node := node.prev) is not link.value:
+        if node not in link.nodes:
+            nodes.append(node)
+    return nodes
+
+
+def _may_see_statistics(first: Link, link: Link, effects: Effects) -> bool:
+    """They move when the chain runs, which is after its operands were derived or copied."""
+    assert first.head is not None
+    statistics = first.head.running_mean, first.head.running_var
+    are_callers = all(getattr(x, "op", None) in ("placeholder", "get_attr") for x in statistics)
+    if any(not are_callers or effects.may_read_callers_tensors(node) for node in _between(link)):
+        return True
+    read = (source for node in link.nodes for source in node.all_input_nodes)
+    others = [source for source in read if source is not link.value and source not in link.nodes]
+    return any(
+        is_tensor(other)
+        and example(other).is_floating_point()
+        and not example(other).requires_grad
+        and not (are_callers and effects.has_own_memory(other))
+        for other in others
+    )
 
 
 def are_about_devices(objections: Collection[str]) -> bool:
@@ -142,5 +174,5 @@ def _has_standard_layout(tensor: Tensor) -> bool:
     return any(pytorch.is_laid_out_as(tensor, memory_format=f) for f in formats)
 
 
-def _kernels_take(tensor: Tensor) -> bool:
-    return is_plain(tensor) and tensor.dtype in _FLOATS and not has_free_unbacked_symbols(tensor)
+def _kernels_take(tensor: Tensor, dtypes: Collection[torch.dtype] = _FLOATS) -> bool:
+    return is_plain(tensor) and tensor.dtype in dtypes and not has_free_unbacked_symbols(tensor)

@@ -11,7 +11,7 @@ from torch.fx import GraphModule, Node
 
 from torch_postops._backend.calls import Call, example, is_tensor, read_call, storages_of
 from torch_postops._backend.higher_order import Bodies, find_bodies
-from torch_postops._backend.patterns import PRODUCERS
+from torch_postops._backend.patterns import PRODUCTS
 from torch_postops._platform import pytorch
 
 _ROUNDINGS = {
@@ -22,8 +22,8 @@ _ROUNDINGS = {
 # These give integers or booleans that no last bit can change.
 _INSENSITIVE = ("isnan", "isinf", "isfinite", "isposinf", "isneginf")
 # Their results are sums of many rounded terms, so no program can count on their last bits.
-_MIXING = frozenset(PRODUCERS) | {
-    *("matmul", "mm", "bmm", "addmm", "baddbmm", "einsum", "scaled_dot_product_attention"),
+_MIXING = PRODUCTS | {
+    *("einsum", "scaled_dot_product_attention"),
     *("batch_norm", "group_norm", "instance_norm", "layer_norm", "rms_norm"),
 }
 

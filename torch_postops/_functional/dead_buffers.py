@@ -1,8 +1,17 @@
 """Makes a buffer that nothing else reads fit to hold a chain's result."""
 
+from collections.abc import Iterable
+
+import torch
 from torch import Tensor
 
+from torch_postops._functional.lowering import PLAIN_TYPES
+from torch_postops._operators.encoding import is_tensor
 from torch_postops._platform import pytorch
+
+
+def has_destination(dead: Tensor) -> bool:
+    return not pytorch.is_view(dead) or dead.is_contiguous()
 
 
 def as_destination(dead: Tensor) -> Tensor | None:
@@ -13,3 +22,16 @@ def as_destination(dead: Tensor) -> Tensor | None:
     if not pytorch.is_view(dead):
         return dead
     return pytorch.untracked_view(dead) if dead.is_contiguous() else None
+
+
+def destination_in(result: Tensor, operands: Iterable[object]) -> Tensor | None:
+    """Where a chain may write, after a PyTorch operator whose backward does not read `result`."""
+    # A compiler plans its own buffers. Under vmap the chain's result may have a batch that this one
+    # lacks, and an operand's subclass would be lost in its memory.
+    if torch.compiler.is_compiling() or pytorch.in_func_transform():
+        return None
+    for value in (result, *operands):
+        if type(value) not in PLAIN_TYPES and is_tensor(value):
+            return None
+    # Selective checkpointing keeps results for backward.
+    return None if pytorch.in_selective_checkpoint() else as_destination(result)

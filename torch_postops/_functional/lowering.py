@@ -11,12 +11,16 @@ from typing import Any
 
 from torch import Tensor
 from torch.compiler import is_dynamo_compiling
+from torch.nn import Parameter
 
 from torch_postops._operators import dispatch
 from torch_postops._operators.encoding import describe, encode
 from torch_postops._platform.extension import _C
 from torch_postops._platform.step_table import TAKE_OPERANDS
 from torch_postops.steps import Step
+
+MAX_STEPS = _C.MAX_STEPS
+PLAIN_TYPES = (Tensor, Parameter)
 
 
 class Compound(ABC):
@@ -78,9 +82,9 @@ def with_operand(entry: Entry, operand: Any) -> Entry:
 def check_arguments(op: str, entries: Sequence[Entry]) -> None:
     """Makes the checks of `run` that need no input."""
     try:
-        encode(_lower(entries))
+        encode(lower(entries))
     except (TypeError, ValueError) as error:
-        _reword(error, op, entries, has_bias=False)
+        reword(error, op, entries)
         raise
 
 
@@ -93,7 +97,7 @@ def run(
     bias: Step | None = None,
 ) -> Tensor:
     """Runs `bias`, then the checked `entries`. Errors name `op`, and count in entries."""
-    chain = _lower(entries)
+    chain = lower(entries)
     if bias is not None:
         if len(chain) == _C.MAX_STEPS:
             return run(op, run(op, input, (), inplace, None, bias), entries, inplace, out)
@@ -101,16 +105,28 @@ def run(
     if is_dynamo_compiling():
         return dispatch.fused_postops(input, chain, inplace, out)
     try:
-        result = _C.fused_postops(input, chain, inplace, out)
-        if result is not NotImplemented:
-            return result
-        return dispatch.fused_postops(input, chain, inplace, out)
+        return run_steps(input, chain, inplace, out)
     except (TypeError, ValueError) as error:
-        _reword(error, op, entries, has_bias=bias is not None)
+        reword(error, op, entries, has_bias=bias is not None)
         raise
 
 
-def _lower(entries: Sequence[Entry]) -> list[Step]:
+def run_steps(
+    input: Tensor, chain: Sequence[Step], inplace: bool = False, out: Tensor | None = None
+) -> Tensor:
+    """Not for Dynamo, which cannot see into the direct entry."""
+    result = _C.fused_postops(input, chain, inplace, out)
+    if result is not NotImplemented:
+        return result
+    return dispatch.fused_postops(input, chain, inplace, out)
+
+
+def check(input: Tensor, chain: Sequence[Step]) -> None:
+    """Raises what `run_steps` would, and computes nothing."""
+    _C.check_chain(input, *encode(chain))
+
+
+def lower(entries: Sequence[Entry]) -> list[Step]:
     chain = []
     for entry in entries:
         if isinstance(entry, Step):
@@ -120,7 +136,7 @@ def _lower(entries: Sequence[Entry]) -> list[Step]:
     return chain
 
 
-def _reword(error: Exception, op: str, entries: Sequence[Entry], has_bias: bool) -> None:
+def reword(error: Exception, op: str, entries: Sequence[Entry], has_bias: bool = False) -> None:
     """Puts a refusal in the caller's terms: the operator knows only its own name and steps."""
     match = re.fullmatch(r"(?s)fused_postops: (?:step (\d+) \((\w+)\): )?(.*)", str(error))
     if match is None:
@@ -132,5 +148,5 @@ def _reword(error: Exception, op: str, entries: Sequence[Entry], has_bias: bool)
     culprits = ["bias"] if has_bias else []
     for position, entry in enumerate(entries):
         name = step_name if isinstance(entry, Step) else repr(entry)
-        culprits += [f"step {position} ({name})"] * len(_lower([entry]))
+        culprits += [f"step {position} ({name})"] * len(lower([entry]))
     error.args = (f"{op}: {culprits[int(index)]}: {rule}",)

@@ -7,14 +7,12 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 from torch.fx import Proxy
-from torch.nn import Parameter
 
 from torch_postops import steps
 from torch_postops._functional import lowering
-from torch_postops._functional.dead_buffers import as_destination
+from torch_postops._functional.dead_buffers import destination_in
 from torch_postops._functional.lowering import Entry, PostOps
 from torch_postops._operators.encoding import describe, is_tensor
-from torch_postops._platform import pytorch
 
 
 def linear(
@@ -119,19 +117,7 @@ def _finish(
     if bias is None and len(entries) == 0:
         return product
     add_bias = None if bias is None else steps.add(bias, dim=dim)
-    destination = as_destination(product) if _may_overwrite(product, bias, entries) else None
+    destination = destination_in(product, (bias, *map(lowering.operand_of, entries)))
     if destination is None:
         return lowering.run(op, product, entries, False, None, add_bias)
     return lowering.run(op, destination, entries, True, None, add_bias)
-
-
-def _may_overwrite(product: Tensor, bias: Tensor | None, entries: Sequence[Entry]) -> bool:
-    # A compiler plans its own buffers. Under vmap the result may have a batch that the product
-    # lacks, and an operand's subclass would be lost in the product's memory.
-    if torch.compiler.is_compiling() or pytorch.in_func_transform():
-        return False
-    for value in (product, bias, *map(lowering.operand_of, entries)):
-        if type(value) not in (Tensor, Parameter) and is_tensor(value):
-            return False
-    # Selective checkpointing keeps products for backward.
-    return not pytorch.in_selective_checkpoint()

@@ -7,6 +7,7 @@ from torch import Tensor
 from torch.nn import Parameter
 
 from torch_postops import steps
+from torch_postops._operators import dropout
 from torch_postops._operators.encoding import (
     describe,
     encode,
@@ -68,6 +69,7 @@ def fused_postops(
     input: Tensor, post_ops: Sequence[Step], inplace: bool, out: Tensor | None
 ) -> Tensor:
     _check_call("fused_postops", input, inplace, out)
+    post_ops = [dropout.drawn(step, input) for step in post_ops]
     if torch.compiler.is_compiling() and isinstance(input, Tensor):
         post_ops = [with_tensor_operand(step, input) for step in post_ops]
     codes, numbers, operands = encode(post_ops)

@@ -5,6 +5,7 @@ Tested on 2.13 and 2.14. Dynamo is imported inside the functions that need it, s
 
 import contextlib
 import inspect
+import operator
 from collections import defaultdict
 from collections.abc import Callable, Iterator
 from types import CodeType
@@ -51,8 +52,18 @@ def in_selective_checkpoint() -> bool:
     )
 
 
+def saved_tensor_hooks_are_free() -> bool:
+    """Whether hooks are allowed here, and none are set."""
+    hooks: Any = torch._C._autograd
+    return hooks._saved_tensors_hooks_is_enabled() and (
+        hooks._top_saved_tensors_default_hooks(True) is None and not in_func_transform()
+    )
+
+
 # Tensors.
 
+has_storage = torch._C._has_storage
+version = operator.attrgetter("_version")
 is_view = Tensor._is_view
 is_laid_out_as = is_contiguous_for_memory_format_or_false
 STANDARD_STRIDES: dict[torch.memory_format, Callable[..., Any]] = {
@@ -86,6 +97,10 @@ CUSTOM_FUNCTION = "autograd_function_apply"
 
 def example_value(node: Node) -> Any:
     return node.meta.get("example_value")
+
+
+def set_example_value(node: Node, value: Any) -> None:
+    node.meta["example_value"] = value
 
 
 def is_module_state(placeholder: Node) -> bool:

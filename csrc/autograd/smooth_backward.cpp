@@ -1,0 +1,117 @@
+#include "autograd/smooth_backward.h"
+
+#include "autograd/chain_node.h"
+#include "composite/plain_backward.h"
+#include "pytorch/internals.h"
+
+namespace postops {
+namespace {
+
+struct NumberStep {
+  Code code;
+  double first = 0, second = 0;
+};
+using NumberSteps = c10::SmallVector<NumberStep, 2>;
+
+// The steps that give f', from f's input or else from its result. Empty if there are none.
+NumberSteps derivative_of(const Step& f, bool from_output) {
+  if (from_output) {
+    if (f.code == Code::tanh) return {{Code::parabola, 1, 0}};
+    if (f.code == Code::sigmoid) return {{Code::parabola, 0, 1}};
+    return {};
+  }
+  if (f.code == Code::parabola) return {{Code::mul, -2}, {Code::add, f.second.real, 1}};
+  constexpr Code kOrders[][3] = {{Code::silu, Code::silu_slope, Code::silu_bend},
+                                 {Code::gelu, Code::gelu_slope, Code::gelu_bend},
+                                 {Code::gelu_tanh, Code::gelu_tanh_slope, Code::gelu_tanh_bend}};
+  for (const auto& orders : kOrders) {
+    for (const int order : {0, 1}) {
+      if (f.code == orders[order]) return {{orders[order + 1]}};
+    }
+  }
+  return {};
+}
+
+class ChainBuilder {
+ public:
+  void append(const NumberStep& step, const at::Tensor& operand = {}) {
+    codes_.append({int64_t(step.code), operand.defined() * kTensorOperand, 0, 0, 0});
+    numbers_.append({step.first, step.second});
+    if (operand.defined()) operands_.push_back(operand);
+  }
+
+  at::Tensor run(const at::Tensor& input) const {
+    const Encoded encoded{codes_, numbers_};
+    return differentiable_chain(decode_one_pass(encoded, operands_.size()), encoded, input,
+                                operands_);
+  }
+
+ private:
+  c10::SmallVector<int64_t, kCodesPerStep * kMaxPassSteps> codes_;
+  c10::SmallVector<double, kNumbersPerStep * kMaxPassSteps> numbers_;
+  c10::SmallVector<at::Tensor, kMaxPassOperands> operands_;
+};
+
+}  // namespace
+
+std::optional<std::vector<at::Tensor>> smooth_backward(const SavedForward& forward,
+                                                       const at::Tensor& grad, Wanted wanted) {
+  const Chain& chain = forward.chain;
+  const SavePlan& plan = forward.plan;
+  // In 16 bits, each derivative would be rounded on its way to the next.
+  if (plan.snapshots.size() != 1 || grad.itemsize() < 4) return std::nullopt;
+  const int length = chain.size();
+  const auto end_of = [&](int k, Code code) {
+    while (k < length && chain[k].code == code && (code == Code::mul || chain[k].second.real == 1))
+      ++k;
+    return k;
+  };
+  const int f = end_of(0, Code::add), last_adds = end_of(f + 1, Code::mul);
+  if (f == length || end_of(last_adds, Code::add) != length) return std::nullopt;
+  const int snapshot = plan.snapshots[0];
+  const bool from_output = snapshot == length;
+  const NumberSteps derivative = derivative_of(chain[f], from_output);
+  if (derivative.empty() || (snapshot > f && !from_output)) return std::nullopt;
+  int operands = 1;  // the gradient
+  for (int k = snapshot; k < last_adds; ++k) {
+    if (chain[k].operand == kNone) continue;
+    if (!plan.saved_operand(chain[k].operand)) return std::nullopt;
+    ++operands;
+  }
+  if (!fits_one_pass(length + derivative.size(), operands)) return std::nullopt;
+  forward.check(grad);
+
+  // The gradient times the chain up to its last additions, with f' for f, or else without one step.
+  const auto terms = [&](int left_out) {
+    ChainBuilder builder;
+    for (int k = from_output ? f : snapshot; k < last_adds; ++k) {
+      const int i = chain[k].operand;
+      const NumberStep step{chain[k].code, chain[k].first.real, chain[k].second.real};
+      if (k == left_out) {
+        if (k == f)
+          std::for_each(derivative.begin(), derivative.end(), [&](auto& s) { builder.append(s); });
+      } else if (i == kNone) {
+        builder.append(step);
+      } else {
+        const at::Tensor& operand = forward.saved[*plan.saved_operand(i)];
+        builder.append(step, aligned(operand, forward.geometry.operands[i].placement, grad.dim()));
+      }
+    }
+    builder.append({Code::mul}, grad);
+    return builder.run(forward.saved[plan.saved_snapshot(0)]);
+  };
+
+  const NoAutocast no_autocast;
+  std::vector<at::Tensor> grads(1 + forward.geometry.operands.size());
+  const at::Tensor before_f = wanted.first_step(chain) <= f ? terms(f) : at::Tensor();
+  if (wanted.input()) grads[0] = before_f;
+  for (int k = 0; k < length; ++k) {
+    const int i = chain[k].operand;
+    if (!wanted.operand(i)) continue;
+    const at::Tensor own = k < f ? before_f : k < last_adds ? terms(k) : grad;
+    grads[1 + i] = sum_to_operand(own, forward.geometry, i);
+  }
+  return grads;
+}
+
+}  // namespace postops

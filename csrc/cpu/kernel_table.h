@@ -1,0 +1,51 @@
+// All the CPU kernels. Each kernels_*.cpp compiles them for one instruction set.
+#pragma once
+
+#include "cpu/instruction_sets.h"
+#include "cpu/norm_kernels.h"
+#include "cpu/philox.h"
+#include "cpu/runner.h"
+
+namespace postops::cpu {
+namespace {
+
+template <class T, bool kForward>
+void run_blocks(const Pass& pass, int64_t begin, int64_t end, double* const* sums) {
+  Runner<T, kForward> runner(pass, end - begin, sums);
+  runner.run(begin, end);
+  runner.finish();
+}
+
+template <class T>
+void forward_as(const Pass& pass, int64_t begin, int64_t end) {
+  run_blocks<T, true>(pass, begin, end, nullptr);
+}
+
+void forward(const Pass& pass, int64_t begin, int64_t end) {
+  switch (pass.views[kSource].dtype) {
+    case DType::f32:
+    case DType::f16:
+    case DType::bf16:
+      return forward_as<float>(pass, begin, end);
+    case DType::f64:
+      return forward_as<double>(pass, begin, end);
+    case DType::i8:
+      return forward_as<int8_t>(pass, begin, end);
+    case DType::i16:
+      return forward_as<int16_t>(pass, begin, end);
+    case DType::i32:
+      return forward_as<int32_t>(pass, begin, end);
+    case DType::i64:
+      return forward_as<int64_t>(pass, begin, end);
+    case DType::u8:
+      return forward_as<uint8_t>(pass, begin, end);
+  }
+}
+
+void backward(const Pass& pass, int64_t begin, int64_t end, double* const* sums) {
+  const bool is_double = pass.views[kSource].dtype == DType::f64;
+  (is_double ? run_blocks<double, false> : run_blocks<float, false>)(pass, begin, end, sums);
+}
+
+}  // namespace
+}  // namespace postops::cpu

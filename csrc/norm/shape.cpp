@@ -1,0 +1,88 @@
+#include "norm/shape.h"
+
+#include <ATen/ceil_div.h>
+
+#include "chain/chain.h"
+#include "cpu/thresholds.h"
+#include "engine/engine.h"
+#include "plan/private_calls.h"
+#include "pytorch/internals.h"
+
+namespace postops {
+namespace {
+
+using cpu::Sets;
+
+bool is_readable(const at::Tensor& tensor) {
+  return tensor.is_cpu() && is_ordinary(tensor) && tensor.layout() == at::kStrided &&
+         !tensor.is_nested() && is_floating(tensor.scalar_type()) && tensor.numel() > 0 &&
+         tensor.dim() <= kMaxRank && storage_bytes_needed(tensor) <= tensor.storage().nbytes();
+}
+
+// Short lines are laid side by side, up to a length that pays for the loop over them.
+int64_t widened(int64_t line, int64_t set_length) {
+  return line * std::min(at::ceil_div(cpu::kNarrowestColumns, line), set_length / line);
+}
+
+std::optional<NormShape> shape_of_rows(int64_t rank, const at::Tensor& input) {
+  int64_t width = 1;
+  for (int64_t d = input.dim() - 1; d >= input.dim() - rank; --d) {
+    if (input.size(d) > 1 && input.stride(d) != width) return std::nullopt;
+    width *= input.size(d);
+  }
+  return NormShape{Sets::kRows, width, 1, width, input.numel() / width};
+}
+
+NormShape shape_of_batch(const at::Tensor& input) {
+  const int64_t channels = input.size(1), numel = input.numel();
+  const int64_t plane = channels == 1 ? numel : input.stride(1);
+  if (plane >= cpu::kShortestPlane) {
+    return {Sets::kPlanes, plane, channels, 1, channels, channels, channels};
+  }
+  const int64_t width = widened(channels * plane, numel);
+  return {Sets::kPixels, numel, 1, width, channels, channels, channels, plane};
+}
+
+std::optional<NormShape> shape_of_groups(int64_t groups, const at::Tensor& input) {
+  const int64_t images = input.size(0), channels = input.size(1), image = input.numel() / images;
+  const int64_t plane = image / channels, cells = images * channels;
+  if (groups < 1 || channels % groups != 0 || plane < cpu::kShortestPlane) return std::nullopt;
+  if (images > 1 && input.stride(0) != image) return std::nullopt;
+  if (channels == 1 || input.stride(1) == plane) {
+    return NormShape{Sets::kPlanes, plane, cells, 1, images * groups, channels, cells};
+  }
+  if (input.stride(1) != 1) return std::nullopt;
+  // Each image has coefficients for a whole line, which must stay small beside it.
+  const int64_t width = widened(channels, image / cpu::kShortestPlane);
+  return NormShape{Sets::kPixels, image, images, width, images * groups, channels, cells};
+}
+
+}  // namespace
+
+bool is_norm_parameter(const at::Tensor& tensor, at::IntArrayRef shape, const at::Tensor& input) {
+  if (!tensor.defined()) return true;
+  const at::ScalarType dtype = input.scalar_type();
+  return is_readable(tensor) && tensor.sizes() == shape &&
+         (tensor.scalar_type() == dtype || tensor.scalar_type() == computed_type(dtype));
+}
+
+std::optional<NormShape> NormShape::of(const Norm& norm, const at::Tensor& input) {
+  if (!is_readable(input) || !input.is_non_overlapping_and_dense()) return std::nullopt;
+  if (!engine_for(c10::kCPU)->hosts_norms) return std::nullopt;
+  const int64_t rank = input.dim();
+  if (norm.has_rows() ? norm.size < 1 || norm.size > rank : rank < 2) return std::nullopt;
+  const at::IntArrayRef shape =
+      norm.has_rows() ? input.sizes().slice(rank - norm.size) : input.sizes().slice(1, 1);
+  if (!is_norm_parameter(norm.weight, shape, input) ||
+      !is_norm_parameter(norm.bias, shape, input)) {
+    return std::nullopt;
+  }
+  if (!have_one_dtype(norm.weight, norm.bias)) return std::nullopt;
+  if (norm.has_rows()) return shape_of_rows(norm.size, input);
+  if (norm.kind == NormKind::group) return shape_of_groups(norm.size, input);
+  // One value for each channel has no variance.
+  if (norm.kind != NormKind::batch || input.numel() == input.size(1)) return std::nullopt;
+  return shape_of_batch(input);
+}
+
+}  // namespace postops

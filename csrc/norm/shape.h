@@ -1,0 +1,45 @@
+// Which normalisations the CPU kernels take, and how they see the tensor.
+#pragma once
+
+#include <ATen/core/Tensor.h>
+
+#include "cpu/norm_pass.h"
+
+namespace postops {
+
+// The private operators and Python hold these numbers.
+enum class NormKind : int64_t { batch, group, layer, rms };
+
+// A normalisation, with its optional tensors undefined where absent.
+struct Norm {
+  NormKind kind;
+  int64_t size;  // the number of groups, or of the last dimensions that are normalised
+  double eps;
+  at::Tensor weight, bias;
+
+  bool has_rows() const { return kind == NormKind::layer || kind == NormKind::rms; }
+};
+
+// Of a batch or group norm, a cell is what shares a statistic and a weight: a channel, or a channel
+// of one image. The cells of one statistic are neighbours.
+struct NormShape {
+  cpu::Sets sets;
+  int64_t set_length, distinct_sets, width;  // as in cpu::NormPass
+  int64_t statistics;
+  int64_t channels = 0, cells = 0;
+  int64_t channel_length = 1;  // the columns in a row that belong to one channel
+
+  // Nothing where the kernels do not take these tensors, for any reason. PyTorch then either takes
+  // them or words the refusal.
+  static std::optional<NormShape> of(const Norm& norm, const at::Tensor& input);
+};
+
+// Whether a weight, a bias or a running statistic has this shape and a dtype that suits the input.
+bool is_norm_parameter(const at::Tensor& tensor, at::IntArrayRef shape, const at::Tensor& input);
+
+// PyTorch asks this of a normalisation's parameters.
+inline bool have_one_dtype(const at::Tensor& one, const at::Tensor& other) {
+  return !one.defined() || !other.defined() || one.scalar_type() == other.scalar_type();
+}
+
+}  // namespace postops

@@ -1,0 +1,56 @@
+"""A link is a piece of a graph that can become part of a chain."""
+
+from dataclasses import dataclass
+
+from torch import Tensor
+from torch.fx import Node
+
+from torch_postops._backend.calls import example, is_tensor
+from torch_postops._backend.patterns import Derived
+from torch_postops._functional import lowering
+from torch_postops._functional.norm_call import Norm
+from torch_postops._platform.step_table import ROWS
+from torch_postops.steps import Step
+
+
+@dataclass(frozen=True)
+class Link:
+    """Nodes that take `value` through `head` and then `steps`. The last node has the result."""
+
+    name: str  # of the operator, or of the function that the nodes write out
+    value: Node
+    nodes: tuple[Node, ...]
+    steps: tuple[Step, ...]
+    pays_alone: bool
+    standard_layout: bool = False
+    head: Norm | None = None  # with nodes for its tensors. Only a chain's first link has one.
+    rounds: bool = False  # The program asks for that, so the chain ends here.
+
+    @property
+    def does_nothing(self) -> bool:
+        return not self.steps and self.head is None
+
+    @property
+    def draws(self) -> bool:
+        return any(name_of(step) == "dropout" for step in self.steps)
+
+    @property
+    def moves_statistics(self) -> bool:
+        return self.head is not None and self.head.running_mean is not None
+
+
+def tensor_operand(step: Step) -> Node | Derived | None:
+    operand = lowering.operand_of(step)
+    if isinstance(operand, Derived) or (isinstance(operand, Node) and is_tensor(operand)):
+        return operand
+    return None
+
+
+def tensors_in(operand: object) -> list[Tensor]:
+    if isinstance(operand, Derived):
+        return [tensor for arg in operand.args for tensor in tensors_in(arg)]
+    return [example(operand)] if is_tensor(operand) else []
+
+
+def name_of(step: Step) -> str:
+    return ROWS[step._code].name

@@ -1,0 +1,148 @@
+"""Normalisations with a chain attached.
+
+On the CPU, our kernels run both together. Anything else, bad arguments included, goes to PyTorch's
+normalisation, and the chain follows as a pass of its own.
+"""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.compiler import is_dynamo_compiling
+
+from torch_postops import steps
+from torch_postops._functional import lowering
+from torch_postops._functional.chains import fused_postops
+from torch_postops._functional.lowering import PostOps
+from torch_postops._functional.norm_call import Kind, Norm, needs_grad, then_chain
+from torch_postops._operators import dropout
+from torch_postops.steps import Step
+
+
+def batch_norm(
+    input: Tensor,
+    running_mean: Tensor | None,
+    running_var: Tensor | None,
+    weight: Tensor | None = None,
+    bias: Tensor | None = None,
+    training: bool = False,
+    momentum: float = 0.1,
+    eps: float = 1e-5,
+    *,
+    post_ops: PostOps = (),
+) -> Tensor:
+    """`torch.nn.functional.batch_norm`, then `post_ops` as in `fused_postops`.
+
+    Example:
+        >>> tail = [steps.add(skip), steps.relu()]
+        >>> y = batch_norm(h, mean, var, weight, bias, training=True, post_ops=tail)
+    """
+    norm = Norm(Kind.BATCH, 0, eps, weight, bias, running_mean, running_var, momentum, training)
+    return _run("batch_norm", norm, input, post_ops)
+
+
+def group_norm(
+    input: Tensor,
+    num_groups: int,
+    weight: Tensor | None = None,
+    bias: Tensor | None = None,
+    eps: float = 1e-5,
+    *,
+    post_ops: PostOps = (),
+) -> Tensor:
+    """`torch.nn.functional.group_norm`, then `post_ops` as in `fused_postops`."""
+    return _run("group_norm", Norm(Kind.GROUP, num_groups, eps, weight, bias), input, post_ops)
+
+
+def layer_norm(
+    input: Tensor,
+    normalized_shape: Sequence[int],
+    weight: Tensor | None = None,
+    bias: Tensor | None = None,
+    eps: float = 1e-5,
+    *,
+    post_ops: PostOps = (),
+) -> Tensor:
+    """`torch.nn.functional.layer_norm`, then `post_ops` as in `fused_postops`."""
+    norm = Norm(Kind.LAYER, normalized_shape, eps, weight, bias)
+    return _run("layer_norm", norm, input, post_ops)
+
+
+def rms_norm(
+    input: Tensor,
+    normalized_shape: Sequence[int],
+    weight: Tensor | None = None,
+    eps: float | None = None,
+    *,
+    post_ops: PostOps = (),
+) -> Tensor:
+    """`torch.nn.functional.rms_norm`, then `post_ops` as in `fused_postops`."""
+    return _run("rms_norm", Norm(Kind.RMS, normalized_shape, eps, weight), input, post_ops)
+
+
+def _run(op: str, norm: Norm, input: Tensor, post_ops: PostOps) -> Tensor:
+    entries = lowering.checked(op, post_ops)
+    if is_dynamo_compiling() or type(input) not in lowering.PLAIN_TYPES:
+        result = norm.by_pytorch(input)
+        return lowering.run(op, result, entries, False, None) if entries else result
+    try:
+        chain = [dropout.drawn(step, input) for step in lowering.lower(entries)]
+        if (found := norm.on_kernels(input, chain)) is not None:
+            return found[0]
+        if not norm.measures and _steps_can_evaluate(norm, input):
+            return _evaluate(norm, input, chain)
+        if norm.measures and norm.running_mean is not None:
+            _check_chain(input, chain)
+        return then_chain(norm, input, chain)
+    except (TypeError, ValueError) as error:
+        lowering.reword(error, op, entries)
+        raise
+
+
+def _check_chain(input: Tensor, chain: Sequence[Step]) -> None:
+    """A bad chain must raise before the running statistics move."""
+    if chain and input.is_floating_point():
+        lowering.check(input, chain)
+
+
+def _steps_can_evaluate(norm: Norm, input: Tensor) -> bool:
+    """If not, PyTorch words the refusal."""
+    tensors: list[Any] = [norm.running_mean, norm.running_var]
+    if not (input.is_floating_point() and input.dim() >= 2 and _is_positive(norm.eps)):
+        return False
+    tensors += [tensor for tensor in (norm.weight, norm.bias) if tensor is not None]
+    if not all(type(tensor) in lowering.PLAIN_TYPES for tensor in tensors):
+        return False
+    dtypes = input.dtype, torch.promote_types(input.dtype, torch.float32)
+    expected = [(input.shape[1:2], input.device, dtype) for dtype in dtypes]
+    kinds = {(tensor.shape, tensor.device, tensor.dtype) for tensor in tensors}
+    return len(kinds) == 1 and kinds.pop() in expected and not needs_grad(*tensors[:2])
+
+
+def _is_positive(eps: object) -> bool:
+    return isinstance(eps, (int, float)) and eps > 0
+
+
+def _evaluate(norm: Norm, input: Tensor, chain: list[Step]) -> Tensor:
+    scale = evaluation_scale(norm.running_var, norm.weight, norm.eps)
+    prefix = evaluation_steps(norm.running_mean, scale, norm.bias)
+    lowering.check(input, chain)  # so that a refusal counts the user's steps only
+    if len(prefix) + len(chain) > lowering.MAX_STEPS:
+        return lowering.run_steps(lowering.run_steps(input, prefix), chain)
+    return lowering.run_steps(input, prefix + chain)
+
+
+def evaluation_scale(variance: Any, weight: Tensor | None, eps: Any) -> Tensor:
+    numerator = 1 if weight is None else weight
+    chain = [steps.add(eps), steps.sqrt(), steps.div(numerator, reverse=True)]
+    return fused_postops(variance.float() if variance.itemsize < 4 else variance, chain)
+
+
+def evaluation_steps(mean: Any, scale: Any, bias: Any) -> list[Step]:
+    """A batch norm in evaluation mode.
+
+    Folded into the bias, a large mean would cancel, in the result and in the weight's gradient.
+    """
+    centred = [steps.sub(mean, dim=1), steps.mul(scale, dim=1)]
+    return centred if bias is None else [*centred, steps.add(bias, dim=1)]
