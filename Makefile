@@ -28,6 +28,9 @@ endef
 export POSTOPS_NATIVE ?= 1
 PIP_INSTALL := $(BIN)/pip install --quiet --no-compile --disable-pip-version-check
 
+# Modules are compiled when first imported, which saves a minute. Keep the results.
+unexport PYTHONDONTWRITEBYTECODE
+
 # The package is built in place, not installed.
 export PYTHONPATH := $(CURDIR)$(if $(PYTHONPATH),:$(PYTHONPATH))
 
@@ -99,13 +102,13 @@ check-install:
 	POSTOPS_NATIVE=0 $(PYTHON) tools/check_install.py --torch $(TORCH)
 
 bench: build
-	$(BIN)/python -m benchmarks --device cpu
+	$(BIN)/python -m benchmarks --device cpu $(ARGS)
 
 bench-models: $(STAMPS)/extra-bench build
-	$(BIN)/python -m benchmarks.models
+	$(BIN)/python -m benchmarks.models $(ARGS)
 
 figures: $(STAMPS)/extra-bench build
-	$(BIN)/python -m benchmarks.figures
+	$(BIN)/python -m benchmarks.figures $(ARGS)
 
 lint: $(STAMPS)/extra-lint
 	$(BIN)/ruff check .

@@ -12,6 +12,7 @@ from benchmarks.cases import Case
 from benchmarks.inputs import DTYPES, LAYOUTS, parse_size
 from benchmarks.measure import Result, measure
 from benchmarks.memory import measure_saved
+from benchmarks.tables import Score
 from benchmarks.works import WORKS
 
 FILTERS = ("work", "mode", "size", "dtype", "layout", "allocator")
@@ -56,7 +57,7 @@ def peers_of(rows: Sequence[Case]) -> list[str]:
     return list(dict.fromkeys(peer for case in rows for peer in case.peers))
 
 
-def run_tables(rows: Sequence[Case]) -> Iterator[Result]:
+def run_tables(rows: Sequence[Case], score: Score) -> Iterator[Result]:
     """Measure each row, and print it as soon as it is known."""
     for title in dict.fromkeys(map(section_of, rows)):
         section = [case for case in rows if section_of(case) == title]
@@ -66,7 +67,7 @@ def run_tables(rows: Sequence[Case]) -> Iterator[Result]:
         print(report.speed_heading(title, peers), flush=True)
         for case in section:
             result = measure(case)
-            print(report.speed_row(result, peers), flush=True)
+            print(report.speed_row(result, peers, score), flush=True)
             yield result
 
 
@@ -81,12 +82,12 @@ def main() -> int:
 
     facts = machine.describe(args.device)
     print(report.header(facts, peers_of(rows)), flush=True)
-    results = []
-    for result in run_tables(rows):
+    results, score = [], Score()
+    for result in run_tables(rows, score):
         results.append(result)
         if args.json:  # After every row, so that an interrupted run keeps its figures.
             report.write_json(args.json, facts, results, [])
-    print(report.summary(results), flush=True)
+    print(report.summary(results, score), flush=True)
 
     works = dict.fromkeys(case.work for case in rows if WORKS[case.work].mode == "forward")
     saved = [measure_saved(work, args.device) for work in works]

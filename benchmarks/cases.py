@@ -14,6 +14,8 @@ NEED_INDUCTOR = ("inductor", "compiled")
 
 _MAIN_LAYOUTS = ("nchw", "rows")
 _BROADCASTING = ("residual", "stylegan", "train")
+# Each compilation takes seconds, and each row of 32M too, so a few works stand for the rest.
+_TYPICAL = ("residual", "gelu_tanh", "train")
 # Sums whose operand repeats only once or twice, for which CUDA threads are placed differently.
 _LONG_PERIODS = {
     "train": ("batch1", "batch2"),
@@ -45,8 +47,6 @@ def grid(device: str, sizes: Sequence[int]) -> Iterator[Case]:
     # A warm allocator cannot be undone, so those rows come last.
     allocators = ("default", "warm") if device == "cpu" else ("default",)
     for allocator, size, work, dtype in itertools.product(allocators, sizes, WORKS, DTYPES):
-        if allocator == "warm" and size < M:
-            continue
         if work == "penalty" and dtype != "float32":
             continue  # Eager rounds before it clamps, and so computes another gradient.
         for layout in LAYOUTS[WORKS[work].input]:
@@ -79,27 +79,27 @@ def _has_long_period(case: Case) -> bool:
 
 
 def _in_cpu_table(case: Case) -> bool:
-    if _has_long_period(case):
+    # Under the default allocator, large rows would time page faults.
+    if case.allocator != "warm" or _has_long_period(case):
         return False
     main_layout = case.layout in _MAIN_LAYOUTS
     if case.work == "residual_out":
-        return case.size == 32 * M and case.dtype == "float32" and case.allocator == "default"
+        return case.size == 32 * M and case.dtype == "float32"
+    if case.size == 32 * M:
+        return case.work in ("relu", *_TYPICAL) and main_layout and case.dtype == "float32"
     if case.dtype != "float32":
         return case.work == "residual" and main_layout
     if main_layout:
         return case.work != "penalty" or case.size >= M
-    if case.size == 32 * M:
-        # Under the default allocator, page faults would hide what the layout costs.
-        return case.work == "residual" and case.allocator == "warm"
-    return case.work in _BROADCASTING and case.size > K and case.allocator == "default"
+    return case.work in _BROADCASTING and case.size > K
 
 
 def _skipped_on_cpu(case: Case) -> tuple[str, ...]:
-    """Each compilation takes seconds, so Inductor does not run on every row."""
     main = case.layout in _MAIN_LAYOUTS and case.dtype == "float32"
-    if case.size >= M:
-        return () if main and case.size == M else ("compiled",)
-    return ("compiled",) if main else NEED_INDUCTOR
+    if case.size == M and main:
+        return ()
+    with_inductor = case.work == "residual" if case.size == M else main and case.work in _TYPICAL
+    return ("compiled",) if with_inductor else NEED_INDUCTOR
 
 
 def _in_gpu_table(case: Case) -> bool:

@@ -1,4 +1,4 @@
-"""Measures everything again, and writes it into the performance page and the README's chart."""
+"""Measures again, and writes the tables into benchmarks/results.md and the README's chart."""
 
 import argparse
 import re
@@ -6,17 +6,21 @@ import subprocess
 import sys
 from pathlib import Path
 
-DOCS = Path(__file__).parents[1] / "docs"
-PAGE = DOCS / "performance.md"
+ROOT = Path(__file__).parents[1]
+PAGE = ROOT / "benchmarks" / "results.md"
+MODEL_SAMPLES = ROOT / "benchmarks" / "models" / "results.json"
+CHART = ROOT / "docs" / "models.png"
 
 # Each runs in a process of its own, since a warm allocator cannot be undone.
 PARTS = {
+    "models": ["benchmarks.models", "--json", str(MODEL_SAMPLES)],
+    "chart": ["benchmarks.models.chart", str(MODEL_SAMPLES), str(CHART)],
+    "norms": ["benchmarks.norms"],
+    "second-derivative": ["benchmarks.second_derivative"],
     "chains": ["benchmarks"],
     "scaling": ["benchmarks.scaling"],
     "sweep": ["benchmarks.sweep"],
     "products": ["benchmarks.products"],
-    "models": ["benchmarks.models"],
-    "chart": ["benchmarks.chart", str(DOCS / "speed.png")],
 }
 
 
@@ -30,15 +34,29 @@ def publish(part: str, tables: str) -> None:
     PAGE.write_text(text)
 
 
+def run_part(part: str, options: list[str]) -> bool:
+    """Whether it succeeded. A part that fails shows its tables, and leaves the page as it was."""
+    print(f"Running {part}", flush=True)
+    command = [sys.executable, "-m", *PARTS[part], *options]
+    done = subprocess.run(command, stdout=subprocess.PIPE, text=True)
+    print(done.stdout, flush=True)
+    if done.returncode == 0 and part != "chart":
+        publish(part, done.stdout)
+    return done.returncode == 0
+
+
 def main() -> None:
-    parser = argparse.ArgumentParser(prog="python -m benchmarks.figures", description=__doc__)
+    parser = argparse.ArgumentParser(
+        prog="python -m benchmarks.figures",
+        description=__doc__,
+        epilog="With one part, other options go to its benchmark: --part models --model bert",
+    )
     parser.add_argument("--part", nargs="+", choices=PARTS, default=list(PARTS))
-    for part in parser.parse_args().part:
-        print(f"Measuring {part}", flush=True)
-        command = [sys.executable, "-m", *PARTS[part]]
-        tables = subprocess.run(command, stdout=subprocess.PIPE, text=True, check=True).stdout
-        if part != "chart":
-            publish(part, tables)
+    args, options = parser.parse_known_args()
+    if options and len(args.part) != 1:
+        parser.error(f"{' '.join(options)} needs exactly one --part to go to")
+    if failed := [part for part in args.part if not run_part(part, options)]:
+        sys.exit(f"Failed, and not published: {', '.join(failed)}")
 
 
 if __name__ == "__main__":

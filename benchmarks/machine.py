@@ -8,8 +8,6 @@ from pathlib import Path
 
 import torch
 
-from torch_postops import _C
-
 # From glibc's malloc.h.
 _M_TRIM_THRESHOLD = -1
 _M_MMAP_MAX = -4
@@ -19,6 +17,9 @@ _SETTINGS = ("MALLOC_", "LD_PRELOAD", "GLIBC_TUNABLES", "THP_MEM_", "TORCH_POSTO
 
 def describe(device: str) -> dict[str, str]:
     """Everything that a reader needs in order to compare these figures with others."""
+    # Imported late, so that a model's time to its first result includes the import.
+    from torch_postops import _C
+
     facts = {"GPU": torch.cuda.get_device_name()} if device == "cuda" else {}
     facts["CPU"] = _find("/proc/cpuinfo", r"model name\s*: (.*)") or platform.machine()
     facts["threads"] = str(torch.get_num_threads())

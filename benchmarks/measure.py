@@ -29,12 +29,17 @@ class Result:
 
     def ratio(self, peer: str) -> float | None:
         """Our speed over the peer's: above 1 is a win. None where either was not timed."""
-        theirs, ours = ("inductor", "compiled") if peer == "compiled" else (peer, "ours")
+        theirs, ours = compared(peer)
         if theirs not in self.seconds or ours not in self.seconds:
             return None
         # A copy makes two passes, so this compares bandwidths.
         scale = WORKS[self.case.work].passes / 2 if peer == "copy" else 1
         return scale * self.median(theirs) / self.median(ours)
+
+
+def compared(peer: str) -> tuple[str, str]:
+    """The contenders behind a peer's ratio: theirs, then ours."""
+    return ("inductor", "compiled") if peer == "compiled" else (peer, "ours")
 
 
 def measure(case: Case) -> Result:

@@ -1,6 +1,6 @@
 """The bytes that each chain keeps for backward."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
 
@@ -28,8 +28,8 @@ def measure_saved(name: str, device: str) -> Saved:
     return Saved(name, inputs[0].nbytes, ours, eager)
 
 
-def saved_bytes(call: Callable[[], object], ignored: Iterable[Tensor] = ()) -> int:
-    """The distinct storages that `call` saves, apart from those of the `ignored` tensors."""
+def saved_bytes(call: Callable[[], object]) -> int:
+    """The distinct storages that `call` saves."""
     # Holding each storage stops its address from being used again, and so counted only once.
     storages: dict[int, torch.UntypedStorage] = {}
 
@@ -40,6 +40,4 @@ def saved_bytes(call: Callable[[], object], ignored: Iterable[Tensor] = ()) -> i
 
     with torch.autograd.graph.saved_tensors_hooks(pack, lambda tensor: tensor):
         call()
-    for tensor in ignored:
-        storages.pop(tensor.untyped_storage().data_ptr(), None)
     return sum(storage.nbytes() for storage in storages.values())

@@ -6,9 +6,9 @@ import torch
 import torch.nn.functional as F
 
 import torch_postops as tp
-from benchmarks import machine, report
+from benchmarks import machine, tables
 from benchmarks.measure import check
-from benchmarks.timing import Call, medians
+from benchmarks.timing import Call, time_interleaved
 from benchmarks.works import SLOPE
 from torch_postops import steps
 
@@ -81,16 +81,17 @@ PEERS = ("eager", "oneDNN", "oneDNN, packed")
 
 def main() -> None:
     machine.warm_allocator()
+    print(tables.machine_line(machine.describe("cpu")))
     title = "Products with a bias and a chain, our speed over the peer's"
-    print(report.heading(title, ["product; chain", "ours, µs", *PEERS]), flush=True)
+    print(tables.heading(title, ["product; chain", "ours, µs", *PEERS]), flush=True)
     for name, make in ROWS.items():
         torch.manual_seed(0)
         calls = make()
         for call in calls.values():
             check(call(), calls["eager"]())
-        seconds = medians(calls)
-        ratios = [f"{seconds[peer] / seconds['ours']:.2f}" for peer in PEERS]
-        print(report.row([name, f"{seconds['ours'] * 1e6:.0f}", *ratios]), flush=True)
+        seconds = time_interleaved(calls, "cpu")
+        ratios = [tables.Score().speed_cell(seconds["ours"], seconds[peer]) for peer in PEERS]
+        print(tables.row([name, tables.time_cell(seconds["ours"], 1e-6), *ratios]), flush=True)
 
 
 if __name__ == "__main__":

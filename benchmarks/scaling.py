@@ -5,9 +5,9 @@ from functools import partial
 import torch
 from torch.profiler import ProfilerActivity, profile
 
-from benchmarks import report
+from benchmarks import machine, tables
 from benchmarks.inputs import M, make_inputs, size_name
-from benchmarks.timing import Call, medians
+from benchmarks.timing import Call, time_interleaved
 from benchmarks.works import WORKS, residual
 
 SIZES = (32 * M, 320 * M)
@@ -20,8 +20,9 @@ def allocated_bytes(call: Call) -> int:
 
 
 def main() -> None:
-    columns = ["size", "ns an element", "allocated / input", "with `out=`: ns", "allocated / input"]
-    print(report.heading("Growth of the residual chain, default allocator", columns))
+    print(tables.machine_line(machine.describe("cpu")))
+    columns = ["size", "allocated / input", "the same with `out=`", "ns an element with `out=`"]
+    print(tables.heading("Growth of the residual chain", columns))
     for size in SIZES:
         inputs = make_inputs(WORKS["residual"], size, "float32", "nchw", "cpu")
         x = inputs[0]
@@ -32,10 +33,11 @@ def main() -> None:
         if not torch.equal(calls["fresh"]()[-1], WORKS["residual"].plain(*last_images(inputs))[0]):
             raise AssertionError(f"the last image of {size_name(size)} elements is wrong")
         cells = [size_name(size)]
-        for name, seconds in medians(calls).items():
-            memory = allocated_bytes(calls[name]) / x.nbytes
-            cells += [f"{seconds / x.numel() * 1e9:.2f}", f"{memory:.2f}"]
-        print(report.row(cells), flush=True)
+        cells += [f"{allocated_bytes(call) / x.nbytes:.2f}" for call in calls.values()]
+        # A fresh output of this size would time page faults.
+        samples = time_interleaved({"out": calls["out"]}, "cpu")["out"]
+        cells.append(tables.time_cell(samples, 1e-9 * x.numel()))
+        print(tables.row(cells), flush=True)
 
 
 def last_images(inputs: list[torch.Tensor]) -> list[torch.Tensor]:

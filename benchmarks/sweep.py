@@ -5,17 +5,16 @@ import itertools
 import math
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
-from functools import partial
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
 import torch_postops as tp
-from benchmarks import machine, report
+from benchmarks import machine, tables
 from benchmarks.inputs import K, M, parse_size, size_name
 from benchmarks.measure import bind, check
-from benchmarks.timing import medians
+from benchmarks.timing import time_interleaved
 from benchmarks.works import SLOPE, Chain
 from torch_postops import steps
 
@@ -116,13 +115,13 @@ def in_turn(chain: Chain, mode: str, copies: list[list[Tensor]]) -> Callable[[],
     return lambda: next(calls)()
 
 
-def speedup(row: Row, mode: str, size: int, copy_count: int) -> float | None:
+def speed_cell(row: Row, mode: str, size: int, copy_count: int) -> str:
     torch.manual_seed(0)
     copies = [row.make(size) for _ in range(copy_count)]
     first = copies[0]
     if mode == "train":
         if not first[0].is_floating_point():
-            return None
+            return ""
         for inputs in copies:
             inputs.append(torch.randn_like(inputs[0]))
     result = bind(row.ours, mode, first)()
@@ -136,23 +135,26 @@ def speedup(row: Row, mode: str, size: int, copy_count: int) -> float | None:
         "ours": in_turn(row.ours, mode, halves[0]),
         "eager": in_turn(row.plain, mode, halves[1]),
     }
-    seconds = medians(calls, budget=0)
-    return seconds["eager"] / seconds["ours"]
+    seconds = time_interleaved(calls, "cpu", budget=0)
+    if not tables.is_steady(*seconds.values()):
+        return tables.WITHHELD
+    ratio = tables.speedup(seconds["ours"], seconds["eager"])
+    return f"{ratio:.1f}" + "!" * (ratio < 0.95)
 
 
 def print_table(sizes: list[int], only: str) -> None:
     machine.warm_allocator()
+    print(tables.machine_line(machine.describe("cpu")))
     loads = [*((size, 1) for size in sizes), (COLD_SIZE, COLD_COPIES)]
     columns = [(mode, *load) for mode in ("forward", "train") for load in loads]
     names = [f"{mode} {size_name(size)}" + " cold" * (copies > 1) for mode, size, copies in columns]
     print(
-        report.heading("Other shapes and steps, speed over eager's", ["case", *names]), flush=True
+        tables.heading("Other shapes and steps, speed over eager's", ["case", *names]), flush=True
     )
     for row in rows():
         if only in row.name:
-            ratios = map(partial(speedup, row), *zip(*columns, strict=True))
-            cells = ["" if x is None else f"{x:.1f}" + "!" * (x < 0.95) for x in ratios]
-            print(report.row([row.name, *cells]), flush=True)
+            cells = [speed_cell(row, *column) for column in columns]
+            print(tables.row([row.name, *cells]), flush=True)
 
 
 if __name__ == "__main__":

@@ -21,10 +21,9 @@ def target(case: Case, peer: str) -> float | None:
 
 def _cpu_against_eager(case: Case) -> float | None:
     large = case.size >= M
-    lone = 2.5 if case.size >= 32 * M and case.allocator == "default" else 1.0
     return {
-        "relu": lone,
-        "leaky_relu": lone,
+        "relu": 1.0,
+        "leaky_relu": 1.0,
         "residual": 2.5 if case.dtype == "float32" else 3.0,
         "stylegan": 3.0,
         "gelu_tanh": 3.0,

@@ -41,12 +41,6 @@ def time_interleaved(
     return samples
 
 
-def medians(calls: Mapping[str, Call], budget: float | None = None) -> dict[str, float]:
-    """On the CPU, in seconds."""
-    samples = time_interleaved(calls, "cpu", budget=budget)
-    return {name: statistics.median(seconds) for name, seconds in samples.items()}
-
-
 def spread(samples: Sequence[float]) -> float:
     """Half the interquartile range, as a fraction of the median."""
     low, median, high = statistics.quantiles(samples, n=4, method="inclusive")

@@ -1,4 +1,4 @@
-"""Time unmodified models through backend="postops", and print Markdown tables."""
+"""Measure unmodified models through backend="postops", and print Markdown tables."""
 
 import argparse
 import sys
@@ -7,47 +7,47 @@ from pathlib import Path
 
 from benchmarks import machine
 from benchmarks.models import report
-from benchmarks.models.measure import Result, measure
-from benchmarks.models.networks import NETWORKS
+from benchmarks.models.cases import CASES, MODELS, Case
+from benchmarks.models.isolation import in_fresh_process
+from benchmarks.models.measure import measure
+from benchmarks.models.results import Result, Run
 
-INFERENCE_ROUNDS = 15
-TRAINING_ROUNDS = 9
+ROUNDS = {"training": 7, "others": 5, "autocast": 3, "inference": 11}
 
 
 def make_parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(prog="python -m benchmarks.models", description=__doc__)
-    parser.add_argument("--model", nargs="+", choices=NETWORKS, default=list(NETWORKS))
-    parser.add_argument(
-        "--allocator",
-        nargs="+",
-        choices=("default", "warm"),
-        help="if not given: both for inference, and the default one for training",
-    )
+    parser.add_argument("--model", nargs="+", choices=MODELS, default=list(MODELS))
+    parser.add_argument("--table", nargs="+", choices=report.TITLES, default=list(report.TITLES))
     parser.add_argument("--no-inductor", action="store_true", help="skip Inductor")
+    parser.add_argument("--rounds", type=int, help=f"samples of each step; by default {ROUNDS}")
     parser.add_argument(
-        "--no-first-result", action="store_true", help="skip the time to the first result"
+        "--json",
+        type=Path,
+        metavar="PATH",
+        help="save every sample here. Other rows that it has from this machine stay, and are shown",
     )
     parser.add_argument(
-        "--rounds",
-        type=int,
-        help=f"samples for each contender; if not given, {INFERENCE_ROUNDS} for inference "
-        f"and {TRAINING_ROUNDS} for training",
+        "--missing", action="store_true", help="measure only the rows that the JSON file lacks"
     )
-    parser.add_argument("--json", type=Path, metavar="PATH", help="save every sample here")
     return parser
 
 
-def run(name: str, args: argparse.Namespace) -> Result:
-    trains = NETWORKS[name].trains
-    contenders = ["postops", "control"]
-    if not (trains or args.no_inductor):
-        contenders.append("inductor")
-    both = machine.can_warm_allocator() and not trains
-    wanted = args.allocator or (("default", "warm") if both else ("default",))
-    # A warm allocator cannot be undone, so it comes last.
-    allocators = [allocator for allocator in ("default", "warm") if allocator in wanted]
-    rounds = args.rounds or (TRAINING_ROUNDS if trains else INFERENCE_ROUNDS)
-    return measure(name, contenders, allocators, rounds, first=not (trains or args.no_first_result))
+def start_run(saved: Path | None) -> Run:
+    facts = machine.describe("cpu")
+    facts |= {library: version(library) for library in ("torchvision", "timm", "transformers")}
+    if saved and saved.exists():
+        if (run := Run.load(saved)).machine == facts:
+            return run
+        print(f"{saved} is from another machine or set-up, so it starts anew", file=sys.stderr)
+    return Run(facts)
+
+
+def run_case(case: Case, args: argparse.Namespace) -> Result:
+    # Ours goes first, so that it is the one to pay for starting Dynamo.
+    inductor = ["inductor"] if case.has_inductor and not args.no_inductor else []
+    rounds = args.rounds or ROUNDS[case.table]
+    return in_fresh_process(measure, case, ["postops", *inductor], rounds)
 
 
 def main() -> int:
@@ -55,19 +55,22 @@ def main() -> int:
     args = parser.parse_args()
     if args.rounds is not None and args.rounds < 2:
         parser.error(f"--rounds must be 2 or more to give a spread, got {args.rounds}")
-    if "warm" in (args.allocator or ()) and not machine.can_warm_allocator():
-        parser.error("--allocator warm needs glibc")
+    if not machine.can_warm_allocator():
+        parser.error("the warm allocator needs glibc")
+    cases = [case for case in CASES if case.model in args.model and case.table in args.table]
+    if not cases:
+        parser.error("none of these tables has any of these models")
 
-    facts = machine.describe("cpu")
-    facts |= {library: version(library) for library in ("torchvision", "transformers")}
-    results = []
-    for name in args.model:
-        print(f"Measuring {name}", file=sys.stderr, flush=True)
-        results.append(run(name, args))
-        if args.json:  # After every model, so that an interrupted run keeps its figures.
-            report.write_json(args.json, facts, results)
-    print(report.render(facts, results))
-    return int(any(result.errors for result in results))
+    run = start_run(args.json)
+    if args.missing:
+        cases = [case for case in cases if case.key not in run.results]
+    for index, case in enumerate(cases, 1):
+        print(f"Measuring {case.key}, {index} of {len(cases)}", file=sys.stderr, flush=True)
+        run.results[case.key] = run_case(case, args)
+        if args.json:  # After every row, so that an interrupted run keeps its figures.
+            run.save(args.json)
+    print(report.render(run))
+    return int(any(result.errors for result in run.results.values()))
 
 
 if __name__ == "__main__":

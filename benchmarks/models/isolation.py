@@ -1,20 +1,21 @@
-"""Calls in a fresh process, with its own imports, heap and compiler cache."""
+"""Calls in a fresh process, with its own imports and heap, and empty compiler caches."""
 
 import multiprocessing
 import os
 import tempfile
 from collections.abc import Callable
 from concurrent.futures import ProcessPoolExecutor
-from pathlib import Path
 from typing import TypeVar
 
 T = TypeVar("T")
 
 
-def in_fresh_process(cache: Path, function: Callable[..., T], *args: object) -> T:
-    cache.mkdir(exist_ok=True)
+def in_fresh_process(function: Callable[..., T], *args: object) -> T:
     spawn = multiprocessing.get_context("spawn")
-    with ProcessPoolExecutor(1, spawn, initializer=_use_cache, initargs=(str(cache),)) as pool:
+    with (
+        tempfile.TemporaryDirectory(prefix="postops-") as cache,
+        ProcessPoolExecutor(1, spawn, initializer=_use_cache, initargs=(cache,)) as pool,
+    ):
         return pool.submit(function, *args).result()
 
 

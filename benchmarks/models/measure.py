@@ -1,127 +1,92 @@
-"""One model: check its contenders against eager, then time them and count what they save."""
+"""One model: compile its contenders, check them against eager, then read memory and time them.
+
+Nothing here imports torch_postops, so that the import counts in the backend's first result.
+"""
 
 import copy
-import statistics
-import tempfile
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
-from dataclasses import dataclass, field
-from functools import partial
-from pathlib import Path
+import time
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
 
 import torch
 from torch import Tensor, nn
 
 from benchmarks import machine
-from benchmarks.memory import saved_bytes
-from benchmarks.models.contenders import first_result_seconds, prepare
-from benchmarks.models.isolation import in_fresh_process
-from benchmarks.models.networks import NETWORKS, Forward
+from benchmarks.agreement import GRADIENT_TOLERANCE, check_agreement
+from benchmarks.allocations import footprint
+from benchmarks.models.cases import Case
+from benchmarks.models.contenders import compiling
+from benchmarks.models.networks import Forward
+from benchmarks.models.results import Result
 from benchmarks.timing import time_interleaved
 
-Step = Callable[[], Sequence[Tensor]]  # Gives the output, then any gradients.
-
-OUTPUT_TOLERANCE = 1e-3
-GRADIENT_TOLERANCE = 1e-2  # A rounding can move a value across a kink, which changes its slope.
+# Through dozens of batch norms and ReLUs, eager's own two layouts differ by 5% in a gradient.
+BATCH_NORM_TOLERANCE = 0.15
 
 
-@dataclass
-class Result:
-    model: str
-    seconds: dict[str, dict[str, list[float]]] = field(default_factory=dict)  # By allocator.
-    first_seconds: dict[str, float] = field(default_factory=dict)
-    saved_bytes: dict[str, int] = field(default_factory=dict)
-    errors: dict[str, str] = field(default_factory=dict)  # Raised, or gave a wrong result.
+@dataclass(frozen=True)
+class Step:
+    """Forward and, where gradients are enabled, backward."""
 
-    def speedup(self, allocator: str, contender: str) -> float | None:
-        """The contender's speed over eager's. None where either was not timed."""
-        samples = self.seconds[allocator]
-        if not {"eager", contender} <= samples.keys():
-            return None
-        return statistics.median(samples["eager"]) / statistics.median(samples[contender])
+    call: Callable
+    on_batch: Forward
+    parameters: list[nn.Parameter]
+    autocast: bool
 
+    def forward(self) -> Tensor:
+        with torch.autocast("cpu", torch.bfloat16, enabled=self.autocast):
+            return self.on_batch(self.call)
 
-def measure(
-    name: str, contenders: Sequence[str], allocators: Sequence[str], rounds: int, first: bool
-) -> Result:
-    result = Result(name)
-    with tempfile.TemporaryDirectory(prefix="postops-") as directory:
-        caches = Path(directory)
-        for contender in contenders if first else ():
-            with _noting_failure(result, contender):
-                result.first_seconds[contender] = in_fresh_process(
-                    caches / contender, first_result_seconds, name, contender
-                )
-        # Inductor finds there the kernels that it has just compiled.
-        return in_fresh_process(
-            caches / "inductor", _compare, result, contenders, allocators, rounds
-        )
+    def backward(self, output: Tensor) -> Sequence[Tensor]:
+        # Any loss will do, if its gradient differs from element to element.
+        return torch.autograd.grad((output.float() - 1).square().mean(), self.parameters)
+
+    def __call__(self) -> Sequence[Tensor]:
+        output = self.forward()
+        return [output.detach(), *self.backward(output)] if torch.is_grad_enabled() else [output]
+
+    def seeded(self) -> Sequence[Tensor]:
+        torch.manual_seed(0)  # The same dropout masks for every contender.
+        return self()
 
 
-def _compare(
-    result: Result, contenders: Sequence[str], allocators: Sequence[str], rounds: int
-) -> Result:
-    network = NETWORKS[result.model]
-    original, forward = network.build()
-    torch.set_grad_enabled(network.trains)
-    expected = _seeded(_make_step(original, original, forward))
-
-    steps = {}
-    for contender in ("eager", *contenders):
-        with _noting_failure(result, contender):
-            # With shared weights, each would find them cached by the one before.
-            model = copy.deepcopy(original)
-            call = prepare(contender, model, forward)
-            step = _make_step(call, model, forward)
-            _check(_seeded(step), expected)
-            if network.trains:
-                weights = model.state_dict().values()
-                result.saved_bytes[contender] = saved_bytes(partial(forward, call), weights)
-            steps[contender] = step
-    for contender in result.errors:  # A wrong result is no first result.
-        result.first_seconds.pop(contender, None)
-
+def measure(case: Case, contenders: Sequence[str], rounds: int) -> Result:
+    """Call this in a fresh process: it times first compilations, and changes the allocator."""
+    machine.warm_allocator()
+    torch.set_grad_enabled(case.trains)
+    result = Result()
+    steps = _checked_steps(case, contenders, result)
     with torch.compiler.set_stance("fail_on_recompile"):
-        for allocator in allocators:
-            if allocator == "warm":
-                machine.warm_allocator()
-            result.seconds[allocator] = time_interleaved(steps, "cpu", min_rounds=rounds)
+        for contender, step in steps.items() if case.trains else ():
+            memory = footprint(step.forward, step.backward)
+            result.kept_bytes[contender], result.peak_bytes[contender] = memory.kept, memory.peak
+        result.seconds = time_interleaved(steps, "cpu", min_rounds=rounds)
     return result
 
 
-def _make_step(call: Callable, model: nn.Module, forward: Forward) -> Step:
-    if not torch.is_grad_enabled():
-        return lambda: [forward(call)]
-    parameters = list(model.parameters())
+def _checked_steps(case: Case, contenders: Sequence[str], result: Result) -> dict[str, Step]:
+    """The contenders that agree with eager. Notes their first results, and the others' errors."""
+    original, on_batch = case.build()
+    autocast = case.table == "autocast"
+    parameters = list(original.parameters())
+    expected = Step(original, on_batch, parameters, autocast=False).seeded()
+    steps = {"eager": Step(original, on_batch, parameters, autocast)}
+    rounded = steps["eager"].seeded() if autocast else None
+    has_batch_norm = any(isinstance(module, nn.BatchNorm2d) for module in original.modules())
+    tolerance = BATCH_NORM_TOLERANCE if has_batch_norm else GRADIENT_TOLERANCE
 
-    def train() -> Sequence[Tensor]:
-        output = forward(call)
-        # Any loss will do, if its gradient differs from element to element.
-        loss = (output - 1).square().mean() if output.dim() else output
-        return [output, *torch.autograd.grad(loss, parameters)]
-
-    return train
-
-
-def _seeded(step: Step) -> Sequence[Tensor]:
-    torch.manual_seed(0)  # The same dropout masks for every contender.
-    return step()
-
-
-@torch.no_grad()
-def _check(actual: Sequence[Tensor], expected: Sequence[Tensor]) -> None:
-    for index, (got, want) in enumerate(zip(actual, expected, strict=True)):
-        if got.shape != want.shape:
-            raise AssertionError(f"output {index} has shape {got.shape}, not {want.shape}")
-        tolerance = GRADIENT_TOLERANCE if index else OUTPUT_TOLERANCE
-        error = ((got - want).norm() / want.norm()).item()
-        if not error <= tolerance:  # A NaN fails too, and so does a signal that has died out.
-            raise AssertionError(f"output {index} is off by {error:.2g}, above {tolerance:.2g}")
-
-
-@contextmanager
-def _noting_failure(result: Result, contender: str) -> Iterator[None]:
-    try:
-        yield
-    except Exception as error:  # One broken contender should not cost the rest of the table.
-        result.errors[contender] = f"{type(error).__name__}: {error}"
+    for contender in contenders:
+        # With shared weights, each would find them cached by the one before.
+        model = copy.deepcopy(original)
+        try:
+            start = time.perf_counter()
+            with compiling(contender, model) as call:
+                step = Step(call, on_batch, list(model.parameters()), autocast)
+                actual = step.seeded()
+            seconds = time.perf_counter() - start
+            check_agreement(actual, expected, rounded, tolerance)
+        except Exception as error:  # One broken contender should not cost the rest of the table.
+            result.errors[contender] = f"{type(error).__name__}: {error}"
+        else:
+            steps[contender], result.first_seconds[contender] = step, seconds
+    return steps

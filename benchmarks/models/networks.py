@@ -1,102 +1,132 @@
-"""The models: torchvision's and transformers' own, unmodified, with seeded random weights.
+"""The models: torchvision's, timm's and transformers' own, unmodified, with random weights.
 
 Each library is imported where it is used, because every measurement starts a process of its own.
 """
 
 from collections.abc import Callable
-from dataclasses import dataclass
-from functools import partial
 
 import torch
 from torch import Tensor, nn
 
+from benchmarks.models.unet import UNet
+
 Forward = Callable[[Callable], Tensor]  # Calls the model, or a compiled form of it, on its batch.
+Network = tuple[nn.Module, Forward]
 
-IMAGES = (8, 3, 224, 224)
-TOKENS = (4, 128)
+IMAGE = (3, 224, 224)
+TOKENS = 128
 FRAMES = 100
+# The size of the embedding table changes no activation, and a large one's gradient hides the peak.
+VOCABULARY = 4096
 
 
-@dataclass(frozen=True)
-class Network:
-    make: Callable[[], tuple[nn.Module, Forward]]
-    trains: bool = False
-
-    def build(self) -> tuple[nn.Module, Forward]:
-        """The same weights and batch in every process."""
-        torch.manual_seed(0)
-        return self.make()
-
-
-def classifier(name: str) -> tuple[nn.Module, Forward]:
+def from_torchvision(name: str, batch: int, channels_last: bool = True) -> Network:
     import torchvision
 
-    model = torchvision.models.get_model(name).eval().to(memory_format=torch.channels_last)
-    images = torch.randn(IMAGES).contiguous(memory_format=torch.channels_last)
-    _randomize_biases(model)
-    _calibrate_batch_norms(model, images)
-    return model, lambda call: call(images)
+    return _on_images(torchvision.models.get_model(name), (batch, *IMAGE), channels_last)
 
 
-def distilgpt2_body() -> tuple[nn.Module, Forward]:
-    from transformers import GPT2Config, GPT2Model
+def from_timm(name: str, batch: int, **settings: object) -> Network:
+    import timm
 
-    config = GPT2Config(n_layer=6, attn_pdrop=0.0, embd_pdrop=0.0, resid_pdrop=0.0)
-    model = GPT2Model(config).train()
-    _randomize_biases(model)
-    tokens = torch.randint(config.vocab_size, TOKENS)
-    return model, lambda call: call(tokens).last_hidden_state
+    return _on_images(timm.create_model(name, **settings), (batch, *IMAGE))
 
 
-def distilgpt2() -> tuple[nn.Module, Forward]:
-    from transformers import GPT2Config, GPT2LMHeadModel
-
-    config = GPT2Config(n_layer=6, use_cache=False)
-    model = GPT2LMHeadModel(config).train()
-    model.loss_type = "ForCausalLM"  # The default, which otherwise logs and so breaks the graph.
-    _randomize_biases(model)
-    tokens = torch.randint(config.vocab_size, TOKENS)
-    return model, lambda call: call(tokens, labels=tokens).loss
+def unet(batch: int) -> Network:
+    return _on_images(UNet(), (batch, 3, 64, 64))
 
 
-def hifigan() -> tuple[nn.Module, Forward]:
+def bert(batch: int) -> Network:
+    from transformers import BertConfig, BertModel
+
+    config = BertConfig(
+        vocab_size=VOCABULARY,
+        num_hidden_layers=6,
+        hidden_size=384,
+        intermediate_size=1536,
+        num_attention_heads=12,
+    )
+    return _on_tokens(BertModel(config, add_pooling_layer=False), batch)
+
+
+def llama(batch: int) -> Network:
+    from transformers import LlamaConfig, LlamaModel
+
+    config = LlamaConfig(
+        vocab_size=VOCABULARY,
+        num_hidden_layers=4,
+        hidden_size=576,
+        intermediate_size=1536,
+        num_attention_heads=9,
+        num_key_value_heads=3,
+        use_cache=False,
+    )
+    return _on_tokens(LlamaModel(config), batch)
+
+
+def t5_encoder(batch: int) -> Network:
+    from transformers import T5Config, T5EncoderModel
+
+    config = T5Config(
+        vocab_size=VOCABULARY,
+        num_layers=4,
+        d_model=512,
+        d_ff=1024,
+        num_heads=6,
+        feed_forward_proj="gated-gelu",
+    )
+    return _on_tokens(T5EncoderModel(config), batch)
+
+
+def hifigan(batch: int) -> Network:
     from transformers import SpeechT5HifiGan, SpeechT5HifiGanConfig
 
     config = SpeechT5HifiGanConfig()
-    model = SpeechT5HifiGan(config).train()
+    model = SpeechT5HifiGan(config)
     # Under the library's own initialisation the signal dies out on its way through.
     for module in model.modules():
         if isinstance(module, nn.Conv1d | nn.ConvTranspose1d):
             nn.init.kaiming_normal_(module.weight, nonlinearity="linear")
-    _randomize_biases(model)
-    spectrogram = torch.randn(1, FRAMES, config.model_in_dim)
+    spectrogram = torch.randn(batch, FRAMES, config.model_in_dim)
     return model, lambda call: call(spectrogram)
 
 
-def _randomize_biases(model: nn.Module) -> None:
-    """They start at zero, where a contender that lost one would pass the check."""
+def build(make: Callable[[int], Network], batch: int, training: bool) -> Network:
+    """The same weights and batch on every run."""
+    torch.manual_seed(0)
+    model, forward = make(batch)
+    _randomize_gains_and_biases(model)
+    if not training:
+        _calibrate_batch_norms(model, forward)
+    return model.train(training), forward
+
+
+def _on_images(model: nn.Module, shape: tuple[int, ...], channels_last: bool = True) -> Network:
+    layout = torch.channels_last if channels_last else torch.contiguous_format
+    images = torch.randn(shape).contiguous(memory_format=layout)
+    return model.to(memory_format=layout), lambda call: call(images)
+
+
+def _on_tokens(model: nn.Module, batch: int) -> Network:
+    tokens = torch.randint(VOCABULARY, (batch, TOKENS))
+    return model, lambda call: call(tokens).last_hidden_state
+
+
+def _randomize_gains_and_biases(model: nn.Module) -> None:
+    """They start at one and zero, where a contender that lost one would pass the check."""
     for name, parameter in model.named_parameters():
         if name.endswith("bias"):
             nn.init.normal_(parameter, std=0.1)
+        elif parameter.dim() == 1:
+            nn.init.uniform_(parameter, 0.5, 1.5)
 
 
 @torch.no_grad()
-def _calibrate_batch_norms(model: nn.Module, images: Tensor) -> None:
-    """Give each one random gains and the statistics of its input, as training would."""
+def _calibrate_batch_norms(model: nn.Module, forward: Forward) -> None:
+    """Give each one the statistics of its input, as training would."""
+    model.eval()
     for module in model.modules():
         if isinstance(module, nn.BatchNorm2d):
-            nn.init.uniform_(module.weight, 0.5, 1.5)
             module.momentum = 1.0
             module.train()
-    model(images)
-    model.eval()
-
-
-NETWORKS = {
-    "mobilenet_v2": Network(partial(classifier, "mobilenet_v2")),
-    "efficientnet_b0": Network(partial(classifier, "efficientnet_b0")),
-    "resnet50": Network(partial(classifier, "resnet50")),
-    "distilgpt2_body": Network(distilgpt2_body, trains=True),
-    "distilgpt2": Network(distilgpt2, trains=True),
-    "hifigan": Network(hifigan, trains=True),
-}
+    forward(model)

@@ -1,113 +1,94 @@
-"""The models' results as Markdown tables and as JSON."""
+"""The models' results as Markdown tables."""
 
-import json
-import statistics
-from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import asdict
-from pathlib import Path
+from collections.abc import Iterator, Sequence
 
-from benchmarks.models import targets
-from benchmarks.models.contenders import BACKENDS
-from benchmarks.models.measure import Result
-from benchmarks.models.networks import FRAMES, IMAGES, NETWORKS, TOKENS
-from benchmarks.report import heading, machine_line, row
-from benchmarks.timing import spread
+from benchmarks.models.cases import FIRST_RESULT, Case, Table
+from benchmarks.models.results import Result, Run
+from benchmarks.tables import MIB, Score, heading, machine_line, row, time_cell
 
-LEGEND = (
-    "Times are medians in ms, ± half the interquartile range in percent. `x` is the speed over "
-    "eager's, then (the target), and `!` marks a miss. `control` is a backend that changes "
-    "nothing, and `inductor` runs with freezing. The warm allocator keeps freed memory, so that "
-    "fresh outputs cause no page faults."
-)
-_TRAINING_NOTE = (
-    f"No optimizer step is timed. DistilGPT-2 takes {TOKENS[0]} x {TOKENS[1]} tokens: "
-    "`distilgpt2` is the language model with dropout and its loss, and `distilgpt2_body` is the "
-    f"transformer alone, without dropout. HiFi-GAN takes {FRAMES} frames."
-)
-_SAVED_NOTE = "Each storage counts once, and the model's own weights do not count."
-_FIRST_NOTE = (
-    "One run each, from `torch.compile` to the first output, in a fresh process with empty caches "
-    "(Inductor's precompiled headers too)."
-)
+Rows = Sequence[tuple[Case, Result]]
+
+TITLES: dict[Table, str] = {
+    "training": "Training in float32",
+    "others": "Training other architectures in float32",
+    "autocast": "Training under bfloat16 autocast",
+    "inference": "Inference",
+}
+_NAMES = {"eager": "eager", "postops": "ours", "inductor": "Inductor"}
 
 
-def render(facts: Mapping[str, str], results: Sequence[Result]) -> str:
-    training = [result for result in results if NETWORKS[result.model].trains]
-    inference = [result for result in results if not NETWORKS[result.model].trains]
-    lines = [machine_line(facts), "", LEGEND]
-    lines += _speed_tables(f"Inference, batch {IMAGES[0]}, channels-last", inference)
-    if training:
-        lines += [*_speed_tables("Forward and backward", training), "", _TRAINING_NOTE]
-        lines += [*_saved_table(training), "", _SAVED_NOTE]
-    if started := [result for result in results if result.first_seconds]:
-        lines += [*_first_table(started), "", _FIRST_NOTE]
-    for result in results:
+def render(run: Run) -> str:
+    lines, score = [machine_line(run.machine)], Score()
+    for table, title in TITLES.items():
+        if rows := run.rows(table):
+            if table != "inference":
+                lines += _memory_table(title, rows, score)
+            lines += _speed_table(title, rows, score)
+    lines += _first_result_table(run.rows(*TITLES), score)
+    lines.append(score.summary())
+    for key, result in run.results.items():
         for name, error in result.errors.items():
-            lines += ["", f"FAILED, {result.model}, {name}: {' '.join(error.split())[:300]}"]
+            lines += ["", f"FAILED, {key}, {name}: {' '.join(error.split())[:300]}"]
     return "\n".join(lines)
 
 
-def write_json(path: Path, facts: Mapping[str, str], results: Sequence[Result]) -> None:
-    rows = [
-        asdict(result)
-        | {
-            "ratios": {name: result.speedup(name, "postops") for name in result.seconds},
-            "targets": {name: targets.speedup(result.model, name) for name in result.seconds},
-        }
-        for result in results
-    ]
-    path.write_text(json.dumps({"machine": facts, "models": rows}) + "\n")
+def _compilers(rows: Rows) -> list[str]:
+    ran = {name for _, result in rows for name in (*result.seconds, *result.errors)}
+    return [name for name in ("postops", "inductor") if name in ran]
 
 
-def _speed_tables(title: str, results: Sequence[Result]) -> Iterator[str]:
-    for allocator in dict.fromkeys(name for result in results for name in result.seconds):
-        ran = dict.fromkeys(name for r in results for name in (*r.seconds[allocator], *r.errors))
-        contenders = [name for name in BACKENDS if name in ran]
-        columns = [column for name in contenders for column in (name, "x")]
-        yield heading(f"{title}, {allocator} allocator", ["model", "eager", *columns])
-        for result in results:
-            cells = [result.model, _time(result, allocator, "eager")]
-            for name in contenders:
-                cells += [_time(result, allocator, name), _speedup(result, allocator, name)]
-            yield row(cells)
+def _memory_table(title: str, rows: Rows, score: Score) -> Iterator[str]:
+    compilers = _compilers(rows)
+    columns = ["model", "batch", "kept: eager"]
+    columns += [column for name in compilers for column in (f"kept: {_NAMES[name]}", "less")]
+    columns += [f"peak: {_NAMES[name]}" for name in ("eager", *compilers)]
+    yield heading(f"{title}: memory, MiB", columns)
+    for case, result in rows:
+        kept = result.kept_bytes
+        cells = [case.title, str(case.batch), _mebibytes(kept.get("eager"))]
+        for name in compilers:
+            if name in kept:
+                goal = case.less_kept if name == "postops" else None
+                less = score.cell(1 - kept[name] / kept["eager"], goal, ".1%")
+                cells += [_mebibytes(kept[name]), less]
+            else:
+                cells += [_absent(result, name), ""]
+        yield row(cells + [_mebibytes(result.peak_bytes.get(n)) for n in ("eager", *compilers)])
 
 
-def _time(result: Result, allocator: str, contender: str) -> str:
-    if (samples := result.seconds[allocator].get(contender)) is None:
-        return _absent(result, contender)
-    return f"{statistics.median(samples) * 1e3:.1f} ±{spread(samples) * 100:.0f}"
+def _speed_table(title: str, rows: Rows, score: Score) -> Iterator[str]:
+    compilers = _compilers(rows)
+    columns = [column for name in compilers for column in (_NAMES[name], "x")]
+    yield heading(f"{title}: one step, ms", ["model", "batch", "eager", *columns])
+    for case, result in rows:
+        seconds = result.seconds
+        cells = [case.title, str(case.batch), time_cell(seconds["eager"], 1e-3)]
+        for name in compilers:
+            if name in seconds:
+                goal = case.speedup if name == "postops" else None
+                ratio = score.speed_cell(seconds[name], seconds["eager"], goal)
+                cells += [time_cell(seconds[name], 1e-3), ratio]
+            else:
+                cells += [_absent(result, name), ""]
+        yield row(cells)
 
 
-def _speedup(result: Result, allocator: str, contender: str) -> str:
-    if (ratio := result.speedup(allocator, contender)) is None:
-        return ""
-    if contender != "postops":
-        return f"{ratio:.2f}"
-    goal = targets.speedup(result.model, allocator)
-    return f"{ratio:.2f} ({goal})" + "!" * (ratio < goal)
-
-
-def _saved_table(results: Sequence[Result]) -> Iterator[str]:
-    names = ("eager", "control", "postops")
-    yield heading("Saved for backward, MiB", ["model", *names, "fewer"])
-    for result in results:
-        saved, verdict = result.saved_bytes, ""
-        cells = [f"{saved[n] / 2**20:.1f}" if n in saved else _absent(result, n) for n in names]
-        if {"postops", "eager"} <= saved.keys():
-            fewer, goal = 1 - saved["postops"] / saved["eager"], targets.FEWER_SAVED_BYTES
-            verdict = f"{fewer:.1%} ({goal:.0%})" + "!" * (fewer < goal)
-        yield row([result.model, *cells, verdict])
-
-
-def _first_table(results: Sequence[Result]) -> Iterator[str]:
-    yield heading("Time to the first result, s", ["model", *BACKENDS, "postops / inductor"])
-    for result in results:
-        first, verdict = result.first_seconds, ""
-        cells = [f"{first[n]:.1f}" if n in first else _absent(result, n) for n in BACKENDS]
+def _first_result_table(rows: Rows, score: Score) -> Iterator[str]:
+    columns = ["model", "table", "ours", "Inductor", "ours / Inductor"]
+    yield heading("Time to the first result, s", columns)
+    for case, result in rows:
+        first, fraction = result.first_seconds, ""
+        cells = [
+            f"{first[name]:.1f}" if name in first else _absent(result, name)
+            for name in ("postops", "inductor")
+        ]
         if {"postops", "inductor"} <= first.keys():
-            fraction, goal = first["postops"] / first["inductor"], targets.FIRST_RESULT
-            verdict = f"{fraction:.2f} ({goal})" + "!" * (fraction > goal)
-        yield row([result.model, *cells, verdict])
+            fraction = score.cell(first["postops"] / first["inductor"], FIRST_RESULT, at_most=True)
+        yield row([case.title, case.table, *cells, fraction])
+
+
+def _mebibytes(size: int | None) -> str:
+    return "" if size is None else f"{size / MIB:.0f}"
 
 
 def _absent(result: Result, contender: str) -> str:

@@ -53,6 +53,23 @@ def number_after(label, printed):
 
 
 @pytest.mark.slow
+def test_train_digits():
+    pytest.importorskip("sklearn")
+    printed = run_script("train_digits")
+
+    def eager_and_ours(label):
+        cells = re.search(rf"{re.escape(label)} +([\d.]+)%? +([\d.]+)", printed).groups()
+        return map(float, cells)
+
+    eager, ours = eager_and_ours("Held-out accuracy")
+    assert eager > 95
+    assert ours == pytest.approx(eager, abs=1)
+    assert min(eager_and_ours("Training step (ms)")) > 0
+    eager, ours = eager_and_ours("Kept for backward (MiB)")
+    assert 0 < ours < 0.7 * eager
+
+
+@pytest.mark.slow
 def test_stylegan_discriminator():
     printed = run_script("stylegan_discriminator")
     losses = [float(loss) for loss in re.findall(r"loss: eager \S+ +postops (\S+)", printed)]

@@ -1,0 +1,90 @@
+"""The rows of the model tables, and their targets, which are reported and never asserted."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from functools import partial
+from typing import Literal
+
+from benchmarks.models import networks
+from benchmarks.models.networks import Network, from_timm, from_torchvision
+
+Table = Literal["training", "inference", "autocast", "others"]
+
+FIRST_RESULT = 0.25  # At most, as a fraction of Inductor's time.
+
+MODELS: dict[str, tuple[str, Callable[[int], Network]]] = {
+    "mobilenet_v2": ("MobileNetV2", partial(from_torchvision, "mobilenet_v2")),
+    "mobilenet_v2_nchw": (
+        "MobileNetV2, NCHW",
+        partial(from_torchvision, "mobilenet_v2", channels_last=False),
+    ),
+    "efficientnet_b0": ("EfficientNet-B0", partial(from_torchvision, "efficientnet_b0")),
+    "resnet50": ("ResNet-50", partial(from_torchvision, "resnet50")),
+    "convnext_atto": ("ConvNeXt-atto", partial(from_timm, "convnext_atto")),
+    "vit_tiny": ("ViT-tiny", partial(from_timm, "vit_tiny_patch16_224")),
+    "bert": ("BERT", networks.bert),
+    "llama": ("Llama", networks.llama),
+    "densenet121": ("DenseNet-121", partial(from_torchvision, "densenet121")),
+    "t5_encoder": ("T5 encoder", networks.t5_encoder),
+    "unet": ("U-Net", networks.unet),
+    "hifigan": ("HiFi-GAN", networks.hifigan),
+}
+
+
+@dataclass(frozen=True)
+class Case:
+    table: Table
+    model: str
+    batch: int
+    less_kept: float | None = None  # At least, as a fraction of what eager keeps.
+    speedup: float | None = None  # At least, against eager.
+
+    @property
+    def key(self) -> str:
+        return f"{self.table}/{self.model}"
+
+    @property
+    def title(self) -> str:
+        return MODELS[self.model][0]
+
+    @property
+    def trains(self) -> bool:
+        return self.table != "inference"
+
+    @property
+    def has_inductor(self) -> bool:
+        return self.table in ("training", "inference")
+
+    def build(self) -> Network:
+        return networks.build(MODELS[self.model][1], self.batch, self.trains)
+
+
+_TRAINING = [
+    Case("training", "mobilenet_v2", 8, 0.55, 1.1),
+    Case("training", "mobilenet_v2_nchw", 8, 0.55, 1.1),
+    Case("training", "efficientnet_b0", 8, 0.50, 1.05),
+    Case("training", "resnet50", 4, 0.25, 1.0),
+    Case("training", "convnext_atto", 4, 0.35, 1.0),
+    Case("training", "vit_tiny", 4, 0.33, 1.0),
+    Case("training", "bert", 8, 0.22, 1.0),
+    Case("training", "llama", 4, 0.38, 1.0),
+]
+
+# Few and small, because a processor without bfloat16 instructions takes seconds for each image.
+_AUTOCAST_BATCHES = {"mobilenet_v2": 2, "vit_tiny": 2}
+
+CASES = [
+    *_TRAINING,
+    Case("inference", "mobilenet_v2", 8, speedup=1.2),
+    Case("inference", "efficientnet_b0", 8, speedup=1.2),
+    Case("inference", "resnet50", 8, speedup=1.05),
+    Case("others", "densenet121", 2),
+    Case("others", "t5_encoder", 4),
+    Case("others", "unet", 4),
+    Case("others", "hifigan", 1),
+    *(
+        replace(case, table="autocast", batch=batch, less_kept=case.less_kept * 2 / 3, speedup=1.0)
+        for case in _TRAINING
+        if (batch := _AUTOCAST_BATCHES.get(case.model))
+    ),
+]

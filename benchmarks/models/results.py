@@ -1,0 +1,36 @@
+"""What was measured on each model, and its JSON file."""
+
+import json
+from dataclasses import asdict, dataclass, field
+from pathlib import Path
+
+from benchmarks.models.cases import CASES, Case, Table
+
+
+@dataclass
+class Result:
+    """Each field is by contender."""
+
+    seconds: dict[str, list[float]] = field(default_factory=dict)
+    first_seconds: dict[str, float] = field(default_factory=dict)
+    kept_bytes: dict[str, int] = field(default_factory=dict)
+    peak_bytes: dict[str, int] = field(default_factory=dict)
+    errors: dict[str, str] = field(default_factory=dict)  # Raised, or gave a wrong result.
+
+
+@dataclass
+class Run:
+    machine: dict[str, str]
+    results: dict[str, Result] = field(default_factory=dict)  # By `Case.key`.
+
+    def rows(self, *tables: Table) -> list[tuple[Case, Result]]:
+        measured = (case for case in CASES if case.key in self.results)
+        return [(case, self.results[case.key]) for case in measured if case.table in tables]
+
+    def save(self, path: Path) -> None:
+        path.write_text(json.dumps(asdict(self)) + "\n")
+
+    @classmethod
+    def load(cls, path: Path) -> "Run":
+        saved = json.loads(path.read_text())
+        return cls(saved["machine"], {key: Result(**r) for key, r in saved["results"].items()})
