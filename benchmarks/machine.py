@@ -22,6 +22,9 @@ def describe(device: str) -> dict[str, str]:
 
     facts = {"GPU": torch.cuda.get_device_name()} if device == "cuda" else {}
     facts["CPU"] = _find("/proc/cpuinfo", r"model name\s*: (.*)") or platform.machine()
+    if family := _find("/proc/cpuinfo", r"cpu family\s*: (.*)"):
+        model = _find("/proc/cpuinfo", r"model\s*: (.*)")
+        facts["CPU"] += f" (family {family}, model {model})"
     facts["threads"] = str(torch.get_num_threads())
     facts["instruction set"] = _C.instruction_set()
     facts["PyTorch"] = str(torch.__version__)

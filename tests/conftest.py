@@ -161,3 +161,11 @@ def own_aidge_registries(monkeypatch):
 
     for op in (aidge.LeakyReLUOp, aidge.ReLUOp):
         monkeypatch.setattr(op._registry, "registered", {})
+
+
+@pytest.fixture
+def own_products_everywhere(monkeypatch):
+    """Whatever the shape and the processor."""
+    from torch_postops._functional import own_products
+
+    monkeypatch.setattr(own_products, "MUST_PAY", False)

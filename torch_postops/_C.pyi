@@ -33,12 +33,25 @@ def norm(
     input: object,
     size: int,
     eps: float,
-    parameters: tuple[object, object, object, object],
+    weight: object,
+    bias: object,
+    running_mean: object,
+    running_var: object,
     momentum: object,
     post_ops: object,
     statistics: Tensor | None,
     /,
 ) -> tuple[Tensor, Tensor] | NotImplementedType: ...
+def product(
+    input: object,
+    weight: object,
+    bias: object,
+    options: tuple[object, ...],
+    post_ops: object,
+    falls_back: bool,
+    must_pay: bool,
+    /,
+) -> Tensor | NotImplementedType: ...
 def kept_for_backward(
     input: Tensor, post_ops: object, has_head: bool, /
 ) -> tuple[int, int, bool]: ...

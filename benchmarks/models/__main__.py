@@ -19,7 +19,7 @@ def make_parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(prog="python -m benchmarks.models", description=__doc__)
     parser.add_argument("--model", nargs="+", choices=MODELS, default=list(MODELS))
     parser.add_argument("--table", nargs="+", choices=report.TITLES, default=list(report.TITLES))
-    parser.add_argument("--no-inductor", action="store_true", help="skip Inductor")
+    parser.add_argument("--no-inductor", action="store_true", help="skip Inductor and ONNX Runtime")
     parser.add_argument("--rounds", type=int, help=f"samples of each step; by default {ROUNDS}")
     parser.add_argument(
         "--json",
@@ -45,9 +45,9 @@ def start_run(saved: Path | None) -> Run:
 
 def run_case(case: Case, args: argparse.Namespace) -> Result:
     # Ours goes first, so that it is the one to pay for starting Dynamo.
-    inductor = ["inductor"] if case.has_inductor and not args.no_inductor else []
+    peers = [] if args.no_inductor else case.peers
     rounds = args.rounds or ROUNDS[case.table]
-    return in_fresh_process(measure, case, ["postops", *inductor], rounds)
+    return in_fresh_process(measure, case, ["postops", *peers], rounds)
 
 
 def main() -> int:

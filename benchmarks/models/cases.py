@@ -38,10 +38,11 @@ class Case:
     batch: int
     less_kept: float | None = None  # At least, as a fraction of what eager keeps.
     speedup: float | None = None  # At least, against eager.
+    against_peers: tuple[float | None, float | None] = (None, None)  # the same, in their order
 
     @property
     def key(self) -> str:
-        return f"{self.table}/{self.model}"
+        return f"{self.table}/{self.model}/{self.batch}"
 
     @property
     def title(self) -> str:
@@ -52,22 +53,23 @@ class Case:
         return self.table != "inference"
 
     @property
-    def has_inductor(self) -> bool:
-        return self.table in ("training", "inference")
+    def peers(self) -> list[str]:
+        peers = {"training": ["inductor"], "inference": ["inductor", "onnxruntime"]}
+        return peers.get(self.table, [])
 
     def build(self) -> Network:
         return networks.build(MODELS[self.model][1], self.batch, self.trains)
 
 
 _TRAINING = [
-    Case("training", "mobilenet_v2", 8, 0.55, 1.1),
-    Case("training", "mobilenet_v2_nchw", 8, 0.55, 1.1),
-    Case("training", "efficientnet_b0", 8, 0.50, 1.05),
-    Case("training", "resnet50", 4, 0.25, 1.0),
-    Case("training", "convnext_atto", 4, 0.35, 1.0),
-    Case("training", "vit_tiny", 4, 0.33, 1.0),
-    Case("training", "bert", 8, 0.22, 1.0),
-    Case("training", "llama", 4, 0.38, 1.0),
+    Case("training", "mobilenet_v2", 8, 0.55, 1.3),
+    Case("training", "mobilenet_v2_nchw", 8, 0.55, 1.3),
+    Case("training", "efficientnet_b0", 8, 0.50, 1.6),
+    Case("training", "resnet50", 4, 0.25, 1.05),
+    Case("training", "convnext_atto", 4, 0.35, 1.4),
+    Case("training", "vit_tiny", 4, 0.33, 1.2),
+    Case("training", "bert", 8, 0.22, 1.2),
+    Case("training", "llama", 4, 0.38, 1.25),
 ]
 
 # Few and small, because a processor without bfloat16 instructions takes seconds for each image.
@@ -75,9 +77,13 @@ _AUTOCAST_BATCHES = {"mobilenet_v2": 2, "vit_tiny": 2}
 
 CASES = [
     *_TRAINING,
-    Case("inference", "mobilenet_v2", 8, speedup=1.2),
-    Case("inference", "efficientnet_b0", 8, speedup=1.2),
-    Case("inference", "resnet50", 8, speedup=1.05),
+    Case("inference", "mobilenet_v2", 8, against_peers=(1.0, None)),
+    Case("inference", "mobilenet_v2", 1, against_peers=(1.0, None)),
+    Case("inference", "mobilenet_v2_nchw", 8, against_peers=(0.9, None)),
+    Case("inference", "efficientnet_b0", 8, against_peers=(1.0, None)),
+    Case("inference", "resnet50", 4, against_peers=(0.9, None)),
+    Case("inference", "bert", 8, against_peers=(1.0, 1.0)),
+    Case("inference", "llama", 4, against_peers=(1.0, 1.0)),
     Case("others", "densenet121", 2),
     Case("others", "t5_encoder", 4),
     Case("others", "unet", 4),

@@ -15,7 +15,7 @@ from benchmarks import machine
 from benchmarks.agreement import GRADIENT_TOLERANCE, check_agreement
 from benchmarks.allocations import footprint
 from benchmarks.models.cases import Case
-from benchmarks.models.contenders import compiling
+from benchmarks.models.contenders import by_onnx_runtime, compiling
 from benchmarks.models.networks import Forward
 from benchmarks.models.results import Result
 from benchmarks.timing import time_interleaved
@@ -80,9 +80,13 @@ def _checked_steps(case: Case, contenders: Sequence[str], result: Result) -> dic
         model = copy.deepcopy(original)
         try:
             start = time.perf_counter()
-            with compiling(contender, model) as call:
-                step = Step(call, on_batch, list(model.parameters()), autocast)
-                actual = step.seeded()
+            if contender == "onnxruntime":
+                step = Step(model, by_onnx_runtime(model, on_batch), [], autocast)
+                actual = step()
+            else:
+                with compiling(contender, model) as call:
+                    step = Step(call, on_batch, list(model.parameters()), autocast)
+                    actual = step.seeded()
             seconds = time.perf_counter() - start
             check_agreement(actual, expected, rounded, tolerance)
         except Exception as error:  # One broken contender should not cost the rest of the table.

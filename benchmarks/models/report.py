@@ -14,7 +14,12 @@ TITLES: dict[Table, str] = {
     "autocast": "Training under bfloat16 autocast",
     "inference": "Inference",
 }
-_NAMES = {"eager": "eager", "postops": "ours", "inductor": "Inductor"}
+_NAMES = {
+    "eager": "eager",
+    "postops": "ours",
+    "inductor": "Inductor",
+    "onnxruntime": "ONNX Runtime",
+}
 
 
 def render(run: Run) -> str:
@@ -34,7 +39,7 @@ def render(run: Run) -> str:
 
 def _compilers(rows: Rows) -> list[str]:
     ran = {name for _, result in rows for name in (*result.seconds, *result.errors)}
-    return [name for name in ("postops", "inductor") if name in ran]
+    return [name for name in _NAMES if name in ran and name != "eager"]
 
 
 def _memory_table(title: str, rows: Rows, score: Score) -> Iterator[str]:
@@ -59,6 +64,8 @@ def _memory_table(title: str, rows: Rows, score: Score) -> Iterator[str]:
 def _speed_table(title: str, rows: Rows, score: Score) -> Iterator[str]:
     compilers = _compilers(rows)
     columns = [column for name in compilers for column in (_NAMES[name], "x")]
+    peers = [name for name in compilers[1:] if not rows[0][0].trains]
+    columns += [f"ours x {_NAMES[name]}" for name in peers]
     yield heading(f"{title}: one step, ms", ["model", "batch", "eager", *columns])
     for case, result in rows:
         seconds = result.seconds
@@ -70,11 +77,15 @@ def _speed_table(title: str, rows: Rows, score: Score) -> Iterator[str]:
                 cells += [time_cell(seconds[name], 1e-3), ratio]
             else:
                 cells += [_absent(result, name), ""]
+        for name in peers:
+            goal = case.against_peers[case.peers.index(name)]
+            ran = {"postops", name} <= seconds.keys()
+            cells.append(score.speed_cell(seconds["postops"], seconds[name], goal) if ran else "")
         yield row(cells)
 
 
 def _first_result_table(rows: Rows, score: Score) -> Iterator[str]:
-    columns = ["model", "table", "ours", "Inductor", "ours / Inductor"]
+    columns = ["model", "table", "batch", "ours", "Inductor", "ours / Inductor"]
     yield heading("Time to the first result, s", columns)
     for case, result in rows:
         first, fraction = result.first_seconds, ""
@@ -84,7 +95,7 @@ def _first_result_table(rows: Rows, score: Score) -> Iterator[str]:
         ]
         if {"postops", "inductor"} <= first.keys():
             fraction = score.cell(first["postops"] / first["inductor"], FIRST_RESULT, at_most=True)
-        yield row([case.title, case.table, *cells, fraction])
+        yield row([case.title, case.table, str(case.batch), *cells, fraction])
 
 
 def _mebibytes(size: int | None) -> str:

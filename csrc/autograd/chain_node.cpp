@@ -4,6 +4,7 @@
 #include "autograd/operand_strides.h"
 #include "autograd/zero_curvature.h"
 #include "chain/overlap.h"
+#include "plan/allocation.h"
 #include "pytorch/internals.h"
 
 namespace postops {
@@ -13,6 +14,7 @@ struct Call {
   const Chain& chain;
   Encoded encoded;
   SavePlan plan;
+  const run::Host* host = nullptr;
   AutogradContext* ctx = nullptr;  // set by forward
 
   Call(const Chain& chain, Encoded encoded, const at::Tensor& input, at::TensorList operands,
@@ -27,7 +29,9 @@ struct FusedPostops : torch::autograd::Function<FusedPostops> {
     ctx->set_materialize_grads(false);
     const SavePlan& plan = call->plan;
     const variable_list written =
-        private_calls::record(call->chain, call->encoded, plan, input, operands);
+        call->host ? run::record(call->chain, plan, input, operands,
+                                 plan.criteria.inplace ? input : fresh_like(input), call->host)
+                   : private_calls::record(call->chain, call->encoded, plan, input, operands);
     variable_list outputs{plan.criteria.inplace ? input : written[0]};
     if (plan.criteria.inplace) ctx->mark_dirty({input});
 
@@ -92,6 +96,22 @@ at::Tensor differentiable_chain(const Chain& chain, Encoded encoded, const at::T
   if (!needs_grad(input, operands)) return private_calls::chain(chain, encoded, input, operands);
   Call call(chain, encoded, input, operands, /*inplace=*/false);
   return apply(call, input, operands);
+}
+
+at::Tensor chain_on_fresh(const Chain& chain, Encoded encoded, const at::Tensor& input,
+                          at::TensorList operands, const run::Host* host) {
+  if (!needs_grad(input, operands)) {
+    run::chain_into(chain, input, operands, input, host);
+    return input;
+  }
+  Call call(chain, encoded, input, operands, /*inplace=*/false);
+  if (!(call.plan.kept_tensors() & 1)) {
+    call.plan = SavePlan(chain, SaveCriteria::of(input, operands, /*inplace=*/true));
+  }
+  call.host = host;
+  const at::Tensor result = apply(call, input, operands);
+  call.ctx->mark_dirty({});  // as below
+  return result;
 }
 
 bool try_record_inplace(const Chain& chain, Encoded encoded, const at::Tensor& input,

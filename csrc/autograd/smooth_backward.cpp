@@ -1,6 +1,7 @@
 #include "autograd/smooth_backward.h"
 
 #include "autograd/chain_node.h"
+#include "chain/builder.h"
 #include "composite/plain_backward.h"
 #include "pytorch/internals.h"
 
@@ -31,26 +32,6 @@ NumberSteps derivative_of(const Step& f, bool from_output) {
   }
   return {};
 }
-
-class ChainBuilder {
- public:
-  void append(const NumberStep& step, const at::Tensor& operand = {}) {
-    codes_.append({int64_t(step.code), operand.defined() * kTensorOperand, 0, 0, 0});
-    numbers_.append({step.first, step.second});
-    if (operand.defined()) operands_.push_back(operand);
-  }
-
-  at::Tensor run(const at::Tensor& input) const {
-    const Encoded encoded{codes_, numbers_};
-    return differentiable_chain(decode_one_pass(encoded, operands_.size()), encoded, input,
-                                operands_);
-  }
-
- private:
-  c10::SmallVector<int64_t, kCodesPerStep * kMaxPassSteps> codes_;
-  c10::SmallVector<double, kNumbersPerStep * kMaxPassSteps> numbers_;
-  c10::SmallVector<at::Tensor, kMaxPassOperands> operands_;
-};
 
 }  // namespace
 
@@ -86,19 +67,19 @@ std::optional<std::vector<at::Tensor>> smooth_backward(const SavedForward& forwa
     ChainBuilder builder;
     for (int k = from_output ? f : snapshot; k < last_adds; ++k) {
       const int i = chain[k].operand;
-      const NumberStep step{chain[k].code, chain[k].first.real, chain[k].second.real};
-      if (k == left_out) {
-        if (k == f)
-          std::for_each(derivative.begin(), derivative.end(), [&](auto& s) { builder.append(s); });
-      } else if (i == kNone) {
-        builder.append(step);
-      } else {
-        const at::Tensor& operand = forward.saved[*plan.saved_operand(i)];
-        builder.append(step, aligned(operand, forward.geometry.operands[i].placement, grad.dim()));
+      if (k == f && k == left_out) {
+        for (const auto [code, first, second] : derivative) builder.append(code, first, second);
+      } else if (k != left_out) {
+        const at::Tensor operand =
+            i == kNone ? at::Tensor()
+                       : aligned(forward.saved[*plan.saved_operand(i)],
+                                 forward.geometry.operands[i].placement, grad.dim());
+        builder.append(chain[k].code, chain[k].first.real, chain[k].second.real, operand);
       }
     }
-    builder.append({Code::mul}, grad);
-    return builder.run(forward.saved[plan.saved_snapshot(0)]);
+    builder.append(Code::mul, 0, 0, grad);
+    return differentiable_chain(builder.decoded(), builder.encoded(),
+                                forward.saved[plan.saved_snapshot(0)], builder.operands);
   };
 
   const NoAutocast no_autocast;

@@ -141,7 +141,7 @@ void backward(const Pass& pass, c10::ArrayRef<at::TensorBase> sums) {
   run_backward(pass, sums, nullptr);
 }
 
-constexpr Engine kEngine{forward, backward, /*reads_booleans=*/true, /*hosts_norms=*/true};
+constexpr Engine kEngine{forward, backward, /*reads_booleans=*/true, /*has_heads=*/true};
 [[maybe_unused]] const Engine* const registered = engine_for(c10::DeviceType::CPU) = &kEngine;
 
 }  // namespace

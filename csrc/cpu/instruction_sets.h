@@ -2,6 +2,7 @@
 #pragma once
 
 #include "cpu/norm_pass.h"
+#include "cpu/product_pass.h"
 #include "cpu/thresholds.h"
 #include "engine/pass.h"
 
@@ -15,6 +16,7 @@ struct Kernel {
   // A summed view i is added to the accumulators at sums[i].
   void (*backward)(const Pass& pass, int64_t begin, int64_t end, double* const* sums);
   NormKernels norm;
+  ProductKernels product;
   // An element is kept if its 32 random bits are at least `threshold`.
   void (*draw)(uint64_t seed, uint64_t threshold, bool* kept, int64_t begin, int64_t end);
 };

@@ -1,7 +1,9 @@
 // All the CPU kernels. Each kernels_*.cpp compiles them for one instruction set.
 #pragma once
 
+#include "cpu/depthwise_kernel.h"
 #include "cpu/instruction_sets.h"
+#include "cpu/matrix_kernel.h"
 #include "cpu/norm_kernels.h"
 #include "cpu/philox.h"
 #include "cpu/runner.h"
@@ -45,6 +47,15 @@ void forward(const Pass& pass, int64_t begin, int64_t end) {
 void backward(const Pass& pass, int64_t begin, int64_t end, double* const* sums) {
   const bool is_double = pass.views[kSource].dtype == DType::f64;
   (is_double ? run_blocks<double, false> : run_blocks<float, false>)(pass, begin, end, sums);
+}
+
+constexpr Kernel kernel_named(const char* instruction_set) {
+  return {instruction_set,
+          forward,
+          backward,
+          kNormKernels,
+          {multiply, convolve, add_weight_grad},
+          draw};
 }
 
 }  // namespace

@@ -1,5 +1,5 @@
 #include "cpu/kernel_table.h"
 
 namespace postops::cpu {
-const Kernel kAvx2Kernel{"AVX2", forward, backward, kNormKernels, draw};
+const Kernel kAvx2Kernel = kernel_named("AVX2");
 }

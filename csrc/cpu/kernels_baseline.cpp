@@ -1,5 +1,5 @@
 #include "cpu/kernel_table.h"
 
 namespace postops::cpu {
-const Kernel kBaselineKernel{"baseline", forward, backward, kNormKernels, draw};
+const Kernel kBaselineKernel = kernel_named("baseline");
 }

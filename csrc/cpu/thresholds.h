@@ -73,6 +73,29 @@ constexpr int64_t kLinesPerSlot = 128;
 // After this many lines, the columns' sums move to float64.
 constexpr int64_t kMaxLinesInComputedType = 160;
 
+// Products.
+
+// Multiplications that pay for waking another thread, and what writing an element costs in them.
+constexpr int64_t kMultiplicationsPerThread = 192 << 10;
+constexpr int64_t kMultiplicationsPerElement = 8;
+// Below these, a linear layer does not earn back the packing of its weight, or its call.
+constexpr int64_t kFewestLinearRows = 16;
+constexpr int64_t kFewestLinearMultiplications = 128 << 10;
+// Up to this many inputs or outputs, a product waits for memory more than for arithmetic.
+constexpr int64_t kWidestMemoryBoundProduct = 64;
+constexpr int kSliverRows = 6;
+// A packed block of the right matrix fills under half of a 512 KiB L2 cache.
+constexpr int64_t kBlockDepth = 384;
+constexpr int64_t kPackedFloats = 48 << 10;
+constexpr int64_t kTallestBand = 1536;
+// So much of a result is written before the chain runs over it.
+constexpr int64_t kHotFloats = 8 << 10;
+constexpr int64_t kMostPartialProducts = 64;
+// The pixels in a depthwise convolution's rectangle, and the addresses that are listed for them.
+constexpr int64_t kFewestStencilPixels = 64;
+constexpr int64_t kMostStencilPixels = 1024;
+constexpr int64_t kStencilAddresses = 8 << 10;
+
 constexpr std::pair<const char*, int64_t> kThresholds[] = {
     {"bytes_per_thread", kBytesPerThread},
     {"range_alignment", kRangeAlignment},
@@ -93,6 +116,9 @@ constexpr std::pair<const char*, int64_t> kThresholds[] = {
     {"min_terms_per_accumulator", kMinTermsPerAccumulator},
     {"max_summed_range", kMaxSummedRange},
     {"shortest_fold", kShortestFold},
+    {"block_depth", kBlockDepth},
+    {"tallest_band", kTallestBand},
+    {"most_stencil_pixels", kMostStencilPixels},
     {"norm_block", kNormBlock},
     {"shortest_plane", kShortestPlane},
     {"narrowest_columns", kNarrowestColumns},

@@ -13,7 +13,7 @@ struct Engine {
   // elements into it.
   void (*backward)(const Pass& pass, c10::ArrayRef<at::TensorBase> sums);
   bool reads_booleans = false;  // as the mask of a floating chain's step
-  bool hosts_norms = false;
+  bool has_heads = false;       // normalisations and products, which host a chain
 };
 
 // The engine for a device type, or null. Engines register by assigning to it.

@@ -4,20 +4,12 @@
 
 #include "chain/chain.h"
 #include "cpu/thresholds.h"
-#include "engine/engine.h"
 #include "plan/private_calls.h"
-#include "pytorch/internals.h"
 
 namespace postops {
 namespace {
 
 using cpu::Sets;
-
-bool is_readable(const at::Tensor& tensor) {
-  return tensor.is_cpu() && is_ordinary(tensor) && tensor.layout() == at::kStrided &&
-         !tensor.is_nested() && is_floating(tensor.scalar_type()) && tensor.numel() > 0 &&
-         tensor.dim() <= kMaxRank && storage_bytes_needed(tensor) <= tensor.storage().nbytes();
-}
 
 // Short lines are laid side by side, up to a length that pays for the loop over them.
 int64_t widened(int64_t line, int64_t set_length) {
@@ -62,13 +54,12 @@ std::optional<NormShape> shape_of_groups(int64_t groups, const at::Tensor& input
 bool is_norm_parameter(const at::Tensor& tensor, at::IntArrayRef shape, const at::Tensor& input) {
   if (!tensor.defined()) return true;
   const at::ScalarType dtype = input.scalar_type();
-  return is_readable(tensor) && tensor.sizes() == shape &&
+  return heads_can_read(tensor) && tensor.sizes() == shape &&
          (tensor.scalar_type() == dtype || tensor.scalar_type() == computed_type(dtype));
 }
 
 std::optional<NormShape> NormShape::of(const Norm& norm, const at::Tensor& input) {
-  if (!is_readable(input) || !input.is_non_overlapping_and_dense()) return std::nullopt;
-  if (!engine_for(c10::kCPU)->hosts_norms) return std::nullopt;
+  if (!heads_can_read(input) || !input.is_non_overlapping_and_dense()) return std::nullopt;
   const int64_t rank = input.dim();
   if (norm.has_rows() ? norm.size < 1 || norm.size > rank : rank < 2) return std::nullopt;
   const at::IntArrayRef shape =

@@ -3,18 +3,17 @@
 // arguments included, to Python, by returning NotImplemented.
 #include <ATen/core/dispatch/Dispatcher.h>
 #include <Python.h>
-#include <structmember.h>
 #include <torch/csrc/Exceptions.h>
 #include <torch/csrc/autograd/python_variable.h>
 #include <torch/csrc/utils/pybind.h>
 
 #include "autograd/chain_node.h"
-#include "autograd/norm_node.h"
 #include "chain/checks.h"
 #include "cpu/instruction_sets.h"
 #include "cpu/thresholds.h"
 #include "engine/engine.h"
-#include "norm/private_calls.h"
+#include "ops/python_heads.h"
+#include "ops/python_steps.h"
 #include "plan/private_calls.h"
 #include "plan/save_plan.h"
 #include "pytorch/internals.h"
@@ -23,26 +22,6 @@ namespace postops {
 namespace {
 
 constexpr int64_t kMaxBriefElements = 4096;
-
-// Where a steps.Step keeps its fields. Looking each up by name would cost a tenth of a small call.
-struct StepLayout {
-  PyTypeObject* type = nullptr;
-  Py_ssize_t code, first, second, dim, saturate;
-
-  static StepLayout of(pybind11::type type) {
-    const auto offset = [&](const char* name) {
-      const pybind11::object slot = type.attr(name);
-      TORCH_CHECK_TYPE(Py_IS_TYPE(slot.ptr(), &PyMemberDescr_Type), name, " must be a slot");
-      return reinterpret_cast<PyMemberDescrObject*>(slot.ptr())->d_member->offset;
-    };
-    return {reinterpret_cast<PyTypeObject*>(type.inc_ref().ptr()),
-            offset("_code"),
-            offset("_first"),
-            offset("_second"),
-            offset("_dim"),
-            offset("_saturate")};
-  }
-} step_layout;
 
 // Whether a call is over before another thread could use the GIL, and takes no lock of autograd's.
 template <class... Middle>
@@ -97,59 +76,6 @@ class Forms {
   c10::TypedOperatorHandle<at::Tensor&(const at::Tensor&, Middle..., at::Tensor&)> out_;
 };
 
-std::optional<int64_t> exact_integer(PyObject* object) {
-  if (!PyLong_CheckExact(object)) return std::nullopt;
-  int overflow = 0;
-  const int64_t value = PyLong_AsLongLongAndOverflow(object, &overflow);
-  return overflow ? std::nullopt : std::optional(value);
-}
-
-std::optional<Number> exact_number(PyObject* object) {
-  if (PyFloat_CheckExact(object)) return Number{PyFloat_AS_DOUBLE(object), std::nullopt};
-  if (const auto whole = exact_integer(object)) return Number{double(*whole), whole};
-  return std::nullopt;
-}
-
-// Writes the encoding of chain.h from Python's steps.
-struct Encoder {
-  c10::SmallVector<int64_t, kCodesPerStep * kMaxPassSteps> codes;
-  c10::SmallVector<double, kNumbersPerStep * kMaxPassSteps> numbers;
-  c10::SmallVector<at::Tensor, kMaxPassOperands> operands;
-
-  bool append_all(PyObject* steps) {
-    if (!PyList_CheckExact(steps) && !PyTuple_CheckExact(steps)) return false;
-    const size_t count = PySequence_Fast_GET_SIZE(steps);
-    PyObject* const* first = PySequence_Fast_ITEMS(steps);
-    return count <= kMaxEntries &&
-           std::all_of(first, first + count, [&](PyObject* step) { return append(step); });
-  }
-
-  bool append(PyObject* step) {
-    if (Py_TYPE(step) != step_layout.type) return false;
-    const auto field = [&](Py_ssize_t offset) {
-      PyObject* value = *reinterpret_cast<PyObject**>(reinterpret_cast<char*>(step) + offset);
-      return value ? value : Py_Ellipsis;  // A slot can be empty, and no field takes this.
-    };
-    PyObject *operand = field(step_layout.first), *saturate = field(step_layout.saturate);
-    const bool is_tensor = THPVariable_CheckExact(operand);
-    const auto code = exact_integer(field(step_layout.code));
-    const auto first = is_tensor ? Number{0, std::nullopt} : exact_number(operand);
-    const auto second = exact_number(field(step_layout.second));
-    const auto dim = exact_integer(field(step_layout.dim));
-    const bool dim_fits = dim || field(step_layout.dim) == Py_None;
-    if (!code || !first || !second || !dim_fits || !PyBool_Check(saturate)) return false;
-    if (*code == int64_t(Code::dropout) && !is_tensor) return false;  // Python draws the mask.
-    const int64_t flags =
-        is_tensor * kTensorOperand | dim.has_value() * kHasDim | (saturate == Py_True) * kSaturate |
-        first->whole.has_value() * kFirstIsInteger | second->whole.has_value() * kSecondIsInteger;
-    codes.append(
-        {*code, flags, dim.value_or(0), first->whole.value_or(0), second->whole.value_or(0)});
-    numbers.append({first->real, second->real});
-    if (is_tensor) operands.push_back(THPVariable_Unpack(operand));
-    return true;
-  }
-};
-
 PyObject* relu(PyObject*, PyObject* const* args, Py_ssize_t count) {
   HANDLE_TH_ERRORS
   static const Forms<> forms("relu");
@@ -202,56 +128,6 @@ PyObject* kept_for_backward(PyObject*, PyObject* const* args, Py_ssize_t count) 
   END_HANDLE_TH_ERRORS
 }
 
-// Returns the result and the statistics. Given those, it only normalises again, with no gradient.
-// So does a batch norm without a `momentum`, by its running statistics.
-pybind11::object norm(int64_t kind, pybind11::handle input, int64_t size, double eps,
-                      pybind11::tuple parameters, pybind11::handle momentum, pybind11::handle steps,
-                      pybind11::handle given_statistics) {
-  HANDLE_TH_ERRORS
-  const auto declined = pybind11::reinterpret_borrow<pybind11::object>(Py_NotImplemented);
-  // The input, the statistics, the weight, the bias, and the running mean and variance.
-  c10::SmallVector<at::Tensor, 6> tensors;
-  const auto take = [&](pybind11::handle object) {
-    if (!object.is_none() && !THPVariable_CheckExact(object.ptr())) return false;
-    tensors.push_back(object.is_none() ? at::Tensor() : THPVariable_Unpack(object.ptr()));
-    return true;
-  };
-  Encoder encoder;
-  if (input.is_none() || !take(input) || !take(given_statistics) || parameters.size() != 4 ||
-      !std::all_of(parameters.begin(), parameters.end(), take) || in_torch_function_mode() ||
-      in_func_transform() || !encoder.append_all(steps.ptr())) {
-    return declined;
-  }
-  const at::Tensor& x = tensors[0];
-  const auto rate = momentum.is_none() ? Number{} : exact_number(momentum.ptr());
-  if (!rate || (momentum.is_none() && !tensors[4].defined())) return declined;
-  const Norm norm{NormKind(kind), size, eps, tensors[2], tensors[3]};
-  const run::RunningStatistics running{tensors[4], tensors[5], rate->real};
-  const Encoded encoded{encoder.codes, encoder.numbers};
-  const at::TensorList operands = encoder.operands;
-  if (!NormShape::of(norm, x) || !run::takes(running, norm, x) ||
-      !std::all_of(operands.begin(), operands.end(), is_ordinary) ||
-      !fits_one_pass(encoder.codes.size() / kCodesPerStep, operands.size())) {
-    return declined;
-  }
-  const Chain chain = decode_one_pass(encoded, operands.size());
-  check_chain("fused_postops", chain, x, operands);
-  const at::Tensor statistics = momentum.is_none() ? run::statistics_of(running, eps) : tensors[1];
-  std::pair<at::Tensor, at::Tensor> results{{}, statistics};
-  {
-    const pybind11::gil_scoped_release no_gil;
-    if (statistics.defined()) {
-      results.first =
-          private_calls::norm(norm, encoded, {{0}, 0, false}, x, operands, statistics, {})[0];
-    } else {
-      results = differentiable_norm(norm, chain, encoded, x, operands, running);
-    }
-  }
-  return pybind11::reinterpret_steal<pybind11::object>(
-      Py_BuildValue("NN", THPVariable_Wrap(results.first), THPVariable_Wrap(results.second)));
-  END_HANDLE_TH_ERRORS_PYBIND
-}
-
 void check_encoded(const at::Tensor& input, const std::vector<int64_t>& codes,
                    const std::vector<double>& numbers, const std::vector<at::Tensor>& operands) {
   HANDLE_TH_ERRORS
@@ -293,7 +169,7 @@ pybind11::dict cpu_thresholds() {
 PYBIND11_MODULE(_C, module) {
   if (PyModule_AddFunctions(module.ptr(), entries) != 0) throw pybind11::error_already_set();
   module.def("set_step_type", [](pybind11::type type) { step_layout = StepLayout::of(type); });
-  module.def("norm", norm);
+  add_head_entries(module);
   module.def("check_chain", check_encoded);
   module.def("step_table", step_table);
   module.def("cpu_thresholds", cpu_thresholds);

@@ -10,6 +10,9 @@ namespace postops {
 // the tensor alone: a dispatch mode must not move a checkpoint's recomputation to the other path.
 bool is_ordinary(const at::Tensor& tensor);
 
+// Whether the kernels of normalisations and products can, as far as the tensor alone tells.
+bool heads_can_read(const at::Tensor& tensor);
+
 namespace private_calls {
 
 // `_chain` through the dispatcher. It alone is differentiable.

@@ -1,5 +1,6 @@
 #include "plan/run.h"
 
+#include "cpu/engine.h"
 #include "plan/allocation.h"
 #include "plan/binding.h"
 
@@ -9,14 +10,17 @@ namespace {
 bool has_work(const at::Tensor& tensor) { return !tensor.is_meta() && tensor.numel() > 0; }
 
 void forward(const Chain& chain, const at::Tensor& input, at::TensorList operands,
-             const at::Tensor& out, bool may_overlap, const SavePlan* plan = nullptr,
-             at::TensorList written = {}) {
+             const at::Tensor& out, bool may_overlap, const Host* host,
+             const SavePlan* plan = nullptr, at::TensorList written = {}) {
   if (!has_work(input)) return;
   const at::DimVector order = memory_order(out);
   Planner planner(chain, input, order, may_overlap ? &out : nullptr);
   if (plan) bind_recording(planner, *plan, written);
   bind_forward(planner, chain, operands, out);
-  planner.run_forward();
+  if (!host) return planner.run_forward();
+  planner.run_with([&](const Pass& planned, auto) {
+    cpu::host_forward(planned, [&](const Pass& pass) { (*host)(&pass); });
+  });
 }
 
 }  // namespace
@@ -54,19 +58,20 @@ std::vector<at::Tensor> fresh_gradients(const Geometry& geometry, const at::Tens
 
 at::Tensor chain(const Chain& chain, const at::Tensor& input, at::TensorList operands) {
   at::Tensor out = fresh_like(input);
-  forward(chain, input, operands, out, /*may_overlap=*/false);
+  forward(chain, input, operands, out, /*may_overlap=*/false, nullptr);
   return out;
 }
 
 void chain_into(const Chain& chain, const at::Tensor& input, at::TensorList operands,
-                const at::Tensor& out) {
-  forward(chain, input, operands, out, /*may_overlap=*/true);
+                const at::Tensor& out, const Host* host) {
+  forward(chain, input, operands, out, /*may_overlap=*/true, host);
 }
 
 std::vector<at::Tensor> record(const Chain& chain, const SavePlan& plan, const at::Tensor& input,
-                               at::TensorList operands, const at::Tensor& out) {
+                               at::TensorList operands, const at::Tensor& out, const Host* host) {
   std::vector<at::Tensor> written = with_recorded_tensors(plan, out);
-  forward(chain, input, operands, out, out.is_same(input), &plan, at::TensorList(written).slice(1));
+  forward(chain, input, operands, out, out.is_same(input), host, &plan,
+          at::TensorList(written).slice(1));
   return written;
 }
 

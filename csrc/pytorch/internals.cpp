@@ -3,6 +3,7 @@
 #include <ATen/EmptyTensor.h>
 #include <ATen/PythonTorchFunctionTLS.h>
 #include <ATen/TensorSubclassLikeUtils.h>
+#include <ATen/ops/_unsafe_view.h>
 #include <ATen/record_function.h>
 #include <torch/csrc/utils/pybind.h>
 
@@ -63,6 +64,10 @@ std::optional<int64_t> size_hint(const c10::SymInt& size) {
   return hint.cast<int64_t>();
 }
 
+at::Tensor untracked_view(const at::Tensor& contiguous) {
+  return at::_unsafe_view(contiguous, contiguous.sizes());
+}
+
 size_t storage_bytes_needed(const at::Tensor& tensor) {
   return at::detail::computeStorageNbytes(tensor.sizes(), tensor.strides(), tensor.itemsize(),
                                           tensor.storage_offset());
@@ -82,11 +87,14 @@ bool in_func_transform() {
 
 bool in_torch_function_mode() { return at::impl::torch_function_mode_enabled(); }
 
-bool dispatcher_is_needed(const at::Tensor& input, at::TensorList others) {
+bool operators_are_watched() {
   const c10::DispatchKeySet included = c10::impl::tls_local_dispatch_key_set().included_;
-  return (included | c10::default_included_set) != c10::default_included_set ||
-         has_unusual_keys(input) || std::any_of(others.begin(), others.end(), has_unusual_keys) ||
-         at::hasCallbacks();
+  return (included | c10::default_included_set) != c10::default_included_set;
+}
+
+bool dispatcher_is_needed(const at::Tensor& input, at::TensorList others) {
+  return operators_are_watched() || has_unusual_keys(input) ||
+         std::any_of(others.begin(), others.end(), has_unusual_keys) || at::hasCallbacks();
 }
 
 }  // namespace postops

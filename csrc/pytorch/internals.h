@@ -34,6 +34,9 @@ inline bool has_symbolic_sizes(const at::Tensor& tensor) {
 
 inline void bump_version(const at::Tensor& tensor) { tensor.unsafeGetTensorImpl()->bump_version(); }
 
+// The same memory, which autograd takes for a tensor of its own.
+at::Tensor untracked_view(const at::Tensor& contiguous);
+
 size_t storage_bytes_needed(const at::Tensor& tensor);
 
 // A trip through the dispatcher would be a tenth of a small call.
@@ -44,6 +47,7 @@ at::Tensor empty_on_cpu(at::IntArrayRef shape, at::IntArrayRef strides, at::Scal
 bool autograd_is_bypassed();
 bool in_func_transform();
 bool in_torch_function_mode();
+bool operators_are_watched();  // by a dispatch mode or a tracer
 
 // Whether the dispatcher would do more with a call on these tensors than autograd and the kernel:
 // for a dispatch mode, a tracer or the profiler, say.

@@ -1,21 +1,12 @@
 """The backend needs no more memory than eager, and keeps nothing that the program may overwrite."""
 
-import itertools
-
 import pytest
 import torch
 import torch.nn.functional as F
-from support import randn
+from support import peak_bytes, randn
 from support.backend_support import check, logged, through_backend
 
 pytestmark = pytest.mark.slow
-
-
-def peak_bytes(function):
-    with torch.autograd.profiler.profile(profile_memory=True) as profile:
-        function()
-    events = sorted(profile.kineto_results.events(), key=lambda event: event.start_ns())
-    return max(itertools.accumulate(event.nbytes() for event in events))
 
 
 def a_running_total(x, ws, bias):

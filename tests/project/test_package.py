@@ -86,7 +86,7 @@ def test_includes_and_imports_point_one_way():
         (
             "csrc",
             r'#include "(\w+)/',
-            "pytorch engine cpu cuda chain plan norm composite autograd ops",
+            "pytorch engine cpu cuda chain plan norm product composite autograd ops",
         ),
         (
             "torch_postops",

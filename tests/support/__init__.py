@@ -2,6 +2,7 @@
 
 import contextlib
 import inspect
+import itertools
 import platform
 
 import pytest
@@ -63,6 +64,13 @@ def kept_bytes(function):
         result = function()
     del result
     return sum(event.nbytes() for event in profile.kineto_results.events())
+
+
+def peak_bytes(function):
+    with torch.autograd.profiler.profile(profile_memory=True) as profile:
+        function()
+    events = sorted(profile.kineto_results.events(), key=lambda event: event.start_ns())
+    return max(itertools.accumulate(event.nbytes() for event in events))
 
 
 def assert_equal(actual, expected, context=""):

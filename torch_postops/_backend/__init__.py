@@ -23,6 +23,7 @@ each call, and double backward works.
     runtime        that call, which checks what only real tensors can tell
     recomputation  which results backward computes again, and who saves their recipes
     ingredients    what one call's recipe may hold
+    products       puts our CPU kernels in the place of PyTorch's products
     report         what was done, and why not
 """
 

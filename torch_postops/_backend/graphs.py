@@ -13,7 +13,7 @@ from torch import Tensor
 from torch.fx import GraphModule
 from torch.nn import Parameter
 
-from torch_postops._backend import higher_order, recomputation, safety
+from torch_postops._backend import higher_order, products, recomputation, safety
 from torch_postops._backend.calls import read_call
 from torch_postops._backend.chains import Search
 from torch_postops._backend.higher_order import Bodies, find_bodies
@@ -77,8 +77,10 @@ class FusedGraph:
         search = Search(module.graph, delicate, self._options)
         self._left += search.left
         self._fused += [(fusion.entry, rewrite(fusion)) for fusion in search.fusions]
+        own_products = products.find(module.graph) if self._options.products else {}
         if self._options.recompute:
             recomputation.plan(module.graph)
+        products.install(own_products)
         module.recompile()
         for node, body in bodies.items():
             if checkpoint := next(filter(higher_order.is_checkpoint, node.users), None):

@@ -8,6 +8,7 @@ from dataclasses import dataclass, fields
 @dataclass(frozen=True)
 class Options:
     recompute: bool = True
+    products: bool = True
     fast_dropout: bool = False
 
     @classmethod

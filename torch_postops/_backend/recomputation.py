@@ -4,6 +4,7 @@ Only memory and time are at stake here, so the examples' storages may tell what 
 """
 
 from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass
 from typing import Any
 
 from torch import Tensor
@@ -119,18 +120,21 @@ def _let_save_recipes(reader: Node, views: set[Node]) -> None:
                     cast = reader.graph.call_function(recipes.cast, (view, dtype))
                 reader.replace_input_with(view, cast)
     function: Any = _method(reader.target) if reader.op == "call_method" else reader.target
-    reader.op, reader.target = "call_function", _saving_recipes(function)
+    reader.op, reader.target = "call_function", SavingRecipes(function)
 
 
 def _method(name: Any) -> Callable[..., Any]:
     return lambda tensor, *args, **kwargs: getattr(tensor, name)(*args, **kwargs)
 
 
-def _saving_recipes(function: Callable[..., Any]) -> Callable[..., Any]:
-    def saving_recipes(*args: Any, **kwargs: Any) -> Any:
-        if not recipes.are_among((*args, *kwargs.values())):
-            return function(*args, **kwargs)
-        with recipes.saving():
-            return function(*args, **kwargs)
+@dataclass(eq=False)
+class SavingRecipes:
+    function: Callable[..., Any]
 
-    return saving_recipes
+    __name__ = "saving_recipes"  # for the graph's code
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        if not recipes.are_among((*args, *kwargs.values())):
+            return self.function(*args, **kwargs)
+        with recipes.saving():
+            return self.function(*args, **kwargs)

@@ -10,7 +10,7 @@ from torch.fx import Graph, GraphModule, Node
 
 from torch_postops._backend.calls import example, is_tensor, read_call, spelling_of
 from torch_postops._backend.chains import Fusion
-from torch_postops._backend.links import tensor_operand
+from torch_postops._backend.links import name_of, tensor_operand
 from torch_postops._backend.patterns import SOURCE, Derived
 from torch_postops._backend.replacements import Watch
 from torch_postops._backend.runtime import Expected, FusedChain
@@ -47,6 +47,7 @@ def rewrite(fusion: Fusion) -> FusedChain:
         [(place, Expected(example(node))) for node, place in places.items() if is_tensor(node)],
         Watch(filter(None, map(spelling_of, fusion.nodes))),
         fusion.buffers,
+        fusion.buffers.may_overwrite and "dropout" not in map(name_of, fusion.steps),
     )
     # The last node stays the same object, since other chains have it as an input or an operand.
     last.op, last.target = "call_function", chain

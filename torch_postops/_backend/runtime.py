@@ -65,6 +65,7 @@ class FusedChain:
     expected: Sequence[tuple[int, Expected]]  # by the argument's place
     functions: Watch
     buffers: Buffers
+    can_be_hosted: bool  # Its steps can be made without its input, which it may overwrite.
     refusal: str | None = None  # why the last call ran unfused
     reads_recipes: bool = False  # An argument may have one.
     # Where the result is to get a recipe: the places of the arguments that other nodes keep.
@@ -87,6 +88,22 @@ class FusedChain:
         if self.norm_maker is None:
             return self._run_chain(chain, arguments)
         return self._run_norm(self.norm_maker(arguments), chain, arguments)
+
+    def hosted(
+        self, host: Callable[[list[Step]], Tensor | None], others: Sequence[Any]
+    ) -> Tensor | None:
+        """`host` makes the input, and runs the steps on it. None means that nothing was done."""
+        arguments = (None, *others)
+        for place, expected in self.expected[1:]:
+            if expected.why_not(arguments[place]):
+                return None
+        if self.functions.sees_a_change():
+            return None
+        result = host([make(arguments) for make in self.step_makers])
+        if result is None or self.expected[0][1].why_not(result):
+            return None
+        self.refusal = None
+        return result
 
     def _run_chain(self, chain: list[Step], arguments: Sequence[Any]) -> Tensor:
         source, buffers = arguments[0], self.buffers

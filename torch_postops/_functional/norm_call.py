@@ -58,9 +58,9 @@ class Norm(NamedTuple):
                 return None
             if needs_grad(*map(lowering.operand_of, chain)):
                 return None
-        tensors = weight, bias, mean, variance
+        rate = momentum if measures else None
         found = _C.norm(
-            kind, input, size, eps, tensors, momentum if measures else None, chain, statistics
+            kind, input, size, eps, weight, bias, mean, variance, rate, chain, statistics
         )
         return None if found is NotImplemented else found
 

@@ -1,4 +1,8 @@
-"""Products with a chain attached: PyTorch multiplies, and one pass adds the bias and the chain."""
+"""Products with a chain attached.
+
+Our CPU kernels run the chain inside the products that they take. For any other, PyTorch multiplies,
+and one pass adds the bias and the chain.
+"""
 
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -6,13 +10,18 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 from torch import Tensor
+from torch.compiler import is_dynamo_compiling
 from torch.fx import Proxy
 
 from torch_postops import steps
-from torch_postops._functional import lowering
+from torch_postops._functional import lowering, own_products
 from torch_postops._functional.dead_buffers import destination_in
 from torch_postops._functional.lowering import Entry, PostOps
+from torch_postops._functional.own_products import Options
+from torch_postops._operators import dropout
 from torch_postops._operators.encoding import describe, is_tensor
+from torch_postops._platform.extension import _C
+from torch_postops.steps import Step
 
 
 def linear(
@@ -20,12 +29,14 @@ def linear(
 ) -> Tensor:
     """`torch.nn.functional.linear`, then `post_ops` as in `fused_postops`.
 
-    The bias and the chain run as one pass that overwrites the product. Under autocast, the product
+    The bias and the chain run inside the product, or as one pass that overwrites it. Under autocast, the product
     and so the result have autocast's dtype.
 
     Example:
         >>> y = linear(x, weight, bias, post_ops=[steps.gelu(), steps.add(skip)])
     """
+    if (result := _on_kernels("linear", input, weight, bias, (), post_ops)) is not None:
+        return result
     entries = _checked_call("linear", bias, post_ops)
     if (traced := _traced_with_bias(linear, input, weight, bias)) is not None:
         return _finish("linear", traced, None, None, entries)
@@ -52,8 +63,10 @@ def conv2d(
 
     The channels are dimension -3 of the product, with or without a batch.
     """
-    entries = _checked_call("conv2d", bias, post_ops)
     options: tuple[Any, ...] = (stride, padding, dilation, groups)
+    if (result := _on_kernels("conv2d", input, weight, bias, (2, *options), post_ops)) is not None:
+        return result
+    entries = _checked_call("conv2d", bias, post_ops)
     if (traced := _traced_with_bias(conv2d, input, weight, bias, *options)) is not None:
         return _finish("conv2d", traced, None, None, entries)
     # The step would broadcast a single element, which PyTorch refuses.
@@ -64,6 +77,28 @@ def conv2d(
         )
     early, bias = _split_bias(input, weight, bias)
     return _finish("conv2d", F.conv2d(input, weight, early, *options), bias, -3, entries)
+
+
+def _on_kernels(
+    op: str, input: Tensor, weight: Tensor, bias: object, options: Options, post_ops: PostOps
+) -> Tensor | None:
+    if is_dynamo_compiling():
+        return None
+    chain: Any = post_ops
+    try:
+        result = own_products.run(input, weight, bias, options, chain, falls_back=True)
+    except (TypeError, ValueError) as error:
+        lowering.reword(error, op, chain)
+        raise
+    if result is not None:
+        return result
+    # The kernels take a plain list of steps for one pass. Any other chain can follow them.
+    is_short = type(chain) in (list, tuple) and len(chain) <= _C.MAX_PASS_OPERANDS
+    if is_short and all(type(step) is Step and not dropout.is_undrawn(step) for step in chain):
+        return None
+    entries = _checked_call(op, bias, post_ops)
+    product = own_products.run(input, weight, bias, options, ())
+    return None if product is None else _finish(op, product, None, None, entries)
 
 
 def _checked_call(op: str, bias: object, post_ops: PostOps) -> Sequence[Entry]:

@@ -52,6 +52,11 @@ def in_selective_checkpoint() -> bool:
     )
 
 
+def float32_is_lowered(operation: str) -> bool:
+    """Whether the user lets the CPU's "matmul" or "conv" round float32 to fewer bits."""
+    return torch._C._get_fp32_precision_getter("mkldnn", operation) not in ("none", "ieee")
+
+
 def saved_tensor_hooks_are_free() -> bool:
     """Whether hooks are allowed here, and none are set."""
     hooks: Any = torch._C._autograd

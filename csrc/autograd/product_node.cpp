@@ -1,0 +1,175 @@
+#include "autograd/product_node.h"
+
+#include <ATen/ops/convolution.h>
+#include <ATen/ops/convolution_backward.h>
+#include <ATen/ops/linear.h>
+
+#include "autograd/chain_node.h"
+#include "chain/builder.h"
+#include "chain/checks.h"
+#include "plan/private_calls.h"
+#include "product/run.h"
+#include "pytorch/autograd_internals.h"
+#include "pytorch/internals.h"
+
+namespace postops {
+namespace {
+
+using cpu::Axis;
+
+int64_t groups_of(const ProductShape& shape) {
+  return shape.kind == ProductShape::depthwise ? shape.inputs : 1;
+}
+
+// A dispatch mode, such as one that counts operations, sees PyTorch's own product. The node is ours
+// all the same, since a checkpoint must save the same tensors when it recomputes without the mode.
+at::Tensor start_product(const ProductShape& shape, const at::Tensor& input,
+                         const at::Tensor& weight, const at::Tensor& bias) {
+  if (!operators_are_watched()) return run::fresh_product(shape, input);
+  const BelowAutograd below;
+  if (shape.kind == ProductShape::linear) return at::linear(input, weight, bias);
+  return at::convolution(input, weight, bias, shape.spatial(&Axis::stride),
+                         shape.spatial(&Axis::padding), shape.spatial(&Axis::dilation), false,
+                         at::DimVector(shape.rank - 2, 0), groups_of(shape));
+}
+
+using Needs = std::array<bool, 3>;  // for the input, the weight and the bias
+
+variable_list plain_gradients(const ProductShape& shape, const at::Tensor& grad,
+                              const at::Tensor& input, const at::Tensor& weight, Needs needs) {
+  const NoAutocast no_autocast;
+  if (shape.kind != ProductShape::linear) {
+    const auto [of_input, of_weight, of_bias] =
+        at::convolution_backward(grad, input, weight, shape.outputs, shape.spatial(&Axis::stride),
+                                 shape.spatial(&Axis::padding), shape.spatial(&Axis::dilation),
+                                 false, at::DimVector(shape.rank - 2, 0), groups_of(shape), needs);
+    return {of_input, of_weight, of_bias};
+  }
+  const at::Tensor rows = grad.dim() == 2 ? grad : grad.reshape({-1, shape.outputs});
+  return {needs[0] ? grad.matmul(weight) : at::Tensor(),
+          needs[1] ? rows.t().mm(input.reshape({-1, shape.inputs})) : at::Tensor(),
+          needs[2] ? rows.sum(0) : at::Tensor()};
+}
+
+// What backward must know besides the saved tensors, which hooks may have changed in any way.
+struct ProductState {
+  ProductShape shape;
+  int64_t dtype, has_bias, weight_strides[4];
+
+  bool suits(const at::Tensor& grad, const at::Tensor& input, const at::Tensor& weight) const {
+    const auto is_usual = [&](const at::Tensor& tensor) {
+      return heads_can_read(tensor) && int64_t(tensor.scalar_type()) == dtype;
+    };
+    at::DimVector sizes(grad.sizes());
+    if (shape.kind == ProductShape::linear) {
+      sizes.back() = shape.inputs;
+    } else {
+      sizes = {shape.images, shape.inputs};
+      sizes.append(shape.spatial(&Axis::input));
+    }
+    return (!input.defined() || (is_usual(input) && input.sizes() == sizes)) &&
+           (!weight.defined() ||
+            (is_usual(weight) && weight.sizes() == run::weight_sizes(shape))) &&
+           is_usual(grad);
+  }
+};
+using PackedState = std::array<int64_t, sizeof(ProductState) / sizeof(int64_t)>;
+
+struct Product : torch::autograd::Function<Product> {
+  static at::Tensor forward(AutogradContext* ctx, const at::Tensor& input, const at::Tensor& weight,
+                            const std::optional<at::Tensor>& bias, const ProductShape* shape) {
+    ctx->set_materialize_grads(false);
+    // Just what PyTorch's own nodes keep.
+    const bool keeps_both = shape->kind != ProductShape::linear;
+    ctx->save_for_backward({keeps_both || weight.requires_grad() ? input : at::Tensor(),
+                            keeps_both || input.requires_grad() ? weight : at::Tensor()});
+    ProductState state{*shape, int64_t(input.scalar_type()), bias.has_value(), {}};
+    const bool is_dense = weight.is_non_overlapping_and_dense();
+    for (int64_t d = weight.dim() - 1, stride = 1; d >= 0; stride *= weight.size(d--)) {
+      state.weight_strides[d] = is_dense ? weight.stride(d) : stride;
+    }
+    ctx->saved_data["state"] = at::IntArrayRef(c10::bit_cast<PackedState>(state));
+    return start_product(*shape, input, weight, bias.value_or(at::Tensor()));
+  }
+
+  static variable_list backward(AutogradContext* ctx, const variable_list& output_grads) {
+    const at::Tensor& given = output_grads[0];
+    if (!given.defined()) return variable_list(4);
+    PackedState packed;
+    const c10::ArrayRef<c10::IValue> list = ctx->saved_data["state"].toListRef();
+    for (size_t i = 0; i < packed.size(); ++i) packed[i] = list[i].toInt();
+    const auto state = c10::bit_cast<ProductState>(packed);
+    const ProductShape& shape = state.shape;
+    const variable_list saved = ctx->get_saved_variables();
+    const at::Tensor &input = saved[0], &weight = saved[1];
+    const Needs needs{ctx->needs_input_grad(0), ctx->needs_input_grad(1),
+                      state.has_bias && ctx->needs_input_grad(2)};
+    variable_list grads(3);
+    if (at::GradMode::is_enabled() || operators_are_watched() || !heads_can_read(given) ||
+        !state.suits(given, input, weight)) {
+      grads = plain_gradients(shape, given.is_sparse() ? given.to_dense() : given, input, weight,
+                              needs);
+    } else {
+      const at::Tensor grad = given.contiguous(shape.format());
+      const at::IntArrayRef strides(state.weight_strides,
+                                    shape.kind == ProductShape::linear ? 2 : shape.rank);
+      if (needs[2]) grads[2] = run::bias_grad(shape, grad);
+      if (needs[1]) grads[1] = run::weight_grad(shape, grad, input, strides);
+      if (needs[0]) grads[0] = run::input_grad(shape, grad, weight);
+    }
+    grads.emplace_back();  // for `shape`
+    return grads;
+  }
+};
+
+}  // namespace
+
+at::Tensor differentiable_product(const ProductShape& shape, const at::Tensor& given_input,
+                                  const at::Tensor& weight, const at::Tensor& given_bias,
+                                  const Chain& chain, Encoded encoded, at::TensorList operands) {
+  // PyTorch's linear layer would keep such a copy too, and not the input.
+  const bool copies = shape.kind == ProductShape::linear && shape.rank > 2;
+  const at::Tensor input = copies ? given_input.contiguous() : given_input;
+  // The chain's backward sums the bias's gradient as it goes. A 16-bit product is rounded too soon.
+  const bool chain_adds_bias = given_bias.defined() && needs_grad(given_bias, {}) &&
+                               !chain.empty() && input.itemsize() == 4 &&
+                               fits_one_pass(chain.size() + 1, operands.size() + 1);
+  const at::Tensor bias = chain_adds_bias ? at::Tensor() : given_bias;
+  const at::Tensor product =
+      needs_grad(input, {weight, bias.defined() ? bias : weight})
+          ? Product::apply(input, weight, bias.defined() ? std::optional(bias) : std::nullopt,
+                           &shape)
+          : start_product(shape, input, weight, bias);
+  check_chain("fused_postops", chain, product, operands);
+
+  const auto compute = [&](const Pass* pass) {
+    run::product(shape, input, weight, bias, product, pass);
+  };
+  const auto finish = [&](const Chain& steps, Encoded encoding, at::TensorList tensors) {
+    const run::Host host = compute;
+    return operators_are_watched() ? differentiable_chain(steps, encoding, product, tensors)
+                                   : chain_on_fresh(steps, encoding, product, tensors, &host);
+  };
+  if (chain_adds_bias) {
+    ChainBuilder whole;
+    whole.append(Code::add, 0, 1, given_bias, shape.kind == ProductShape::linear ? -1 : 1);
+    whole.append(encoded, operands);
+    return finish(whole.decoded(), whole.encoded(), whole.operands);
+  }
+  if (!chain.empty()) return finish(chain, encoded, operands);
+  if (!operators_are_watched()) compute(nullptr);
+  return product;
+}
+
+at::Tensor chain_after_pytorchs(const at::Tensor& product, const Chain& chain, Encoded encoded,
+                                at::TensorList operands) {
+  check_chain("fused_postops", chain, product, operands);
+  if (chain.empty()) return product;
+  if (product.is_view() && !product.is_contiguous()) {
+    return differentiable_chain(chain, encoded, product, operands);
+  }
+  return chain_on_fresh(chain, encoded, product.is_view() ? untracked_view(product) : product,
+                        operands, nullptr);
+}
+
+}  // namespace postops

@@ -1,0 +1,32 @@
+// Writes the encoding of chain.h.
+#pragma once
+
+#include "chain/chain.h"
+
+namespace postops {
+
+struct ChainBuilder {
+  c10::SmallVector<int64_t, kCodesPerStep * kMaxPassSteps> codes;
+  c10::SmallVector<double, kNumbersPerStep * kMaxPassSteps> numbers;
+  c10::SmallVector<at::Tensor, kMaxPassOperands> operands;
+
+  // A step of a floating chain.
+  void append(Code code, double first, double second, const at::Tensor& operand = {},
+              std::optional<int64_t> dim = {}) {
+    const int64_t flags = operand.defined() * kTensorOperand | dim.has_value() * kHasDim;
+    codes.append({int64_t(code), flags, dim.value_or(0), 0, 0});
+    numbers.append({first, second});
+    if (operand.defined()) operands.push_back(operand);
+  }
+
+  void append(Encoded more, at::TensorList tensors) {
+    codes.append(more.codes.begin(), more.codes.end());
+    numbers.append(more.numbers.begin(), more.numbers.end());
+    operands.append(tensors.begin(), tensors.end());
+  }
+
+  Encoded encoded() const { return {codes, numbers}; }
+  Chain decoded() const { return decode_one_pass(encoded(), operands.size()); }
+};
+
+}  // namespace postops

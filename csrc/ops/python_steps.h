@@ -1,0 +1,88 @@
+// Reads Python's steps and numbers, for the direct entries.
+#pragma once
+
+#include <Python.h>
+#include <structmember.h>
+#include <torch/csrc/autograd/python_variable.h>
+
+#include "chain/builder.h"
+#include "plan/private_calls.h"
+
+namespace postops {
+
+// Where a steps.Step keeps its fields. Looking each up by name would cost a tenth of a small call.
+struct StepLayout {
+  PyTypeObject* type = nullptr;
+  Py_ssize_t code, first, second, dim, saturate;
+
+  static StepLayout of(pybind11::type type) {
+    const auto offset = [&](const char* name) {
+      const pybind11::object slot = type.attr(name);
+      TORCH_CHECK_TYPE(Py_IS_TYPE(slot.ptr(), &PyMemberDescr_Type), name, " must be a slot");
+      return reinterpret_cast<PyMemberDescrObject*>(slot.ptr())->d_member->offset;
+    };
+    return {reinterpret_cast<PyTypeObject*>(type.inc_ref().ptr()),
+            offset("_code"),
+            offset("_first"),
+            offset("_second"),
+            offset("_dim"),
+            offset("_saturate")};
+  }
+};
+inline StepLayout step_layout;
+
+inline std::optional<int64_t> exact_integer(PyObject* object) {
+  if (!PyLong_CheckExact(object)) return std::nullopt;
+  int overflow = 0;
+  const int64_t value = PyLong_AsLongLongAndOverflow(object, &overflow);
+  return overflow ? std::nullopt : std::optional(value);
+}
+
+inline std::optional<Number> exact_number(PyObject* object) {
+  if (PyFloat_CheckExact(object)) return Number{PyFloat_AS_DOUBLE(object), std::nullopt};
+  if (const auto whole = exact_integer(object)) return Number{double(*whole), whole};
+  return std::nullopt;
+}
+
+struct Encoder : ChainBuilder {
+  bool append_all(PyObject* steps) {
+    if (!PyList_CheckExact(steps) && !PyTuple_CheckExact(steps)) return false;
+    const size_t count = PySequence_Fast_GET_SIZE(steps);
+    PyObject* const* first = PySequence_Fast_ITEMS(steps);
+    return count <= kMaxEntries &&
+           std::all_of(first, first + count, [&](PyObject* step) { return append_step(step); });
+  }
+
+  // Whether a normalisation or a product can run it.
+  bool suits_a_head() const {
+    return fits_one_pass(codes.size() / kCodesPerStep, operands.size()) &&
+           std::all_of(operands.begin(), operands.end(), is_ordinary);
+  }
+
+  bool append_step(PyObject* step) {
+    if (Py_TYPE(step) != step_layout.type) return false;
+    const auto field = [&](Py_ssize_t offset) {
+      PyObject* value = *reinterpret_cast<PyObject**>(reinterpret_cast<char*>(step) + offset);
+      return value ? value : Py_Ellipsis;  // A slot can be empty, and no field takes this.
+    };
+    PyObject *operand = field(step_layout.first), *saturate = field(step_layout.saturate);
+    const bool is_tensor = THPVariable_CheckExact(operand);
+    const auto code = exact_integer(field(step_layout.code));
+    const auto first = is_tensor ? Number{0, std::nullopt} : exact_number(operand);
+    const auto second = exact_number(field(step_layout.second));
+    const auto dim = exact_integer(field(step_layout.dim));
+    const bool dim_fits = dim || field(step_layout.dim) == Py_None;
+    if (!code || !first || !second || !dim_fits || !PyBool_Check(saturate)) return false;
+    if (*code == int64_t(Code::dropout) && !is_tensor) return false;  // Python draws the mask.
+    const int64_t flags =
+        is_tensor * kTensorOperand | dim.has_value() * kHasDim | (saturate == Py_True) * kSaturate |
+        first->whole.has_value() * kFirstIsInteger | second->whole.has_value() * kSecondIsInteger;
+    codes.append(
+        {*code, flags, dim.value_or(0), first->whole.value_or(0), second->whole.value_or(0)});
+    numbers.append({first->real, second->real});
+    if (is_tensor) operands.push_back(THPVariable_Unpack(operand));
+    return true;
+  }
+};
+
+}  // namespace postops

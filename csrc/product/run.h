@@ -1,0 +1,24 @@
+// Runs a product on the CPU kernels. The tensors have the sizes that the shape was made from.
+#pragma once
+
+#include "product/shape.h"
+
+namespace postops::run {
+
+// Laid out as PyTorch's would be, and not yet computed.
+at::Tensor fresh_product(const ProductShape& shape, const at::Tensor& input);
+
+// The bias may be undefined. A `chain` has `result` as its source.
+void product(const ProductShape& shape, const at::Tensor& input, const at::Tensor& weight,
+             const at::Tensor& bias, const at::Tensor& result, const Pass* chain);
+
+// For these three, `grad` is dense in the shape's format.
+at::Tensor input_grad(const ProductShape& shape, const at::Tensor& grad, const at::Tensor& weight);
+// It gets the weight's `strides`, which are those of a dense tensor.
+at::Tensor weight_grad(const ProductShape& shape, const at::Tensor& grad, const at::Tensor& input,
+                       at::IntArrayRef strides);
+at::Tensor bias_grad(const ProductShape& shape, const at::Tensor& grad);
+
+at::DimVector weight_sizes(const ProductShape& shape);
+
+}  // namespace postops::run
