@@ -29,8 +29,8 @@ def linear(
 ) -> Tensor:
     """`torch.nn.functional.linear`, then `post_ops` as in `fused_postops`.
 
-    The bias and the chain run inside the product, or as one pass that overwrites it. Under autocast, the product
-    and so the result have autocast's dtype.
+    The bias and the chain run inside the product, or as one pass that overwrites it. Under
+    autocast, the product and so the result have autocast's dtype.
 
     Example:
         >>> y = linear(x, weight, bias, post_ops=[steps.gelu(), steps.add(skip)])
