@@ -1,5 +1,5 @@
 #include "cpu/kernel_table.h"
 
 namespace postops::cpu {
-const Kernel kAvx512Kernel{"AVX-512", forward, backward, kNormKernels, draw};
+const Kernel kAvx512Kernel = kernel_named("AVX-512");
 }
