@@ -1,6 +1,7 @@
 """PyTorch's `build_ext`, with flags for single files and a record of what was built."""
 
 import hashlib
+import itertools
 import json
 import os
 import subprocess
@@ -39,7 +40,8 @@ def build_command(file_flags: FileFlags, cuda: Toolkit | NoCuda) -> type:
             def compile_in_link_order(sources: list[str], **options: Any) -> list[str]:
                 # The linker keeps the first copy of an inline function. That must never be one
                 # that was compiled for a wider instruction set than its caller's.
-                ordered = [path for path in sources if path not in file_flags] + list(file_flags)
+                others = [path for path in sources if path not in file_flags]
+                ordered = by_folder(others, Path("build", "folders")) + list(file_flags)
                 return add_flags(compile_sources, ordered, file_flags, options)
 
             with mock.patch.object(self.compiler, "compile", compile_in_link_order):
@@ -50,6 +52,21 @@ def build_command(file_flags: FileFlags, cuda: Toolkit | NoCuda) -> type:
             write_record(Path(self.get_ext_fullpath(self.extensions[0].name)), cuda)
 
     return Build
+
+
+def by_folder(sources: Sequence[str], build: Path) -> list[str]:
+    """Each folder's C++ as one file, since parsing PyTorch's headers is most of a file's time."""
+    units = []
+    cpp = [Path(source) for source in sources if source.endswith(".cpp")]
+    for folder, members in itertools.groupby(cpp, key=lambda path: path.parent.name):
+        text = "".join(f'#include "{folder}/{path.name}"\n' for path in members)
+        unit = build / f"{folder}.cpp"
+        # Written anew, it would be compiled anew.
+        if not unit.exists() or unit.read_text() != text:
+            build.mkdir(parents=True, exist_ok=True)
+            unit.write_text(text)
+        units.append(os.path.relpath(unit))
+    return units + [source for source in sources if not source.endswith(".cpp")]
 
 
 def compile_together(
@@ -64,7 +81,7 @@ def compile_together(
             line_end = f"/{source}\n"
             if text.count(line_end) != 1 or "$post_cflags" not in text:
                 raise RuntimeError(f"torch_postops: cannot set the flags of {source} in {path}")
-            bindings = f"  description = {source}\n"
+            bindings = f"  description = {Path(source).name}\n"
             if source in file_flags:
                 bindings += f"  post_cflags = $post_cflags {' '.join(file_flags[source])}\n"
             text = text.replace(line_end, line_end + bindings)

@@ -51,8 +51,9 @@ bool read_option(handle given, size_t count, at::DimVector& numbers) {
 
 // Returns the result and the statistics. Given those, it only normalises again, with no gradient.
 // So does a batch norm without a `momentum`, by its running statistics.
-object norm(int64_t kind, handle given_input, int64_t size, double eps, handle weight, handle bias,
-            handle mean, handle variance, handle momentum, handle steps, handle given_statistics) {
+object norm_entry(int64_t kind, handle given_input, int64_t size, double eps, handle weight,
+                  handle bias, handle mean, handle variance, handle momentum, handle steps,
+                  handle given_statistics) {
   HANDLE_TH_ERRORS
   const auto rate = momentum.is_none() ? Number{} : exact_number(momentum.ptr());
   if (!rate || (momentum.is_none() && mean.is_none())) return declined();
@@ -88,8 +89,8 @@ object norm(int64_t kind, handle given_input, int64_t size, double eps, handle w
 // A linear layer has no `options`. A convolution's are its spatial rank, stride, padding, dilation
 // and groups. With `falls_back`, an ordinary product that the kernels leave goes to PyTorch here,
 // since the way through Python would double a small call. Tests turn `must_pay` off.
-object product(handle given_input, handle given_weight, handle given_bias, pybind11::tuple options,
-               handle steps, bool falls_back, bool must_pay) {
+object product_entry(handle given_input, handle given_weight, handle given_bias,
+                     pybind11::tuple options, handle steps, bool falls_back, bool must_pay) {
   HANDLE_TH_ERRORS
   at::Tensor input, weight, bias, result;
   Encoder encoder;
@@ -133,8 +134,8 @@ object product(handle given_input, handle given_weight, handle given_bias, pybin
 }  // namespace
 
 void add_head_entries(pybind11::module_& module) {
-  module.def("norm", norm);
-  module.def("product", product);
+  module.def("norm", norm_entry);
+  module.def("product", product_entry);
 }
 
 }  // namespace postops
