@@ -12,8 +12,21 @@ POSTOPS_INLINE Index start_of_stretch() {
   return Index(blockIdx.x) * U * kThreads * kPackSize<T>;
 }
 
+// Left to choose, which 0 means, ptxas spills in some kernels to fit one more block on a
+// multiprocessor. Four blocks leave a thread 128 registers, six 80 and seven 72.
+template <class T, class Index, Kernel kKernel>
+constexpr int resident_blocks() {
+  if (sizeof(Index) == 8) return 4;
+  if (kKernel == Kernel::kForward) return 0;
+  if (kKernel == Kernel::kBackwardFromValues) return sizeof(T) == 8 ? 0 : 6;
+  return sizeof(T) == 8 ? 6 : sizeof(T) == 4 ? 7 : 0;
+}
+
+template <class T, class Index, Kernel kKernel>
+constexpr int kResidentBlocks = resident_blocks<T, Index, kKernel>();
+
 template <class T, class Index>
-__global__ void __launch_bounds__(kThreads)
+__global__ void __launch_bounds__(kThreads, kResidentBlocks<T, Index, Kernel::kForward>)
     forward_kernel(const __grid_constant__ Arguments<Index> arguments) {
   constexpr int U = kPacks<T, Kernel::kForward>;
   Tile<T, U, Index> tile(arguments, start_of_stretch<T, U, Index>(), kThreads * kPackSize<T>,
@@ -47,16 +60,13 @@ POSTOPS_INLINE void write_partials(const Arguments<Index>& arguments, Index colu
   }
 }
 
-// Six blocks leave a thread 80 registers. Left to choose, which 0 means, ptxas spills in these
-// kernels to fit seven.
-template <class T, class Index, bool kValues>
-constexpr int kResidentBlocks = sizeof(Index) == 4 && (sizeof(T) == 8 ? !kValues : kValues) ? 6 : 0;
+template <bool kValues>
+constexpr Kernel kBackward = kValues ? Kernel::kBackwardFromValues : Kernel::kBackwardFromMasks;
 
 template <class T, class Index, bool kValues>
-__global__ void __launch_bounds__(kThreads, kResidentBlocks<T, Index, kValues>)
+__global__ void __launch_bounds__(kThreads, kResidentBlocks<T, Index, kBackward<kValues>>)
     backward_kernel(const __grid_constant__ Arguments<Index> arguments) {
-  constexpr int U = kPacks < T,
-                kValues ? Kernel::kBackwardFromValues : Kernel::kBackwardFromMasks > ;
+  constexpr int U = kPacks<T, kBackward<kValues>>;
   // Which sum a step feeds is known only at run time, so they cannot live in registers. No thread
   // reads another's.
   extern __shared__ double shared_memory[];
