@@ -36,7 +36,7 @@ export PYTHONPATH := $(CURDIR)$(if $(PYTHONPATH),:$(PYTHONPATH))
 
 .NOTPARALLEL:
 .PHONY: build venv demo test test-large bench lint format clean
-.PHONY: test-download test-long sanitize accuracy check-install bench-models figures
+.PHONY: test-download test-long arm-tools test-arm sanitize accuracy check-install bench-models figures
 .PHONY: gpu-check gpu-build $(GPU_PARTS)
 
 # egg_info is what tells torch.compile of the backend.
@@ -76,6 +76,34 @@ test-large: $(STAMPS)/extra-test build
 
 test-long: $(STAMPS)/extra-test build
 	OMP_WAIT_POLICY=PASSIVE PYTHONPATH=$$PYTHONPATH:tests $(BIN)/python tests/kernels/long_run.py
+
+# Only the kernels are compiled for Arm. The tests' process hands each of their calls to qemu.
+ARM := build/arm
+ARM_SUPPORT := tests/support/emulated_arm
+ARM_CXX := aarch64-linux-gnu-g++
+ARM_FLAGS := -std=c++20 -Wall -Wextra -Werror -Wno-psabi -Icsrc
+ARM_HEADERS := $(wildcard csrc/cpu/*.h csrc/engine/*.h $(ARM_SUPPORT)/*.h)
+
+arm-tools:
+	@command -v $(ARM_CXX) >/dev/null && command -v qemu-aarch64 >/dev/null || { \
+	  echo "This needs a cross compiler and qemu: apt install g++-aarch64-linux-gnu qemu-user"; exit 1; }
+	@mkdir -p $(ARM)
+
+# With the flags of setup.py.
+$(ARM)/kernels.o: csrc/cpu/kernels_baseline.cpp $(ARM_HEADERS) $(TORCH_STAMP) | arm-tools
+	@echo "Compiling the kernels for Arm: about a minute"
+	@$(ARM_CXX) $(ARM_FLAGS) -O3 -fwrapv -ffp-contract=off -fno-math-errno -fopenmp-simd -DNDEBUG \
+	  -DCPU_CAPABILITY=DEFAULT -DCPU_CAPABILITY_DEFAULT -c $< -o $@ \
+	  -isystem $$($(BIN)/python -c "import torch; print(torch.__path__[0])")/include
+
+$(ARM)/driver: $(ARM_SUPPORT)/driver.cpp $(ARM)/kernels.o
+	@$(ARM_CXX) $(ARM_FLAGS) -O1 -static $^ -o $@
+
+$(ARM)/proxy.so: $(ARM_SUPPORT)/proxy.cpp $(ARM_HEADERS) | arm-tools
+	@$(CXX) $(ARM_FLAGS) -O2 -fno-strict-aliasing -shared -fPIC $< -o $@
+
+test-arm: arm-tools $(STAMPS)/extra-test build $(ARM)/driver $(ARM)/proxy.so
+	$(BIN)/python -m pytest $(KERNEL_TESTS) --backend cpu --arm -n 2 $(ARGS)
 
 test-download: $(STAMPS)/extra-test $(STAMPS)/extra-resnet50 build
 	$(BIN)/python -m pytest tests -m download

@@ -28,8 +28,7 @@ CXX_FLAGS = [
     "-fvisibility=hidden",
     # PyTorch's headers then declare only the operators that they use, which saves much parsing.
     "-DAT_PER_OPERATOR_HEADERS",
-    # Not a linker flag: the symbols must resolve to the OpenMP runtime that PyTorch loads.
-    "-fopenmp",
+    "-fopenmp-simd",
 ]
 NVCC_FLAGS = ["-O3", "--fmad=false"]
 # For `make sanitize`. The first finding ends the process.

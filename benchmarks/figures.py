@@ -17,6 +17,7 @@ PARTS = {
     "chart": ["benchmarks.models.chart", str(MODEL_SAMPLES), str(CHART)],
     "norms": ["benchmarks.norms"],
     "second-derivative": ["benchmarks.second_derivative"],
+    "quantization": ["benchmarks.quantization"],
     "chains": ["benchmarks"],
     "scaling": ["benchmarks.scaling"],
     "sweep": ["benchmarks.sweep"],

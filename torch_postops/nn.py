@@ -8,7 +8,7 @@ from torch_postops import steps
 from torch_postops._functional import lowering
 from torch_postops._functional.chains import fused_postops, leaky_relu, relu
 from torch_postops._functional.lowering import Entry, PostOps
-from torch_postops._operators import dropout
+from torch_postops._operators import dropout, quantization
 
 __all__ = ["FusedPostOps", "LeakyReLU", "PReLU", "ReLU"]
 
@@ -44,6 +44,7 @@ class FusedPostOps(torch.nn.Module):
     """A chain as a layer, which owns the chain's tensors.
 
     An `nn.Parameter` becomes a parameter and any other tensor a buffer, named `operand_<position>`.
+    A zero point that is a tensor becomes the buffer `zero_point_<position>`.
     Each `steps.INPUT` is filled from the further arguments of `forward`, in order. In evaluation
     mode, `steps.dropout` does nothing.
 
@@ -55,6 +56,8 @@ class FusedPostOps(torch.nn.Module):
         >>> tail = FusedPostOps([steps.add(bias, dim=1), steps.add(steps.INPUT), steps.relu()])
         >>> y = tail(x, skip)
     """
+
+    _zero_points: tuple[int, ...] = ()  # their positions. Older pickles have no such attribute.
 
     def __init__(self, post_ops: PostOps, inplace: bool = False) -> None:
         super().__init__()
@@ -69,7 +72,11 @@ class FusedPostOps(torch.nn.Module):
                 self._inputs.append(position)
             elif isinstance(operand, Tensor):
                 self._adopt(position, operand)
-        lowering.check_arguments("FusedPostOps", self._filled((0,) * len(self._inputs)))
+            if isinstance(zero_point := quantization.zero_point_of(entry), Tensor):
+                self.register_buffer(f"zero_point_{position}", zero_point)
+                self._zero_points += (position,)
+                self._chain[position] = quantization.without_zero_point(self._chain[position])
+        lowering.check_arguments("FusedPostOps", self._filled((1,) * len(self._inputs)))
 
     def forward(self, input: Tensor, *operands: Tensor | float) -> Tensor:
         if isinstance(operands, Proxy):
@@ -102,6 +109,9 @@ class FusedPostOps(torch.nn.Module):
         chain = list(self._chain)
         for position, name in self._owned:
             chain[position] = lowering.with_operand(chain[position], getattr(self, name))
+        for position in self._zero_points:
+            zero_point = getattr(self, f"zero_point_{position}")
+            chain[position] = quantization.with_zero_point(chain[position], zero_point)
         for position, operand in zip(self._inputs, operands, strict=True):
             chain[position] = lowering.with_operand(chain[position], operand)
         return chain

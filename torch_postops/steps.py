@@ -11,9 +11,12 @@ where the input and the step's position are known.
 import functools
 import inspect
 from collections.abc import Callable
+from numbers import Real
 from typing import Any, Literal, final
 
+import torch
 from torch import Tensor
+from torch.fx import Proxy
 
 from torch_postops._platform.extension import _C
 from torch_postops._platform.step_table import CODES as _CODES
@@ -25,10 +28,12 @@ __all__ = [
     "abs",
     "add",
     "clamp",
+    "dequantize",
     "div",
     "dropout",
     "elu",
     "exp",
+    "fake_quantize",
     "gelu",
     "hardsigmoid",
     "hardswish",
@@ -41,8 +46,10 @@ __all__ = [
     "mish",
     "mul",
     "prelu",
+    "quantize",
     "relu",
     "relu6",
+    "round",
     "sigmoid",
     "silu",
     "softplus",
@@ -51,6 +58,7 @@ __all__ = [
     "sub",
     "swish",
     "tanh",
+    "to",
 ]
 
 
@@ -85,14 +93,14 @@ class Step:
         self,
         code: int,
         first: _Operand = 0,
-        second: float = 0,
+        second: Any = 0,
         dim: int | None = None,
         saturate: bool = False,
         /,
     ) -> None:
         self._code = code
         self._first = first  # the operand, or the first parameter
-        self._second = second  # `alpha`, or the second parameter
+        self._second = second  # `alpha`, the second parameter, or all that follow a scale
         self._dim = dim
         self._saturate = saturate
 
@@ -211,6 +219,11 @@ def log() -> Step:
     return _BARE["log"]
 
 
+def round() -> Step:
+    """The nearest whole number, with ties to the even one. Its gradient is 0."""
+    return _BARE["round"]
+
+
 def clamp(min: float | None = None, max: float | None = None) -> Step:
     """As `torch.clamp`, with numbers for bounds. The gradient on a bound is 0."""
     if min is None:
@@ -285,6 +298,94 @@ def dropout(p: float = 0.5, training: bool = True) -> Step:
     return Step(_CODES["dropout"], float(p), training)
 
 
+def to(dtype: torch.dtype) -> Step:
+    """Gives the result this floating dtype, by one rounding. It must be the last step."""
+    if not isinstance(dtype, torch.dtype) or dtype not in _CASTS:
+        raise TypeError(f"to: dtype must be float64, float32, float16 or bfloat16, got {dtype!r}")
+    return _BARE[_CASTS[dtype]]
+
+
+def dequantize(scale: _Operand, zero_point: Tensor | int = 0, *, dim: int | None = None) -> Step:
+    """The float32 `(v - zero_point) * scale` of an int8, uint8, int16 or int32 input.
+
+    It must be the first step.
+    """
+    _check_levels("dequantize", scale, zero_point, -(2**31), 2**31 - 1)
+    return Step(_CODES["dequantize"], scale, (zero_point,), dim)
+
+
+def quantize(
+    scale: _Operand,
+    zero_point: Tensor | int = 0,
+    dtype: torch.dtype = torch.int8,
+    *,
+    dim: int | None = None,
+) -> Step:
+    """`round(v * (1 / scale)) + zero_point`, clamped to int8, uint8 or int16.
+
+    NaN gives the zero point. It must be the last step, and the result has no gradient.
+    """
+    if not isinstance(dtype, torch.dtype) or dtype not in _QUANTIZED:
+        raise TypeError(f"quantize: dtype must be int8, uint8 or int16, got {dtype!r}")
+    _check_levels("quantize", scale, zero_point, torch.iinfo(dtype).min, torch.iinfo(dtype).max)
+    return Step(_CODES[_QUANTIZED[dtype]], scale, (zero_point,), dim)
+
+
+def fake_quantize(
+    scale: _Operand,
+    zero_point: Tensor | int,
+    quant_min: int,
+    quant_max: int,
+    *,
+    dim: int | None = None,
+) -> Step:
+    """As `torch.fake_quantize_per_tensor_affine`, or with `dim` as `per_channel_affine`."""
+    _check_whole("fake_quantize", "quant_min", quant_min, -(2**63), 2**63 - 1)
+    _check_whole("fake_quantize", "quant_max", quant_max, quant_min, 2**63 - 1)
+    _check_levels("fake_quantize", scale, zero_point, quant_min, quant_max)
+    return Step(_CODES["shift_levels"], scale, (zero_point, quant_min, quant_max), dim)
+
+
+def _check_levels(function: str, scale: Any, zero_point: Any, low: int, high: int) -> None:
+    _check_scale(function, scale)
+    if not isinstance(zero_point, (Tensor, Proxy)):
+        _check_whole(function, "zero_point", zero_point, low, high)
+    elif isinstance(zero_point, Tensor) and zero_point.dtype not in _INTEGERS:
+        raise TypeError(f"{function}: zero_point must hold integers, got {zero_point.dtype}")
+
+
+def _check_scale(function: str, scale: Any) -> None:
+    if isinstance(scale, Tensor):
+        if not scale.is_floating_point():
+            raise TypeError(f"{function}: scale must be floating, got {scale.dtype}")
+    elif isinstance(scale, (float, int, Real)):
+        # It and its reciprocal are taken in float32.
+        if not 2.0**-126 <= scale <= 2.0**126:
+            raise ValueError(
+                f"{function}: scale must be positive, from 2**-126 to 2**126, got {scale}"
+            )
+    elif scale is not INPUT and not isinstance(scale, Proxy):
+        raise TypeError(
+            f"{function}: scale must be a tensor or a real number, got {type(scale).__name__}"
+        )
+
+
+def _check_whole(function: str, name: str, number: Any, low: int, high: int) -> None:
+    if not isinstance(number, (int, float, Real)):
+        raise TypeError(f"{function}: {name} must be a whole number, got {type(number).__name__}")
+    if not low <= number <= high or number % 1 != 0:  # type: ignore[operator]
+        raise ValueError(f"{function}: {name} must be whole, from {low} to {high}, got {number}")
+
+
+_INTEGERS = (torch.int8, torch.int16, torch.int32, torch.int64, torch.uint8)
+_QUANTIZED = {torch.int8: "to_int8", torch.uint8: "to_uint8", torch.int16: "to_int16"}
+_CASTS = {
+    torch.float64: "to_float64",
+    torch.float32: "to_float32",
+    torch.float16: "to_float16",
+    torch.bfloat16: "to_bfloat16",
+}
+
 # Where one function makes several steps, the arguments that select each.
 _SELECTORS: dict[str, dict[str, object]] = {
     "gelu": {"approximate": "none"},
@@ -294,7 +395,18 @@ _SELECTORS: dict[str, dict[str, object]] = {
     "sub_reverse": {"reverse": True},
     "div_reverse": {"reverse": True},
     "prelu_reverse": {"reverse": True},
+    **{name: {"dtype": dtype} for dtype, name in (_CASTS | _QUANTIZED).items()},
 }
+
+
+_QUANTIZERS = frozenset(
+    _CODES[name] for name in ("dequantize", "shift_levels", *_QUANTIZED.values())
+)
+
+
+def _is_quantizer(step: object) -> bool:
+    """Whether a function above made it, and it has yet to become the operator's steps."""
+    return isinstance(step, Step) and isinstance(step._second, tuple) and step._code in _QUANTIZERS
 
 
 def _arguments(step: Step) -> tuple[Callable[..., Step], dict[str, object]]:
@@ -305,7 +417,8 @@ def _arguments(step: Step) -> tuple[Callable[..., Step], dict[str, object]]:
     options: dict[str, object] = {"dim": step._dim, "reverse": False, "saturate": step._saturate}
     options |= _SELECTORS.get(row.name, {})
     leading = (key for key in parameters if key not in options)
-    values = dict(zip(leading, (step._first, step._second), strict=False))
+    rest = step._second if _is_quantizer(step) else (step._second,)
+    values = dict(zip(leading, (step._first, *rest), strict=False))
     return function, values | {key: options[key] for key in parameters if key in options}
 
 

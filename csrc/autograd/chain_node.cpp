@@ -36,7 +36,7 @@ struct FusedPostops : torch::autograd::Function<FusedPostops> {
     if (plan.criteria.inplace) ctx->mark_dirty({input});
 
     variable_list saved = tensors_to_save(plan, input, operands, written, outputs);
-    const Geometry geometry = Geometry::of(call->chain, outputs[0], operands);
+    const Geometry geometry = Geometry::of(call->chain, input, outputs[0], operands);
     NodeState::save_order(plan, outputs[0], geometry, saved);
     ctx->save_for_backward(std::move(saved));
 
@@ -93,7 +93,11 @@ void check_recorded_write(const at::Tensor& input) { check_differentiable_write(
 
 at::Tensor differentiable_chain(const Chain& chain, Encoded encoded, const at::Tensor& input,
                                 at::TensorList operands) {
-  if (!needs_grad(input, operands)) return private_calls::chain(chain, encoded, input, operands);
+  if (!needs_grad(input, operands) || quantizes(chain)) {
+    return private_calls::chain(chain, encoded, input, operands);
+  }
+  TORCH_CHECK_TYPE(!dequantizes(chain), "_chain: only a floating input has gradients, got ",
+                   input.scalar_type());
   Call call(chain, encoded, input, operands, /*inplace=*/false);
   return apply(call, input, operands);
 }

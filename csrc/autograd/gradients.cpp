@@ -67,7 +67,9 @@ variable_list gradients(const NodeState& state, const SavedForward& forward,
   if (!grad.defined()) return variable_list(count);
 
   const bool creates_graph = at::GradMode::is_enabled();
-  const bool linear = forward.plan.snapshots.empty() && !any_requires_grad(forward.saved);
+  // After a cast, backward is no longer its own transpose.
+  const bool linear = forward.plan.snapshots.empty() && !any_requires_grad(forward.saved) &&
+                      !forward.geometry.input_dtype;
   const auto all = [&](bool (*test)(const at::Tensor&)) {
     return test(grad) && std::all_of(forward.saved.begin(), forward.saved.end(), test);
   };

@@ -78,7 +78,7 @@ struct FusedNorm : torch::autograd::Function<FusedNorm> {
     variable_list outputs{written[0]};
     variable_list saved = tensors_to_save(plan, at::Tensor(), operands, written, outputs);
     saved.insert(saved.end(), {input, call->statistics, norm.weight, norm.bias});
-    const Geometry geometry = Geometry::of(call->chain, outputs[0], operands);
+    const Geometry geometry = Geometry::of(call->chain, input, outputs[0], operands);
     NodeState::save_order(plan, outputs[0], geometry, saved);
     ctx->save_for_backward(std::move(saved));
     NodeState(call->encoded, plan.criteria, geometry, /*cpu_scalars=*/0).save(ctx);

@@ -23,11 +23,13 @@ class SharedGradients {
           placement.varies == whole && placement.rank == grad.dim() && dtype == grad.scalar_type();
       return int64_t(alike) << (1 + step.operand);
     };
-    auto last = chain.rbegin();
+    const bool keeps_dtype =
+        forward.geometry.input_dtype.value_or(grad.scalar_type()) == grad.scalar_type();
+    auto last = chain.rbegin() + gives_dtype(chain);
     for (; last != chain.rend() && adds(*last); ++last) with_result_ |= bit_of(*last);
     if (last == chain.rend()) {
-      with_result_ |= wanted.input();
-    } else if (wanted.input() && keeps_input_grad) {
+      with_result_ |= wanted.input() && keeps_dtype;
+    } else if (wanted.input() && keeps_input_grad && keeps_dtype) {
       for (auto step = chain.begin(); adds(*step); ++step) with_input_ |= bit_of(*step);
     }
     computed_ = {wanted.bits & ~with_result_ & ~with_input_};

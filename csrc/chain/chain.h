@@ -22,9 +22,9 @@ enum Flags : int64_t {
   kAllFlags = 31,
 };
 
-// A front end may turn each of a chain's 32 entries into three steps.
+// Each of a chain's 32 entries may stand for five steps, as `fake_quantize` does.
 constexpr size_t kMaxEntries = 32;
-constexpr size_t kMaxSteps = 3 * kMaxEntries;
+constexpr size_t kMaxSteps = 5 * kMaxEntries;
 
 struct Encoded {
   at::IntArrayRef codes;
@@ -92,6 +92,43 @@ inline bool is_floating(at::ScalarType dtype) {
 
 inline at::ScalarType computed_type(at::ScalarType dtype) {
   return dtype == at::kHalf || dtype == at::kBFloat16 ? at::kFloat : dtype;
+}
+
+inline at::ScalarType scalar_type_of(DType dtype) {
+  constexpr at::ScalarType kTypes[] = {at::kFloat, at::kDouble, at::kHalf, at::kBFloat16, at::kChar,
+                                       at::kShort, at::kInt,    at::kLong, at::kByte};
+  return kTypes[int(dtype)];
+}
+
+inline bool dequantizes(const Chain& chain) {
+  return !chain.empty() && chain[0].traits().role == Role::dequantizes;
+}
+
+inline bool gives_dtype(const Chain& chain) {
+  return !chain.empty() && chain.back().traits().role == Role::gives_dtype;
+}
+
+// Then it has no gradient.
+inline bool quantizes(const Chain& chain) {
+  return gives_dtype(chain) && !is_floating(scalar_type_of(chain.back().traits().result));
+}
+
+inline bool converts(const Chain& chain) { return dequantizes(chain) || gives_dtype(chain); }
+
+// The dtypes of a chain on an input.
+struct Dtypes {
+  Dtypes(const Chain& chain, at::ScalarType input)
+      : value(dequantizes(chain) ? at::kFloat : input),
+        result(gives_dtype(chain) ? scalar_type_of(chain.back().traits().result) : value),
+        computed(result == at::kDouble ? result : computed_type(value)) {}
+
+  at::ScalarType value;  // the input's, or what `dequantize` makes of that
+  at::ScalarType result, computed;
+};
+
+// The first steps, which stand for `dequantize`. Their result is float32 whatever follows.
+inline size_t dequantizing_steps(const Chain& chain) {
+  return dequantizes(chain) ? 1 + (chain.size() > 1 && chain[1].code == Code::from_levels) : 0;
 }
 
 // The lowest and highest value of an integer dtype.

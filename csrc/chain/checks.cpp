@@ -1,5 +1,7 @@
 #include "chain/checks.h"
 
+#include <ATen/core/grad_mode.h>
+
 #include <charconv>
 
 #include "chain/overlap.h"
@@ -37,6 +39,11 @@ struct Position {
   }
 };
 
+bool is_integer(at::ScalarType dtype) {
+  return dtype == at::kChar || dtype == at::kShort || dtype == at::kInt || dtype == at::kLong ||
+         dtype == at::kByte;
+}
+
 bool is_strided(const at::Tensor& tensor) {
   return tensor.layout() == at::kStrided && !tensor.is_nested();
 }
@@ -50,6 +57,17 @@ void check_whole(const Position& at, const Number& number, at::ScalarType dtype)
   TORCH_CHECK_VALUE(number.whole && low <= *number.whole && *number.whole <= high, at,
                     "numbers must be whole and fit the input's ", name_of(dtype), ", got ",
                     text_of(number));
+}
+
+void check_role(const Position& at, size_t length, at::ScalarType input) {
+  const Traits& traits = at.step.traits();
+  TORCH_CHECK_VALUE(traits.role != Role::gives_dtype || at.index + 1 == length, at,
+                    "it sets the result's dtype, so it must be the last step");
+  if (traits.role != Role::dequantizes) return;
+  TORCH_CHECK_VALUE(at.index == 0, at, "it must be the first step");
+  TORCH_CHECK_TYPE(!is_floating(input) && input != at::kLong, at,
+                   "the input must be int8, uint8, int16 or int32, got ", name_of(input));
+  check_whole(at, at.step.first, input);
 }
 
 void check_parameters(const Position& at, at::ScalarType dtype) {
@@ -69,16 +87,25 @@ void check_parameters(const Position& at, at::ScalarType dtype) {
   check_whole(at, step.second, dtype);
 }
 
-void check_operand_type(const Position& at, const at::Tensor& operand, const at::Tensor& input) {
+void check_operand_type(const Position& at, const at::Tensor& operand, const at::Tensor& input,
+                        const Dtypes& dtypes) {
   TORCH_CHECK_TYPE(is_strided(operand), at, "the operand must be a dense tensor, got ",
                    layout_of(operand));
   TORCH_CHECK_VALUE(operand.device() == input.device() || (operand.is_cpu() && operand.dim() == 0),
                     at, "the operand must be on the input's device, ", input.device(), ", got ",
                     operand.device());
-  const at::ScalarType dtype = operand.scalar_type(), input_dtype = input.scalar_type();
+  const at::ScalarType dtype = operand.scalar_type(), input_dtype = dtypes.value;
   if (at.step.traits().takes_mask) {
     TORCH_CHECK_TYPE(dtype == at::kBool, at, "the mask must be a boolean tensor, got ",
                      name_of(dtype));
+    return;
+  }
+  if (at.step.traits().role != Role::none) {
+    TORCH_CHECK_TYPE(is_floating(dtype) || is_integer(dtype), at,
+                     "a scale or a zero point must be floating or an integer, got ",
+                     name_of(dtype));
+    TORCH_CHECK_VALUE(!operand.requires_grad() || !at::GradMode::is_enabled(), at,
+                      "a scale or a zero point has no gradient, got a tensor that needs one");
     return;
   }
   if (dtype == input_dtype) return;
@@ -88,9 +115,11 @@ void check_operand_type(const Position& at, const at::Tensor& operand, const at:
                    "the operand of a floating input must be float64, float32, float16 or "
                    "bfloat16, got ",
                    name_of(dtype));
-  TORCH_CHECK_TYPE(operand.dim() <= 1 || c10::promoteTypes(dtype, input_dtype) == input_dtype, at,
+  const auto fits = [&](at::ScalarType wide) { return c10::promoteTypes(dtype, wide) == wide; };
+  TORCH_CHECK_TYPE(operand.dim() <= 1 || fits(input_dtype) || fits(dtypes.result), at,
                    "an operand of rank 2 or more must fit the input's ", name_of(input_dtype),
-                   ", got ", name_of(dtype), "; cast it, or make it the input");
+                   ", got ", name_of(dtype),
+                   "; cast it, make it the input, or end the chain with steps.to");
 }
 
 // For sizes that depend on data, the compiled graph makes the check when it runs.
@@ -141,9 +170,7 @@ void check_input(const char* op, const at::Tensor& input) {
   TORCH_CHECK_TYPE(is_strided(input), op, ": the input must be a dense tensor, got ",
                    layout_of(input));
   const at::ScalarType dtype = input.scalar_type();
-  TORCH_CHECK_TYPE(is_floating(dtype) || dtype == at::kChar || dtype == at::kShort ||
-                       dtype == at::kInt || dtype == at::kLong || dtype == at::kByte,
-                   op,
+  TORCH_CHECK_TYPE(is_floating(dtype) || is_integer(dtype), op,
                    ": the input must be float64, float32, float16, bfloat16, int8, int16, int32, "
                    "int64 or uint8, got ",
                    name_of(dtype));
@@ -155,22 +182,25 @@ void check_input(const char* op, const at::Tensor& input) {
 void check_chain(const char* op, const Chain& chain, const at::Tensor& input,
                  at::TensorList operands) {
   check_input(op, input);
+  const Dtypes dtypes(chain, input.scalar_type());
   for (size_t k = 0; k < chain.size(); ++k) {
     const Position at{op, k, chain[k]};
-    check_parameters(at, input.scalar_type());
+    check_role(at, chain.size(), input.scalar_type());
+    check_parameters(at, dtypes.value);
     if (at.step.operand == kNone) continue;
-    check_operand_type(at, operands[at.step.operand], input);
+    check_operand_type(at, operands[at.step.operand], input, dtypes);
     check_operand_shape(at, operands[at.step.operand], input);
     check_backed(op, operands[at.step.operand]);
   }
 }
 
 void check_destination(const char* op, const char* role, const at::Tensor& destination,
-                       const at::Tensor& input) {
+                       const Chain& chain, const at::Tensor& input) {
   TORCH_CHECK_TYPE(is_strided(destination), op, ": ", role, " must be a dense tensor, got ",
                    layout_of(destination));
-  TORCH_CHECK_TYPE(destination.scalar_type() == input.scalar_type(), op, ": ", role,
-                   " must have the input's dtype, ", name_of(input.scalar_type()), ", got ",
+  const at::ScalarType dtype = Dtypes(chain, input.scalar_type()).result;
+  TORCH_CHECK_TYPE(destination.scalar_type() == dtype, op, ": ", role, " must have the ",
+                   converts(chain) ? "result" : "input", "'s dtype, ", name_of(dtype), ", got ",
                    name_of(destination.scalar_type()));
   TORCH_CHECK_VALUE(destination.device() == input.device(), op, ": ", role,
                     " must be on the input's device, ", input.device(), ", got ",

@@ -16,6 +16,6 @@ void check_chain(const char* op, const Chain& chain, const at::Tensor& input,
 
 // `role` is "out", or "input" for an operator that works in place.
 void check_destination(const char* op, const char* role, const at::Tensor& destination,
-                       const at::Tensor& input);
+                       const Chain& chain, const at::Tensor& input);
 
 }  // namespace postops

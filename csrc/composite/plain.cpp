@@ -11,6 +11,7 @@
 #include <ATen/ops/where.h>
 
 #include "composite/tensor_lanes.h"
+#include "plan/rounding.h"
 #include "pytorch/internals.h"
 
 namespace postops {
@@ -46,6 +47,27 @@ at::Tensor sloped(const at::Tensor& gate, const at::Tensor& slope, Derivatives d
   const at::Tensor positive = gate.gt(0);
   const at::Tensor scaled = derivatives == Derivatives::never ? gate : at::where(positive, 0, gate);
   return at::where(positive, gate, scaled * slope);
+}
+
+// `value`, with the gradient going straight to `v`.
+at::Tensor straight_through(const at::Tensor& v, const at::Tensor& value, Derivatives derivatives) {
+  if (derivatives == Derivatives::never) return value;
+  const at::Tensor finite = at::where(v.abs().lt(INFINITY), v, v.new_zeros({}));
+  return value.detach() + (finite - finite.detach());
+}
+
+// As in engine/conversions.h.
+at::Tensor bounded_levels(const at::Tensor& v, const at::Scalar& low, const at::Scalar& high) {
+  const at::Tensor not_low = at::where(v.ge(low), v, v.new_full({}, low));
+  return at::where(not_low.le(high), not_low, v.new_full({}, high));
+}
+
+at::Tensor dequantized(const Step& step, const at::Tensor& input, const at::Tensor& zero_point) {
+  // float32 would round an int32 before the subtraction.
+  const at::ScalarType exact = input.scalar_type() == at::kInt ? at::kLong : at::kFloat;
+  if (zero_point.defined()) return (input.to(exact) - zero_point.to(exact)).to(at::kFloat);
+  const int64_t whole = *step.first.whole;
+  return (whole == 0 ? input : input.to(exact) - whole).to(at::kFloat);
 }
 
 template <class F>
@@ -142,6 +164,30 @@ at::Tensor formula(Code code, const at::Tensor& v, const at::Tensor& tensor, con
       return derivative<Slope<GeluTanh>>(v, a, b);
     case Code::gelu_tanh_bend:
       return derivative<Bend<GeluTanh>>(v, a, b);
+    case Code::round:
+      return v.round();
+    case Code::to_levels:
+      return straight_through(v, (v * operand()).round(), derivatives);
+    case Code::shift_levels:
+      return v.add(operand(), b);
+    case Code::bound_levels:
+      return bounded_levels(v, a, b);
+    case Code::from_levels:
+      return straight_through(v, v * operand(), derivatives);
+    case Code::dequantize:
+      return v - operand();
+    case Code::to_int8:
+    case Code::to_uint8:
+    case Code::to_int16: {
+      const auto [low, high] = integer_range(scalar_type_of(traits_of(code).result));
+      const at::Tensor level = at::where(v.isnan(), v.new_zeros({}), v) + operand();
+      return bounded_levels(level, double(low), double(high));
+    }
+    case Code::to_float32:
+    case Code::to_float64:
+    case Code::to_float16:
+    case Code::to_bfloat16:
+      return v;
   }
   TORCH_INTERNAL_ASSERT(false);
 }
@@ -181,6 +227,9 @@ at::Tensor cast(const at::Tensor& tensor, at::ScalarType dtype) {
 at::Tensor plain_step(const Step& step, const at::Tensor& value, const at::Tensor& operand,
                       Derivatives derivatives) {
   const NoAutocast no_autocast;
+  if (step.code == Code::dequantize && !value.is_floating_point()) {
+    return dequantized(step, value, operand);
+  }
   const at::ScalarType dtype = step.traits().takes_mask ? at::kBool : value.scalar_type();
   const at::Tensor other = operand.defined() ? cast(operand, dtype) : operand;
   const bool saturates = step.saturate && step.traits().saturates && !value.is_floating_point();
@@ -191,17 +240,22 @@ at::Tensor plain_step(const Step& step, const at::Tensor& value, const at::Tenso
 
 at::Tensor plain_chain(const Chain& chain, const at::Tensor& input, at::TensorList operands,
                        Derivatives derivatives) {
-  if (chain.empty()) return input.clone();
-  at::Tensor value = cast(input, computed_type(input.scalar_type()));
-  for (const Step& step : chain) {
+  const Dtypes dtypes(chain, input.scalar_type());
+  if (quantizes(chain)) derivatives = Derivatives::never;
+  at::Tensor value = input;
+  for (size_t k = 0; k < chain.size(); ++k) {
+    const Step& step = chain[k];
     at::Tensor operand;
     if (step.operand != kNone) {
       operand = operands[step.operand];
       operand = aligned(operand, place(operand, input.dim(), step.dim), input.dim());
     }
-    value = plain_step(step, value, operand, derivatives);
+    const bool is_dequantizing = k < dequantizing_steps(chain);
+    value = is_dequantizing ? plain_step(step, value, operand, Derivatives::never)
+                            : plain_step(step, cast(value, dtypes.computed), operand, derivatives);
   }
-  return laid_out_like(input, cast(value, input.scalar_type()));
+  const at::Tensor result = rounded_once(value, dtypes.result);
+  return laid_out_like(input, result.is_same(input) ? input.clone() : result);
 }
 
 }  // namespace postops

@@ -15,7 +15,9 @@ class Reader {
   Reader(const SavedForward& forward, c10::SymIntArrayRef sizes, const at::TensorOptions& options)
       : forward_(forward),
         sizes_(sizes),
-        options_(options.dtype(computed_type(options.dtype().toScalarType()))),
+        options_(options.dtype(Dtypes(forward.chain, forward.geometry.input_dtype.value_or(
+                                                         options.dtype().toScalarType()))
+                                   .computed)),
         casts_(forward.saved.size()) {}
 
   at::Tensor computed(const at::Tensor& tensor) const {
@@ -151,7 +153,7 @@ std::vector<at::Tensor> plain_backward(const SavedForward& forward, at::TensorLi
   }
   if (wanted.input()) {
     collect(0);
-    grads[0] = grad.to(model.scalar_type());
+    grads[0] = grad.to(forward.geometry.input_dtype.value_or(model.scalar_type()));
   }
   return grads;
 }

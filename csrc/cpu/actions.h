@@ -139,16 +139,17 @@ POSTOPS_INLINE void for_each_gradient(const Action<T>& action, uint32_t position
   At<Vec<T>> x = action.parameters();
   [[maybe_unused]] const char *value, *operand;
   [[maybe_unused]] uint8_t* planes[2];
-  if constexpr (kReads & kValue) value = action.value->template fetch<kTileVectors>(position);
-  if constexpr (kReads & kOperand) operand = action.operand->template fetch<kTileVectors>(position);
+  if constexpr (bool(kReads & kValue)) value = action.value->template fetch<kTileVectors>(position);
+  if constexpr (bool(kReads & kOperand))
+    operand = action.operand->template fetch<kTileVectors>(position);
   if constexpr (F::kMaskBits > 0) {
     planes[0] = action.masks[0], planes[1] = action.masks[F::kMaskBits - 1];
   }
   POSTOPS_UNROLL
   for (int i = 0; i < kTileVectors; ++i) {
     x.g = tile[i];
-    if constexpr (kReads & kValue) x.v = Computed<T>::vector_at(value, i);
-    if constexpr (kReads & kOperand) x.o = Computed<T>::vector_at(operand, i);
+    if constexpr (bool(kReads & kValue)) x.v = Computed<T>::vector_at(value, i);
+    if constexpr (bool(kReads & kOperand)) x.o = Computed<T>::vector_at(operand, i);
     if constexpr (F::kMaskBits > 0) x.bit0 = MaskBits<T>(planes[0], position).get(i);
     if constexpr (F::kMaskBits > 1) x.bit1 = MaskBits<T>(planes[1], position).get(i);
     function(i, x);

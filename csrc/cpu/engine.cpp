@@ -1,7 +1,6 @@
 // The CPU engine: picks the instruction set, and deals the elements out to threads.
 #include "cpu/engine.h"
 
-#include <ATen/Parallel.h>
 #include <ATen/Version.h>
 #include <ATen/ceil_div.h>
 #include <ATen/ops/empty.h>
@@ -12,17 +11,14 @@
 
 #include "cpu/huge_pages.h"
 #include "cpu/instruction_sets.h"
+#include "cpu/parallel.h"
 #include "cpu/partial_sums.h"
 
 namespace postops::cpu {
 namespace {
 
-DType computed(DType dtype) {
-  return dtype == DType::f16 || dtype == DType::bf16 ? DType::f32 : dtype;
-}
-
 int64_t elements_per_thread(const Pass& pass) {
-  const int64_t bytes = element_bytes(computed(pass.views[kSource].dtype));
+  const int64_t bytes = element_bytes(computed_dtype(pass.dtype));
   const Instruction* steps = pass.program.steps;
   const bool has_function = std::any_of(steps, steps + pass.program.count, [](const auto& step) {
     return traits_of(step.code).cost == Cost::high;
@@ -33,7 +29,7 @@ int64_t elements_per_thread(const Pass& pass) {
 template <class Function>
 void for_ranges(const Pass& pass, const Function& function) {
   const int64_t numel = pass.numel, grain = elements_per_thread(pass) / kRangeAlignment;
-  at::parallel_for(0, at::ceil_div(numel, kRangeAlignment), grain, [&](int64_t begin, int64_t end) {
+  parallel_for(at::ceil_div(numel, kRangeAlignment), grain, [&](int64_t begin, int64_t end) {
     function(begin * kRangeAlignment, std::min(end * kRangeAlignment, numel));
   });
 }
@@ -44,7 +40,7 @@ using Tables = c10::SmallVector<c10::DataPtr, kMaxPassOperands>;
 // fits the L2 cache, it is written out once. Threads do that themselves for the shortest patterns.
 bool is_worth_a_table(const View& view, int64_t numel) {
   const int64_t period = period_of(view.layout);
-  const DType dtype = computed(view.dtype);
+  const DType dtype = computed_dtype(view.dtype);
   const int64_t bytes = period * element_bytes(dtype);
   if (view.written || bytes <= kBufferBytes || bytes > kMaxTableBytes) return false;
   const bool spreads = view.layout.stride[0] == 0 && (dtype == DType::f32 || dtype == DType::f64);
@@ -58,7 +54,7 @@ Tables tabulate_short_runs(Pass& pass) {
     View& view = pass.views[i];
     if (!is_worth_a_table(view, pass.numel)) continue;
     const int64_t period = period_of(view.layout);
-    const DType dtype = computed(view.dtype);
+    const DType dtype = computed_dtype(view.dtype);
     tables.push_back(c10::GetCPUAllocator()->allocate(period * element_bytes(dtype)));
     best_kernel().forward(tabulate(view, period, tables.back().get(), dtype), 0, period);
   }
@@ -77,7 +73,7 @@ void backward_in_chunks(const Pass& pass, c10::ArrayRef<Sum> sums, const Backwar
   const int64_t chunk = host.plan_chunks(
       std::max({kMinChunk, pass.numel / kMaxChunksOfMinSize, shared * kMinTermsPerAccumulator}));
   const PartialSums partials(sums, pass.numel, chunk);
-  at::parallel_for(0, partials.chunks(), 1, [&](int64_t first, int64_t last) {
+  parallel_for(partials.chunks(), 1, [&](int64_t first, int64_t last) {
     for (int64_t c = first; c < last; ++c) {
       double* totals[kMaxViews];
       partials.open(c, totals);
@@ -105,7 +101,7 @@ void run_backward(const Pass& planned, c10::ArrayRef<at::TensorBase> results,
     View& view = pass.views[i];
     if (!view.summed) continue;
     const Sum sum = Sum::of(pass, i, *result++);
-    const bool is_double = pass.views[kSource].dtype == DType::f64;
+    const bool is_double = pass.dtype == DType::f64;
     view.dtype = is_double ? DType::f64 : DType::f32;
     if (is_better_written_out(sum, pass.numel)) {
       const at::Tensor terms = at::empty({pass.numel}, is_double ? at::kDouble : at::kFloat);
@@ -163,19 +159,19 @@ void draw_keep_mask(const at::TensorBase& mask, uint64_t seed, double p) {
   const int64_t numel = mask.numel(), grain = kBytesPerThread / sizeof(float) / kCostOfFunctions;
   const uint64_t threshold = std::llround(p * 0x1p32);
   bool* kept = mask.mutable_data_ptr<bool>();
-  at::parallel_for(0, at::ceil_div(numel, kRangeAlignment), grain / kRangeAlignment,
-                   [&](int64_t begin, int64_t end) {
-                     best_kernel().draw(seed, threshold, kept, begin * kRangeAlignment,
-                                        std::min(end * kRangeAlignment, numel));
-                   });
+  parallel_for(at::ceil_div(numel, kRangeAlignment), grain / kRangeAlignment,
+               [&](int64_t begin, int64_t end) {
+                 best_kernel().draw(seed, threshold, kept, begin * kRangeAlignment,
+                                    std::min(end * kRangeAlignment, numel));
+               });
 }
 
-const Kernel& best_kernel() {
-  static const Kernel& kernel = []() -> const Kernel& {
+const Kernel*& kernel_in_use() {
+  static const Kernel* kernel = [] {
     const std::string capability = at::get_cpu_capability();
-    if (capability == "AVX512" && &kAvx512Kernel) return kAvx512Kernel;
-    if (capability.rfind("AVX", 0) == 0 && &kAvx2Kernel) return kAvx2Kernel;
-    return kBaselineKernel;
+    if (capability == "AVX512" && &kAvx512Kernel) return &kAvx512Kernel;
+    if (capability.rfind("AVX", 0) == 0 && &kAvx2Kernel) return &kAvx2Kernel;
+    return &kBaselineKernel;
   }();
   return kernel;
 }

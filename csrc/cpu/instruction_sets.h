@@ -25,7 +25,9 @@ extern const Kernel kBaselineKernel;
 // A build for one machine leaves out what that cannot run.
 [[gnu::weak]] extern const Kernel kAvx2Kernel, kAvx512Kernel;
 
-// Follows ATen's choice, so that ATEN_CPU_CAPABILITY applies.
-const Kernel& best_kernel();
+// Follows ATen's choice, so that ATEN_CPU_CAPABILITY applies. The tests for Arm assign to it.
+[[gnu::visibility("default")]] const Kernel*& kernel_in_use();
+
+static inline const Kernel& best_kernel() { return *kernel_in_use(); }
 
 }  // namespace postops::cpu

@@ -24,7 +24,7 @@ void forward_as(const Pass& pass, int64_t begin, int64_t end) {
 }
 
 void forward(const Pass& pass, int64_t begin, int64_t end) {
-  switch (pass.views[kSource].dtype) {
+  switch (pass.dtype) {
     case DType::f32:
     case DType::f16:
     case DType::bf16:
@@ -45,7 +45,7 @@ void forward(const Pass& pass, int64_t begin, int64_t end) {
 }
 
 void backward(const Pass& pass, int64_t begin, int64_t end, double* const* sums) {
-  const bool is_double = pass.views[kSource].dtype == DType::f64;
+  const bool is_double = pass.dtype == DType::f64;
   (is_double ? run_blocks<double, false> : run_blocks<float, false>)(pass, begin, end, sums);
 }
 

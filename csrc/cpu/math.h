@@ -31,6 +31,12 @@ POSTOPS_INLINE Vec<T> sqrt(Vec<T> x) {
   return x;
 }
 
+// Ties go to the even number.
+template <class T>
+POSTOPS_INLINE Vec<T> nearest(Vec<T> x) {
+  return with_aten(x, [](auto vector) { return vector.round(); });
+}
+
 template <class T, class... Rest>
 POSTOPS_INLINE Vec<T> polynomial([[maybe_unused]] Vec<T> x, double constant, Rest... higher) {
   if constexpr (sizeof...(higher) == 0) {

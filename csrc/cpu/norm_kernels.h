@@ -14,8 +14,7 @@ struct HostedChain {
 
   HostedChain(const Pass& planned, int view) : pass(planned) {
     if (view == kNone) return;
-    const DType dtype = std::is_same_v<T, double> ? DType::f64 : DType::f32;
-    pass.views[view] = {block, dtype, false, false, {1, {kNormBlock}, {1}}};
+    pass.views[view] = {block, kDTypeOf<T>, false, false, {1, {kNormBlock}, {1}}};
   }
 
   T* at(int64_t element) { return block + element % kNormBlock; }

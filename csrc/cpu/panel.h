@@ -24,8 +24,8 @@ POSTOPS_INLINE void transpose_square(E* to, int64_t to_stride, const E* from, in
   for (int done = 1; done < kSide; done *= 2) {
     Row next[kSide];
     unrolled<kHalf>([&](int i) {
-      next[2 * i] = __builtin_shuffle(rows[i], rows[i + kHalf], interleaved);
-      next[2 * i + 1] = __builtin_shuffle(rows[i], rows[i + kHalf], interleaved + kHalf);
+      next[2 * i] = shuffled(rows[i], rows[i + kHalf], interleaved);
+      next[2 * i + 1] = shuffled(rows[i], rows[i + kHalf], interleaved + kHalf);
     });
     unrolled<kSide>([&](int i) { rows[i] = next[i]; });
   }

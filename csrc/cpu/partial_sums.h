@@ -3,13 +3,13 @@
 #pragma once
 
 #include <ATen/Dispatch.h>
-#include <ATen/Parallel.h>
 #include <ATen/ceil_div.h>
 
 #include <algorithm>
 #include <memory>
 
 #include "cpu/huge_pages.h"
+#include "cpu/parallel.h"
 #include "engine/engine.h"
 
 namespace postops::cpu {
@@ -67,7 +67,7 @@ class PartialSums {
       const int64_t grain = at::ceil_div(chunks_ * kResultsPerThread, result.numel());
       AT_DISPATCH_FLOATING_TYPES_AND2(at::kHalf, at::kBFloat16, result.scalar_type(), "sums", [&] {
         scalar_t* data = result.mutable_data_ptr<scalar_t>();
-        at::parallel_for(0, chunks_, grain, [&](int64_t first, int64_t last) {
+        parallel_for(chunks_, grain, [&](int64_t first, int64_t last) {
           for (int64_t c = first; c < last; ++c) write_finished(c, s, data);
         });
       });

@@ -17,7 +17,7 @@ class RunStage : Staged<T> {
   }
 
   explicit RunStage(const Staged<T>& staged) : Staged<T>(staged) {
-    memory.hold_computed_values(view);
+    memory.hold_computed_values();
     memory.stream.kind = Stream::kRuns;
     // No block can tell a longer run from this one.
     memory.stream.set_period(smaller(layout.size[0], kLongestBlock<T>));

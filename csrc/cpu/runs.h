@@ -188,7 +188,7 @@ POSTOPS_INLINE T total_of(const T* terms, int64_t count) {
 
 template <class Sum, class T>
 POSTOPS_INLINE void add_to(Sum* sums, const T* terms, int64_t count) {
-#pragma omp simd
+  POSTOPS_VECTORIZE
   for (int64_t i = 0; i < count; ++i) sums[i] += terms[i];
 }
 

@@ -48,6 +48,10 @@ class Sequence {
  private:
   static constexpr bool kFloating = std::is_floating_point_v<T>;
 
+  // The store does its work.
+  template <class F>
+  static constexpr bool kIsCast = F::kRole == Role::gives_dtype && !F::kBinary;
+
   // Backward needs the most. To recompute, a step can load a snapshot, be evaluated and store its
   // value. Then it can fetch its operand and take two gradients. The gradient is loaded and stored.
   static constexpr int kMaxActions = (3 + 3) * kMaxPassSteps + 2;
@@ -90,6 +94,13 @@ class Sequence {
     with_format<T>(stream.dtype, [&](auto format) { function(Elements<T, decltype(format)>{}); });
   }
 
+  // Only loads and stores take integers, which keeps the steps' instantiations few.
+  template <class Function>
+  static void with_any_elements(const Stream& stream, Function function) {
+    with_any_format<T>(stream.dtype,
+                       [&](auto format) { function(Elements<T, decltype(format)>{}); });
+  }
+
   template <class Function>
   static void with_source(const Stream& stream, Function function) {
     if constexpr (kFloating) {
@@ -108,24 +119,26 @@ class Sequence {
 
   void load(int view) {
     const Stream* stream = stream_of(view);
-    with_source(*stream, [&](auto source) {
+    const auto load_from = [&](auto source) {
       if (first_loaded_) return void(append<Load<decltype(source)>>(stream));
       first_loaded_ = stream;
       send_tiles_ = send_tiles<T, decltype(source)>;
-    });
+    };
+    if (stream->kind == Stream::kRuns) return with_source(*stream, load_from);
+    with_any_elements(*stream, load_from);
   }
 
   template <bool kLast = false>
   void store(int view) {
     const Stream* stream = stream_of(view);
-    with_elements(*stream, [&](auto sink) { append<Store<decltype(sink)>, kLast>(stream); });
+    with_any_elements(*stream, [&](auto sink) { append<Store<decltype(sink)>, kLast>(stream); });
   }
 
   void evaluate(const Instruction& step, bool records) {
     const Stream* operand = step.operand == kNone ? nullptr : stream_of(step.operand);
     visit(step.code, [&](auto formula) {
       using F = decltype(formula);
-      if constexpr (kFloating || F::kIntegers) {
+      if constexpr ((kFloating || F::kIntegers) && !kIsCast<F>) {
         if constexpr (kFloating && F::kTakesMask) {
           if (operand && operand->dtype == DType::u8) {
             return evaluate_as<F, Elements<T, Booleans<T>>>(step, operand, records);
@@ -159,7 +172,7 @@ class Sequence {
   }
 
   static bool is_computed(const Stream& stream) {
-    return stream.kind == Stream::kElements && element_bytes(stream.dtype) == sizeof(T);
+    return stream.kind == Stream::kElements && stream.dtype == kDTypeOf<T>;
   }
 
   // Runs forward from each snapshot once, and keeps the values that backward will read.
@@ -194,7 +207,7 @@ class Sequence {
     const Stream* operand = step.grad_reads_operand ? fetch(step.operand) : nullptr;
     visit(step.code, [&](auto formula) {
       using F = decltype(formula);
-      if constexpr (F::kBinary && !F::kTakesMask) {
+      if constexpr (F::kBinary && !F::kTakesMask && F::kRole == Role::none) {
         if (step.operand_grad != kNone) {
           const Stream* grad = stream_of(step.operand_grad);
           with_sink(step.operand_grad, [&](auto sink) {
@@ -202,14 +215,19 @@ class Sequence {
           });
         }
       }
-      if (!continues || std::is_same_v<F, Add> || std::is_same_v<F, Sub>) return;
-      if constexpr (F::kFromOutput) {
-        if (step.from_output) return void(append<DifferentiateFromOutput<F>>(step, operand, value));
+      constexpr bool kPassesItOn =
+          std::is_same_v<F, Add> || std::is_same_v<F, Sub> || F::kRole != Role::none;
+      if constexpr (!kPassesItOn) {
+        if (!continues) return;
+        if constexpr (F::kFromOutput) {
+          if (step.from_output)
+            return void(append<DifferentiateFromOutput<F>>(step, operand, value));
+        }
+        if constexpr (bool(F::kGradReads & kOperand)) {
+          if (operand) return void(append<Differentiate<F, true>>(step, operand, value));
+        }
+        append<Differentiate<F, false>>(step, operand, value);
       }
-      if constexpr (F::kGradReads & kOperand) {
-        if (operand) return void(append<Differentiate<F, true>>(step, operand, value));
-      }
-      append<Differentiate<F, false>>(step, operand, value);
     });
   }
 

@@ -25,16 +25,14 @@ struct Workspace {
 
   void point_at(void* data) { stream.data = static_cast<char*>(data); }
 
-  void hold_computed_values(const View& view) {
-    stream.dtype = std::is_same_v<T, float>    ? DType::f32
-                   : std::is_same_v<T, double> ? DType::f64
-                                               : view.dtype;
+  void hold_computed_values() {
+    stream.dtype = kDTypeOf<T>;
     stream.step = sizeof(T);
   }
 
   // Puts `count` elements of a layout side by side in the table, in the computed type.
   void tabulate(const View& view, const Layout& layout, int64_t first, int64_t count) {
-    const bool converts = element_bytes(view.dtype) != sizeof(T);
+    const bool converts = view.dtype != kDTypeOf<T>;
     gather(view, layout, Cursor(layout, first), count, converts ? buffer : table);
     if (!converts) return;
     const auto convert = [&](auto format) {
@@ -43,10 +41,7 @@ struct Workspace {
         write(table + i * kLanes<T>, values.native);
       }
     };
-    if constexpr (std::is_floating_point_v<T>) {
-      if (view.dtype == DType::u8) return convert(Booleans<T>{});
-    }
-    with_format<T>(view.dtype, convert);
+    with_any_format<T>(view.dtype, convert);
   }
 };
 

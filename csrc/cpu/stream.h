@@ -1,6 +1,8 @@
 // How a tile, a few vectors held in registers, reads and writes a block's elements.
 #pragma once
 
+#include <stdexcept>
+
 #include "cpu/vector.h"
 #include "engine/pass.h"
 
@@ -81,26 +83,65 @@ struct Narrow {
   }
 };
 
-// A step's mask, which is only ever read.
-template <class T>
-struct Booleans {
+// Integers in a floating chain: a step's mask, a quantised input or a quantised result.
+template <class T, class S>
+struct Integers {
   static POSTOPS_INLINE Vec<T> vector_at(const char* data, int i) {
     // Lane by lane, since GCC makes one widening load of this, and not of a vector conversion.
     NativeVector<int32_t, 4 * kLanes<T>> integers{};
-    unrolled<kLanes<T>>([&](int lane) { integers[lane] = uint8_t(data[i * kLanes<T> + lane]); });
+    unrolled<kLanes<T>>(
+        [&](int lane) { integers[lane] = read<S>(data + (i * kLanes<T> + lane) * sizeof(S)); });
     return Vec<T>::of(__builtin_convertvector(integers, NativeVector<T>));
   }
-  static constexpr int kStoredVectors = kTileVectors / sizeof(T);
+  static constexpr int kStoredVectors = kTileVectors * sizeof(S) / sizeof(T);
+
+  // The values are whole, and in range.
+  static POSTOPS_INLINE Words packed(const Tile<T>& tile, int i) {
+    constexpr int kCount = kVectorBytes / sizeof(S);
+    T values[kCount];
+    S integers[kCount];
+    std::memcpy(values, &tile[i * (sizeof(T) / sizeof(S))], sizeof(values));
+    POSTOPS_VECTORIZE
+    for (int j = 0; j < kCount; ++j) integers[j] = int32_t(values[j]);
+    return read<Words>(integers);
+  }
 };
 
-// Calls `function` with the format of a stored dtype.
+template <class T>
+using Booleans = Integers<T, uint8_t>;
+
+template <class T>
+constexpr DType kDTypeOf = std::is_same_v<T, float>     ? DType::f32
+                           : std::is_same_v<T, double>  ? DType::f64
+                           : std::is_same_v<T, uint8_t> ? DType::u8
+                           : sizeof(T) == 1             ? DType::i8
+                           : sizeof(T) == 2             ? DType::i16
+                           : sizeof(T) == 4             ? DType::i32
+                                                        : DType::i64;
+
+// Calls `function` with the format of a dtype that an operand or a gradient may have.
 template <class T, class Function>
-POSTOPS_INLINE void with_format([[maybe_unused]] DType dtype, Function function) {
+POSTOPS_INLINE void with_format(DType dtype, Function function) {
   if constexpr (std::is_same_v<T, float>) {
     if (dtype == DType::bf16) return function(Narrow<read_bfloat16, pack_bfloat16>{});
     if (dtype == DType::f16) return function(Narrow<read_float16, pack_float16>{});
   }
+  if (dtype != kDTypeOf<T>) throw std::invalid_argument("a pass cannot convert this dtype");
   function(Computed<T>{});
+}
+
+// The same for a source, a result or a mask.
+template <class T, class Function>
+POSTOPS_INLINE void with_any_format(DType dtype, Function function) {
+  if constexpr (std::is_floating_point_v<T>) {
+    if (dtype == DType::u8) return function(Integers<T, uint8_t>{});
+  }
+  if constexpr (std::is_same_v<T, float>) {
+    if (dtype == DType::i8) return function(Integers<T, int8_t>{});
+    if (dtype == DType::i16) return function(Integers<T, int16_t>{});
+    if (dtype == DType::i32) return function(Integers<T, int32_t>{});
+  }
+  with_format<T>(dtype, function);
 }
 
 template <class T, class Format = Computed<T>>
@@ -154,7 +195,7 @@ struct Runs {
     const Indices<T> stride = Indices<T>{} + kLanes<T> * reciprocal;
     Indices<T> scaled = (lane_numbers<T>() + first) * reciprocal;
     unrolled<kTileVectors>([&](int i) {
-      tile[i] = Vec<T>::of(__builtin_shuffle(window, scaled >> 16));
+      tile[i] = Vec<T>::of(shuffled(window, scaled >> 16));
       scaled += stride;
     });
   }

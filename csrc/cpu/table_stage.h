@@ -20,7 +20,7 @@ class TableStage : Staged<T> {
 
   TableStage(const Staged<T>& staged, int64_t length)
       : Staged<T>(staged), period_(period_of(layout)), cycle_(period_) {
-    memory.hold_computed_values(view);
+    memory.hold_computed_values();
     // Whole vectors keep the accesses aligned. A longer table gives each of its sums fewer terms.
     const int64_t longest = smaller(length, kBufferSize<T>);
     while ((cycle_ % kLanes<T> != 0 || view.summed) && 2 * cycle_ <= longest) cycle_ *= 2;

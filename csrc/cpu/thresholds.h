@@ -87,6 +87,8 @@ constexpr int kSliverRows = 6;
 // A packed block of the right matrix fills under half of a 512 KiB L2 cache.
 constexpr int64_t kBlockDepth = 384;
 constexpr int64_t kPackedFloats = 48 << 10;
+// A longer sum is taken in parts, so that its rounding errors do not pile up.
+constexpr int64_t kLongestPlainSum = 32 * kBlockDepth;
 constexpr int64_t kTallestBand = 1536;
 // So much of a result is written before the chain runs over it.
 constexpr int64_t kHotFloats = 8 << 10;
@@ -117,6 +119,7 @@ constexpr std::pair<const char*, int64_t> kThresholds[] = {
     {"max_summed_range", kMaxSummedRange},
     {"shortest_fold", kShortestFold},
     {"block_depth", kBlockDepth},
+    {"longest_plain_sum", kLongestPlainSum},
     {"tallest_band", kTallestBand},
     {"most_stencil_pixels", kMostStencilPixels},
     {"norm_block", kNormBlock},

@@ -6,11 +6,15 @@
 
 // GCC 12 warns of the deliberately undefined vectors inside its own intrinsics.
 #pragma GCC diagnostic push
+#ifndef __clang__
 #pragma GCC diagnostic ignored "-Wmaybe-uninitialized"
+#endif
 #pragma GCC diagnostic ignored "-Wuninitialized"
 #include <ATen/cpu/vec/vec.h>
 #ifdef __x86_64__
 #include <immintrin.h>
+#elif defined(__aarch64__)
+#include <arm_neon.h>
 #endif
 #pragma GCC diagnostic pop
 
@@ -19,6 +23,9 @@
 
 #include "cpu/thresholds.h"
 #include "engine/lanes.h"
+
+// Before a loop that the compiler must turn into vector instructions, and not unroll first.
+#define POSTOPS_VECTORIZE _Pragma("omp simd")
 
 namespace postops::cpu {
 namespace {
@@ -100,6 +107,31 @@ POSTOPS_INLINE void unrolled(Function function) {
   POSTOPS_UNROLL
   for (int i = 0; i < kCount; ++i) function(i);
 }
+
+// Lane i is lane `indices[i]` of x. With two vectors, the indices are constants that count on into
+// y.
+#ifdef __clang__
+template <class V, class Indices>
+POSTOPS_INLINE V shuffled(V x, Indices indices) {
+  return __builtin_shufflevector(x, indices);
+}
+template <class V, class Indices>
+POSTOPS_INLINE V shuffled(V x, V y, Indices indices) {
+  constexpr int kCount = sizeof(x) / sizeof(x[0]);
+  V result{};
+  unrolled<kCount>([&](int i) { result[i] = (indices[i] < kCount ? x : y)[indices[i] % kCount]; });
+  return result;
+}
+#else
+template <class V, class Indices>
+POSTOPS_INLINE V shuffled(V x, Indices indices) {
+  return __builtin_shuffle(x, indices);
+}
+template <class V, class Indices>
+POSTOPS_INLINE V shuffled(V x, V y, Indices indices) {
+  return __builtin_shuffle(x, y, indices);
+}
+#endif
 
 // Applies one of at::vec's functions.
 template <class T, class Function>
@@ -218,8 +250,29 @@ POSTOPS_INLINE Words read_halfwords(const void* address) {
 }
 POSTOPS_INLINE Words high_halves(Words first, Words second) {
   using Halves = NativeVector<uint16_t>;
-  return Words(__builtin_shuffle(Halves(first), Halves(second), Halves{1, 3, 5, 7, 9, 11, 13, 15}));
+  return Words(shuffled(Halves(first), Halves(second), Halves{1, 3, 5, 7, 9, 11, 13, 15}));
 }
+
+#ifdef __aarch64__
+
+POSTOPS_INLINE Floats fma(Floats x, Floats y, Floats z) {
+  return Floats::of(vfmaq_f32(z.native, x.native, y.native));
+}
+POSTOPS_INLINE Doubles fma(Doubles x, Doubles y, Doubles z) {
+  return Doubles::of(vfmaq_f64(z.native, x.native, y.native));
+}
+POSTOPS_INLINE uint64_t bits_of(Floats::Mask mask) {
+  return vaddvq_u32(uint32x4_t(mask) & uint32x4_t{1, 2, 4, 8});
+}
+POSTOPS_INLINE Floats read_float16(const void* address) {
+  return Floats::of(vcvt_f32_f16(read<float16x4_t>(address)));
+}
+POSTOPS_INLINE Words pack_float16(Floats first, Floats second) {
+  return Words(vcvt_high_f16_f32(vcvt_f16_f32(first.native), second.native));
+}
+
+#else
+
 [[gnu::noinline]] Floats read_float16(const void* address) {
   Floats x = 0;
   for (int i = 0; i < kLanes<float>; ++i) x.native[i] = static_cast<const c10::Half*>(address)[i];
@@ -234,6 +287,7 @@ POSTOPS_INLINE Words high_halves(Words first, Words second) {
   return read<Words>(halves);
 }
 
+#endif
 #endif
 
 // Writes aligned vectors straight to memory, without first fetching the lines that they replace.

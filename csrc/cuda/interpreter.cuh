@@ -3,7 +3,8 @@
 // A Tile says where the values come from:
 //   V, kCount                        the tile is V[kCount]
 //   kTakes<F>                        whether a formula can meet this dtype
-//   load, store                      a view that has the input's dtype
+//   load_input, store_output         the two ends of a forward pass
+//   load, store                      a snapshot, or the input's gradient
 //   load_gradient                    the source of a backward pass, before any load_mask
 //   load_operand                     a view of any dtype that the engine takes
 //   store_operand_grad               such a view, or a sum
@@ -79,7 +80,7 @@ POSTOPS_INLINE void run_forward(const Program& program, Tile& tile) {
   using V = typename Tile::V;
   constexpr bool kRecords = std::is_floating_point_v<typename V::Scalar>;
   V v[Tile::kCount];
-  tile.load(kSource, v);
+  tile.load_input(v);
   for (int k = 0; k < program.count; ++k) {
     const Instruction& step = program.steps[k];
     if constexpr (kRecords) {
@@ -87,7 +88,7 @@ POSTOPS_INLINE void run_forward(const Program& program, Tile& tile) {
     }
     run_step<kRecords>(step, tile, v);
   }
-  tile.store(program.result, v);
+  tile.store_output(program.result, v);
 }
 
 // Takes the gradient `g` back through one step, given the value `v` that entered it.

@@ -65,6 +65,9 @@ POSTOPS_FROM_LIBM(tanh)
 POSTOPS_FROM_LIBM(erf)
 #undef POSTOPS_FROM_LIBM
 
+POSTOPS_INLINE Float nearest(Float x) { return ::rintf(x.native); }
+POSTOPS_INLINE Double nearest(Double x) { return ::rint(x.native); }
+
 // For divisors of at least 1. Good to 2 ulp, and a fifth of the instructions of a true division.
 POSTOPS_INLINE Float reciprocal(Float x) { return __fdividef(1.0f, x.native); }
 POSTOPS_INLINE Double reciprocal(Double x) { return 1 / x; }

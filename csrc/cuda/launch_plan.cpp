@@ -84,7 +84,7 @@ void launch_indexed(const Pass& pass, const Cut& cut, const Target& target) {
       arguments.sums_per_thread += device_view.access == Access::kSum ? kPackSize<T> : 1;
     }
     if (i != kSource && !view.written && device_view.access == Access::kDense &&
-        view.dtype == pass.views[kSource].dtype) {
+        view.dtype == pass.dtype) {
       arguments.prefetched |= 1u << i;
     }
   }
@@ -113,7 +113,7 @@ void launch_typed(const Pass& pass, const Cut& cut, const Target& target) {
 
 template <class Function>
 void with_input_type(const Pass& pass, Function function) {
-  switch (pass.views[kSource].dtype) {
+  switch (pass.dtype) {
     case DType::f32:
       return function(float{});
     case DType::f64:

@@ -43,8 +43,9 @@ POSTOPS_INLINE Computed<S> widen(S stored) {
   }
 }
 
-template <class S>
-POSTOPS_INLINE S narrow(Computed<S> value) {
+// A float that becomes an integer is whole, and in range.
+template <class S, class T>
+POSTOPS_INLINE S narrow(T value) {
   if constexpr (std::is_same_v<S, Float16>) {
     return {__half_as_ushort(__float2half_rn(value))};
   } else if constexpr (std::is_same_v<S, BFloat16>) {
@@ -59,11 +60,13 @@ template <class S, int N, bool = kIsHalf<S>>
 struct alignas(N * sizeof(S) < 16 ? N * sizeof(S) : 16) Pack {
   S elements[N];
 
-  POSTOPS_INLINE void unpack(Lane<S>* values) const {
+  template <class V>
+  POSTOPS_INLINE void unpack(V* values) const {
     POSTOPS_UNROLL
     for (int j = 0; j < N; ++j) values[j] = elements[j];
   }
-  POSTOPS_INLINE void pack(const Lane<S>* values) {
+  template <class V>
+  POSTOPS_INLINE void pack(const V* values) {
     POSTOPS_UNROLL
     for (int j = 0; j < N; ++j) elements[j] = values[j].native;
   }
@@ -96,13 +99,13 @@ struct alignas(N * sizeof(S)) Pack<S, N, true> {
   }
 };
 
-template <int N, class S>
-POSTOPS_INLINE void read_pack(const S* address, Lane<Computed<S>>* values) {
+template <int N, class S, class V>
+POSTOPS_INLINE void read_pack(const S* address, V* values) {
   read(reinterpret_cast<const Pack<S, N>*>(address)).unpack(values);
 }
 
-template <int N, class S>
-POSTOPS_INLINE void write_pack(S* address, const Lane<Computed<S>>* values) {
+template <int N, class S, class V>
+POSTOPS_INLINE void write_pack(S* address, const V* values) {
   Pack<S, N> pack;
   pack.pack(values);
   write(reinterpret_cast<Pack<S, N>*>(address), pack);

@@ -42,12 +42,27 @@ class Tile {
     POSTOPS_ON_TILE(kCount);
   }
 
-  POSTOPS_INLINE void load(int view, V (&values)[kCount]) const {
-    load_as<T>(arguments_.views[view], values);
+  POSTOPS_INLINE void load(int index, V (&values)[kCount]) const {
+    const DeviceView<Index>& view = arguments_.views[index];
+    with_chains_storage(view.dtype, [&](auto stored) { load_as<decltype(stored)>(view, values); });
   }
 
-  POSTOPS_INLINE void store(int view, const V (&values)[kCount]) const {
-    store_as<T>(arguments_.views[view], values);
+  POSTOPS_INLINE void store(int index, const V (&values)[kCount]) const {
+    const DeviceView<Index>& view = arguments_.views[index];
+    with_chains_storage(view.dtype, [&](auto stored) { store_as<decltype(stored)>(view, values); });
+  }
+
+  POSTOPS_INLINE void load_input(V (&values)[kCount]) const {
+    const DeviceView<Index>& view = arguments_.views[kSource];
+    if constexpr (std::is_same_v<T, float>) {
+      if (view.dtype == DType::i32) return load_as<int32_t>(view, values);
+    }
+    with_any_storage(view.dtype, [&](auto stored) { load_as<decltype(stored)>(view, values); });
+  }
+
+  POSTOPS_INLINE void store_output(int index, const V (&values)[kCount]) const {
+    const DeviceView<Index>& view = arguments_.views[index];
+    with_any_storage(view.dtype, [&](auto stored) { store_as<decltype(stored)>(view, values); });
   }
 
   POSTOPS_INLINE void load_operand(int index, V (&values)[kCount]) const {
@@ -160,6 +175,27 @@ class Tile {
       if (dtype == DType::f16) return function(Float16{});
     }
     function(T{});
+  }
+
+  // A chain that changes the dtype runs on the float32 kernels. The others have one dtype to
+  // handle.
+  template <class Function>
+  static POSTOPS_INLINE void with_chains_storage([[maybe_unused]] DType dtype, Function function) {
+    if constexpr (std::is_same_v<T, float>) {
+      with_storage(dtype, function);
+    } else {
+      function(T{});
+    }
+  }
+
+  template <class Function>
+  static POSTOPS_INLINE void with_any_storage(DType dtype, Function function) {
+    if constexpr (std::is_same_v<T, float>) {
+      if (dtype == DType::i8) return function(int8_t{});
+      if (dtype == DType::u8) return function(uint8_t{});
+      if (dtype == DType::i16) return function(int16_t{});
+    }
+    with_chains_storage(dtype, function);
   }
 
   POSTOPS_INLINE void locate_packs(const DeviceView<Index>& view, Index (&offsets)[U]) const {

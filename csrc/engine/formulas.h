@@ -3,9 +3,10 @@
 //
 // A formula may use arithmetic, comparisons, select, at_least, at_most, fma, exp, sqrt, tanh,
 // sigmoid, normal_cdf and reciprocal (of 1 or more). A `value` may also use minimum, maximum, log,
-// expm1 (up to 88) and log1p (from -0.5 to 1).
+// nearest, expm1 (up to 88) and log1p (from -0.5 to 1).
 #pragma once
 
+#include "engine/dtype.h"
 #include "engine/lanes.h"
 
 namespace postops {
@@ -27,7 +28,12 @@ struct At {
   template <class V>          \
   static POSTOPS_INLINE auto name([[maybe_unused]] const At<V>& x)
 
+// A step's part in a change of dtype. See conversions.h.
+enum class Role : uint8_t { none, levels, dequantizes, gives_dtype };
+
 struct Formula {
+  static constexpr Role kRole = Role::none;
+  static constexpr DType kResult = DType::f32;  // if it gives a dtype
   static constexpr bool kBinary = false;
   static constexpr bool kTakesMask = false;  // its operand is boolean, and arrives as 0 or not
   static constexpr bool kIntegers = false;
@@ -192,6 +198,12 @@ struct Square : Formula {
 struct Log : Formula {
   POSTOPS_FORMULA(value) { return log(x.v); }
   POSTOPS_FORMULA(grad) { return x.g / x.v; }
+};
+
+struct Round : Formula {
+  static constexpr unsigned kGradReads = kNothing;
+  POSTOPS_FORMULA(value) { return nearest(x.v); }
+  POSTOPS_FORMULA(grad) { return select(x.g < 0, V(0), V(0)); }  // V(0) alone would have no shape
 };
 
 // Activations whose derivative follows from their result.

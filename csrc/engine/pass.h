@@ -15,8 +15,6 @@ constexpr int kMaxDims = 6;
 // Source, result, and for each operand itself, its gradient and a snapshot, plus one more.
 constexpr int kMaxViews = 3 + 3 * kMaxPassOperands;
 
-enum class DType : uint8_t { f32, f64, f16, bf16, i8, i16, i32, i64, u8 };
-
 // Dimensions innermost first, with strides in elements. The pattern repeats after its last
 // dimension, so outer broadcast dimensions are left out and a single value has rank 0.
 struct Layout {
@@ -80,6 +78,9 @@ struct Program {
 
 struct Pass {
   Program program;
+  // What the engine specialises on. The source, the result and the snapshots have this dtype. But
+  // under f32 they may be 16-bit floats, and forward's source and result may be i8, u8, i16 or i32.
+  DType dtype;
   int64_t numel = 0;
   uint8_t* masks = nullptr;
   int mask_planes = 0;
@@ -90,11 +91,6 @@ struct Pass {
 };
 
 // The rest is host code. It is static so that no copy built for one instruction set serves another.
-
-static inline int element_bytes(DType dtype) {
-  constexpr int kBytes[] = {4, 8, 2, 2, 1, 2, 4, 8, 1};
-  return kBytes[int(dtype)];
-}
 
 // The number of elements after which the layout repeats.
 static inline int64_t period_of(const Layout& layout) {
@@ -114,6 +110,7 @@ static inline int64_t extent_of(const Layout& layout) {
 // in for the view afterwards, if `length` is a whole number of its periods.
 static inline Pass tabulate(View& view, int64_t length, void* table, DType dtype) {
   Pass pass;
+  pass.dtype = view.dtype;
   pass.numel = length;
   pass.view_count = 2;
   pass.views[kSource] = view;

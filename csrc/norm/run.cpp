@@ -1,13 +1,13 @@
 #include "norm/run.h"
 
 #include <ATen/Dispatch.h>
-#include <ATen/Parallel.h>
 
 #include <cmath>
 #include <numeric>
 
 #include "cpu/engine.h"
 #include "cpu/instruction_sets.h"
+#include "cpu/parallel.h"
 #include "norm/cells.h"
 #include "plan/allocation.h"
 #include "plan/binding.h"
@@ -167,7 +167,7 @@ class Traversals {
 
   template <class Function>
   void for_each_chunk(int64_t chunk, const Function& function) const {
-    at::parallel_for(0, at::ceil_div(numel_, chunk), 1, [&](int64_t first, int64_t last) {
+    cpu::parallel_for(at::ceil_div(numel_, chunk), 1, [&](int64_t first, int64_t last) {
       for (int64_t c = first; c < last; ++c) function(c * chunk, std::min((c + 1) * chunk, numel_));
     });
   }
@@ -175,7 +175,7 @@ class Traversals {
   template <class Function>
   void for_each_range(int64_t unit, const Function& function) const {
     const int64_t grain = at::ceil_div(cpu::kNormElementsPerThread, unit);
-    at::parallel_for(0, at::ceil_div(numel_, unit), grain, [&](int64_t first, int64_t last) {
+    cpu::parallel_for(at::ceil_div(numel_, unit), grain, [&](int64_t first, int64_t last) {
       function(first * unit, std::min(last * unit, numel_));
     });
   }
@@ -294,13 +294,14 @@ std::vector<at::Tensor> norm(const Norm& norm, const NormShape& shape, const Cha
   const bool measures = !statistics.defined();
   if (measures)
     statistics = empty_on_cpu({2, shape.statistics}, {shape.statistics, 1}, at::kDouble);
-  std::vector<at::Tensor> written = with_recorded_tensors(plan, fresh_like(input));
+  std::vector<at::Tensor> written =
+      with_recorded_tensors(plan, fresh_like(input), input.scalar_type());
   const at::Tensor& out = written[0];
   with_traversals(norm, shape, input, statistics, [&](auto&& traversals) {
     if (measures) traversals.measure(running);
     if (chain.empty()) return traversals.forward(nullptr, out.mutable_data_ptr());
     const at::DimVector order = memory_order(out);
-    Planner planner(chain, input, order);
+    Planner planner(chain, input, input.scalar_type(), order);
     bind_recording(planner, plan, at::TensorList(written).slice(1));
     bind_forward(planner, chain, operands, out);
     planner.run_with([&](const Pass& planned, auto) {
@@ -322,7 +323,7 @@ std::vector<at::Tensor> norm_backward(const Norm& norm, const NormShape& shape,
     if (forward.chain.empty() && is_dense_in_order(grad, forward.geometry.order)) {
       traversals.backward(nullptr, {}, grad.const_data_ptr(), input_grad);
     } else {
-      Planner planner(forward.chain, grad, forward.geometry.order);
+      Planner planner(forward.chain, grad, input.scalar_type(), forward.geometry.order);
       bind_backward(planner, forward, wanted, grads);
       planner.run_with([&](const Pass& pass, c10::ArrayRef<at::TensorBase> sums) {
         traversals.backward(&pass, sums, input_grad, input_grad);

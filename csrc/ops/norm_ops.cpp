@@ -44,6 +44,7 @@ Tensors norm(const at::Tensor& input, at::IntArrayRef codes, at::ArrayRef<double
   const NormShape shape = checked_shape(kOp, norm, input);
   const Chain chain = decode_one_pass({codes, numbers}, operands.size());
   check_chain(kOp, chain, input, operands);
+  TORCH_CHECK_VALUE(!converts(chain), kOp, ": the chain must keep the dtype");
   const run::RunningStatistics running{or_undefined(running_mean), or_undefined(running_var),
                                        momentum};
   TORCH_CHECK_VALUE(run::takes(running, norm, input), kOp,
@@ -66,7 +67,7 @@ Tensors norm_backward(const at::Tensor& grad, at::IntArrayRef codes, at::ArrayRe
   const Norm norm{NormKind(kind), size, 0, or_undefined(weight), or_undefined(bias)};
   const NormShape shape = checked_shape(kOp, norm, input);
   TORCH_CHECK_VALUE(wanted & 1 && grad.is_cpu() && grad.sizes() == input.sizes() &&
-                        grad.scalar_type() == input.scalar_type() &&
+                        grad.scalar_type() == input.scalar_type() && !converts(forward.chain) &&
                         is_dense_in_order(input, forward.geometry.order),
                     kOp, ": the input must need a gradient, and be as forward's result was");
   return run::norm_backward(norm, shape, forward, input, checked_statistics(kOp, statistics, shape),

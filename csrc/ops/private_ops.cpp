@@ -37,7 +37,7 @@ at::Tensor chain_with_autograd(const at::Tensor& input, at::IntArrayRef codes,
 at::Tensor chain_out(const at::Tensor& input, at::IntArrayRef codes, at::ArrayRef<double> numbers,
                      at::TensorList operands, const at::Tensor& out) {
   const Chain steps = checked_chain(input, {codes, numbers}, operands);
-  check_destination(kOp, "out", out, input);
+  check_destination(kOp, "out", out, steps, input);
   run::chain_into(steps, input, operands, out);
   return out;
 }
@@ -57,21 +57,23 @@ at::Tensor chain_out_versioned(const at::Tensor& input, at::IntArrayRef codes,
 }
 
 // A traced backward numbers the masks by the traced order, whatever strides the input has later.
-at::Tensor fresh_result(const at::Tensor& input, at::IntArrayRef traced_order) {
-  at::Tensor result = fresh_like(input);
+at::Tensor result_in_order(const Chain& chain, const at::Tensor& input,
+                           at::IntArrayRef traced_order) {
+  at::Tensor result = fresh_result(chain, input);
   if (traced_order.empty()) return result;
   const at::DimVector order = memory_order(result);
   if (traced_order.equals(order)) return result;
   TORCH_CHECK_VALUE(
       std::is_permutation(order.begin(), order.end(), traced_order.begin(), traced_order.end()),
       "_record: the order must list ", input.dim(), " dimensions, got ", traced_order);
-  return fresh_in_order(input.sym_sizes(), 0, traced_order, input.options());
+  return fresh_in_order(input.sym_sizes(), 0, traced_order, result.options());
 }
 
 Chain checked_for_recording(const at::Tensor& input, Encoded encoded, at::TensorList operands) {
   Chain chain = checked_chain(input, encoded, operands);
   TORCH_CHECK_TYPE(input.is_floating_point(), kOp, ": only a floating input has gradients, got ",
                    input.scalar_type());
+  TORCH_CHECK_TYPE(!quantizes(chain), kOp, ": a quantised result has no gradient");
   return chain;
 }
 
@@ -79,14 +81,14 @@ Tensors record(const at::Tensor& input, at::IntArrayRef codes, at::ArrayRef<doub
                at::TensorList operands, int64_t criteria, at::IntArrayRef order) {
   const Chain steps = checked_for_recording(input, {codes, numbers}, operands);
   const SavePlan plan(steps, SaveCriteria::unpack(criteria));
-  return run::record(steps, plan, input, operands, fresh_result(input, order));
+  return run::record(steps, plan, input, operands, result_in_order(steps, input, order));
 }
 
 std::tuple<at::Tensor, Tensors> record_inplace(const at::Tensor& input, at::IntArrayRef codes,
                                                at::ArrayRef<double> numbers,
                                                at::TensorList operands, int64_t criteria) {
   const Chain steps = checked_for_recording(input, {codes, numbers}, operands);
-  check_destination(kOp, "input", input, input);
+  check_destination(kOp, "input", input, steps, input);
   const SavePlan plan(steps, SaveCriteria::unpack(criteria));
   const Tensors written = run::record(steps, plan, input, operands, input);
   return {input, Tensors(written.begin() + 1, written.end())};

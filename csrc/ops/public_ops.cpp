@@ -30,7 +30,8 @@ class Invocation {
         chain_(decode(op, encoded, operands.size())) {
     check_chain(op, chain_, input, operands);
     ordinary_ = is_ordinary(input) && std::all_of(operands.begin(), operands.end(), is_ordinary);
-    one_pass_ = fits_one_pass(chain_.size(), operands.size());
+    one_pass_ = fits_one_pass(chain_.size(), operands.size()) && !dequantizes_apart();
+    if (quantizes(chain_)) no_grad_.emplace();
 #ifndef POSTOPS_WITH_CUDA
     if (input.is_cuda()) {
       TORCH_WARN_ONCE(
@@ -57,14 +58,14 @@ class Invocation {
   }
 
   void into(const at::Tensor& out) const {
-    check_destination(op_, "out", out, input_);
+    check_destination(op_, "out", out, chain_, input_);
     TORCH_CHECK(!needs_grad(input_, operands_) && !needs_grad(out, {}), op_,
                 ": out= does not support autograd, got a tensor that needs a gradient");
     write(out);
   }
 
   void inplace() const {
-    check_destination(op_, "input", input_, input_);
+    check_destination(op_, "input", input_, chain_, input_);
     const bool recorded = needs_grad(input_, operands_);
     // A wrapper, such as vmap's, does not tell whether the tensor inside it needs a gradient.
     if (!recorded && (ordinary_ || !at::GradMode::is_enabled())) return write(input_);
@@ -80,6 +81,15 @@ class Invocation {
   }
 
  private:
+  // The engines subtract the zero point in float32, and their backward reads no integers.
+  bool dequantizes_apart() const {
+    if (!dequantizes(chain_)) return false;
+    const bool has_zero_point = chain_[0].operand != kNone || chain_[0].first.real != 0;
+    return (has_zero_point && input_.scalar_type() == at::kInt) ||
+           Dtypes(chain_, input_.scalar_type()).computed != at::kFloat ||
+           (needs_grad(input_, operands_) && !quantizes(chain_));
+  }
+
   at::Tensor compute(const at::Tensor& input, at::TensorList operands) const {
     return ordinary_ ? on_engine(input, operands)
                      : plain_chain(chain_, input, operands, Derivatives::possible);
@@ -107,8 +117,14 @@ class Invocation {
 
   // The value stays in the computed type from pass to pass, so that it is rounded only once.
   at::Tensor in_several_passes(const at::Tensor& input, at::TensorList operands) const {
-    at::Tensor value = input.to(computed_type(input.scalar_type()));
-    for (size_t begin = 0, used = 0; begin < chain_.size();) {
+    const Dtypes dtypes(chain_, input.scalar_type());
+    const Chain first(chain_.begin(), chain_.begin() + dequantizing_steps(chain_));
+    at::Tensor value =
+        first.empty() ? input : plain_chain(first, input, operands, Derivatives::never);
+    value = value.to(dtypes.computed);
+    size_t used = std::count_if(first.begin(), first.end(),
+                                [](const Step& step) { return step.operand != kNone; });
+    for (size_t begin = first.size(); begin < chain_.size();) {
       size_t steps = 0, tensors = 0;
       for (; begin + steps < chain_.size(); ++steps) {
         const size_t more = chain_[begin + steps].operand != kNone;
@@ -121,7 +137,7 @@ class Invocation {
           one_pass(decode_one_pass(piece, tensors), piece, value, operands.slice(used, tensors));
       begin += steps, used += tensors;
     }
-    return value.to(input.scalar_type());
+    return value.to(dtypes.result);
   }
 
   const char* op_;
@@ -130,6 +146,7 @@ class Invocation {
   at::TensorList operands_;
   Chain chain_;
   bool ordinary_, one_pass_;
+  std::optional<at::NoGradGuard> no_grad_;
 };
 
 // relu and leaky_relu are chains of one step.

@@ -55,7 +55,7 @@ struct Encoder : ChainBuilder {
 
   // Whether a normalisation or a product can run it.
   bool suits_a_head() const {
-    return fits_one_pass(codes.size() / kCodesPerStep, operands.size()) &&
+    return fits_one_pass(codes.size() / kCodesPerStep, operands.size()) && !converts(decoded()) &&
            std::all_of(operands.begin(), operands.end(), is_ordinary);
   }
 

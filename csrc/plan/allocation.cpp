@@ -44,11 +44,12 @@ bool is_dense_in_order(const at::Tensor& tensor, at::IntArrayRef order) {
   return true;
 }
 
-at::Tensor fresh_like(const at::Tensor& tensor) {
+at::Tensor fresh_like(const at::Tensor& tensor, std::optional<at::ScalarType> dtype) {
+  const at::TensorOptions options = tensor.options().dtype(dtype.value_or(tensor.scalar_type()));
   if (tensor.is_non_overlapping_and_dense()) {
-    return fresh(tensor.sym_sizes(), tensor.sym_strides(), tensor.options());
+    return fresh(tensor.sym_sizes(), tensor.sym_strides(), options);
   }
-  at::Tensor result = at::empty_like(tensor);
+  at::Tensor result = at::empty_like(tensor, options);
   if (result.is_cpu()) cpu::advise_huge_pages(result.mutable_data_ptr(), result.nbytes());
   return result;
 }

@@ -1,7 +1,7 @@
 // Allocates what a pass writes. Sizes may be symbolic.
 #pragma once
 
-#include <ATen/core/Tensor.h>
+#include "chain/chain.h"
 
 namespace postops {
 
@@ -12,7 +12,11 @@ at::DimVector memory_order(const at::Tensor& tensor);
 bool is_dense_in_order(const at::Tensor& tensor, at::IntArrayRef order);
 
 // Laid out as by `empty_like`.
-at::Tensor fresh_like(const at::Tensor& tensor);
+at::Tensor fresh_like(const at::Tensor& tensor, std::optional<at::ScalarType> dtype = {});
+
+inline at::Tensor fresh_result(const Chain& chain, const at::Tensor& input) {
+  return fresh_like(input, Dtypes(chain, input.scalar_type()).result);
+}
 
 // The memory order of fresh_like(tensor).
 at::DimVector fresh_order(const at::Tensor& tensor);

@@ -32,8 +32,10 @@ bool is_valid(const Placement& placement, int64_t input_rank) {
 
 }  // namespace
 
-Geometry Geometry::of(const Chain& chain, const at::Tensor& result, at::TensorList operands) {
+Geometry Geometry::of(const Chain& chain, const at::Tensor& input, const at::Tensor& result,
+                      at::TensorList operands) {
   Geometry geometry{memory_order(result), {}};
+  if (gives_dtype(chain)) geometry.input_dtype = input.scalar_type();
   for (const Step& step : chain) {
     if (step.operand == kNone) continue;
     const at::Tensor& operand = operands[step.operand];
@@ -48,23 +50,30 @@ Geometry::Packed Geometry::pack() const {
     packed.insert(packed.end(),
                   {placement.rank, placement.first_dim, int64_t(placement.varies), int64_t(dtype)});
   }
+  if (input_dtype) packed.push_back(int64_t(*input_dtype));
   return packed;
 }
 
 Geometry Geometry::unpack(at::IntArrayRef packed, int64_t rank) {
   TORCH_CHECK_VALUE(packed.size() >= size_t(rank) &&
-                        (packed.size() - rank) % kIntegersPerOperand == 0 &&
+                        (packed.size() - rank) % kIntegersPerOperand <= 1 &&
                         is_permutation(packed.slice(0, rank)),
                     "_backward: the geometry must order ", rank, " dimensions, got ", packed);
   Geometry geometry{at::DimVector(packed.slice(0, rank)), {}};
-  for (size_t i = rank; i < packed.size(); i += kIntegersPerOperand) {
+  const auto is_dtype = [](int64_t number) {
+    return 0 <= number && number < int64_t(at::ScalarType::Undefined);
+  };
+  size_t i = rank;
+  for (; i + kIntegersPerOperand <= packed.size(); i += kIntegersPerOperand) {
     const Placement placement{packed[i], packed[i + 1], uint64_t(packed[i + 2])};
-    const auto dtype = at::ScalarType(packed[i + 3]);
-    TORCH_CHECK_VALUE(is_valid(placement, rank) && int64_t(dtype) == packed[i + 3] &&
-                          (is_floating(dtype) || dtype == at::kBool),
-                      "_backward: the geometry must describe floating or boolean operands, got ",
-                      packed);
-    geometry.operands.push_back({placement, dtype});
+    TORCH_CHECK_VALUE(is_valid(placement, rank) && is_dtype(packed[i + 3]),
+                      "_backward: the geometry must describe operands, got ", packed);
+    geometry.operands.push_back({placement, at::ScalarType(packed[i + 3])});
+  }
+  if (i < packed.size()) {
+    TORCH_CHECK_VALUE(is_dtype(packed[i]) && is_floating(at::ScalarType(packed[i])),
+                      "_backward: the geometry must describe a floating input, got ", packed);
+    geometry.input_dtype = at::ScalarType(packed[i]);
   }
   return geometry;
 }

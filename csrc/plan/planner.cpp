@@ -7,6 +7,7 @@
 #include <cmath>
 
 #include "chain/overlap.h"
+#include "plan/rounding.h"
 
 namespace postops {
 namespace {
@@ -63,27 +64,29 @@ DType dtype_of(at::ScalarType type) {
   }
 }
 
-Planner::Planner(const Chain& chain, const at::Tensor& source, at::IntArrayRef order,
-                 const at::Tensor* destination)
+Planner::Planner(const Chain& chain, const at::Tensor& source, at::ScalarType input,
+                 at::IntArrayRef order, const at::Tensor* destination)
     : source_(source),
+      dtype_(converts(chain) ? Dtypes(chain, input).computed : source.scalar_type()),
       order_(order),
       destination_(destination),
       whole_(place(source, source.dim())) {
+  pass_.dtype = dtype_of(dtype_);
   pass_.numel = source.numel();
   pass_.program.count = chain.size();
   for (size_t k = 0; k < chain.size(); ++k) {
     Instruction& instruction = pass_.program.steps[k];
     instruction.code = chain[k].code;
     instruction.saturate = chain[k].saturate;
-    instruction.a = parameter_of(chain[k].first, source.scalar_type());
-    instruction.b = parameter_of(chain[k].second, source.scalar_type());
+    instruction.a = parameter_of(chain[k].first, dtype_);
+    instruction.b = parameter_of(chain[k].second, dtype_);
     if ((instruction.code == Code::clamp || instruction.code == Code::hardtanh) &&
         std::isunordered(chain[k].first.real, chain[k].second.real)) {
       instruction.code = Code::clamp_min;
-      instruction.a = parameter_of({NAN, std::nullopt}, source.scalar_type());
+      instruction.a = parameter_of({NAN, std::nullopt}, dtype_);
     }
   }
-  read(source);
+  read(source, whole_, /*as_it_is=*/dequantizes(chain) && dtype_ == at::kFloat);
 }
 
 std::optional<Layout> Planner::layout_of(const at::Tensor& tensor,
@@ -122,8 +125,7 @@ bool Planner::would_be_overwritten(const at::Tensor& tensor, const Layout& layou
 
 // Engines convert on the fly between float32 and the 16-bit floats, and no others.
 bool Planner::engines_take(at::ScalarType dtype) const {
-  const at::ScalarType input = source_.scalar_type();
-  return dtype == input || dtype == computed_type(input) || computed_type(dtype) == input;
+  return dtype == dtype_ || dtype == computed_type(dtype_) || computed_type(dtype) == dtype_;
 }
 
 at::Tensor Planner::empty_dense(at::ScalarType dtype) const {
@@ -140,20 +142,19 @@ int8_t Planner::add_view(const at::Tensor& tensor, const Layout& layout, bool wr
 
 int8_t Planner::read(const at::Tensor& tensor) { return read(tensor, whole_); }
 
-int8_t Planner::read(const at::Tensor& tensor, const Placement& placement, bool is_mask) {
-  const at::ScalarType computed = computed_type(source_.scalar_type());
+int8_t Planner::read(const at::Tensor& tensor, const Placement& placement, bool as_it_is) {
   const std::optional<Layout> layout = layout_of(tensor, placement);
-  if (!is_mask && !engines_take(tensor.scalar_type())) {
-    const at::ScalarType dtype = tensor.is_floating_point() ? computed : source_.scalar_type();
+  if (!as_it_is && !engines_take(tensor.scalar_type())) {
+    const at::ScalarType dtype = tensor.scalar_type() == at::kBool ? dtype_ : computed_type(dtype_);
     return read(copies_.emplace_back(tensor.to(dtype)), placement);
   }
   if (!layout) {
     const at::Tensor values = aligned(tensor, placement, source_.dim());
     const at::Tensor& dense = copies_.emplace_back(empty_dense(tensor.scalar_type()).copy_(values));
-    return read(dense, whole_, is_mask);
+    return read(dense, whole_, as_it_is);
   }
   if (would_be_overwritten(tensor, *layout)) {
-    return read(copies_.emplace_back(tensor.clone()), placement, is_mask);
+    return read(copies_.emplace_back(tensor.clone()), placement, as_it_is);
   }
   return add_view(tensor, *layout, /*written=*/false, /*summed=*/false);
 }
@@ -162,7 +163,7 @@ at::Tensor Planner::substitute_for(const at::Tensor& target, const Placement& pl
   const at::ScalarType dtype =
       placement.varies == whole_.varies && engines_take(target.scalar_type())
           ? target.scalar_type()
-          : computed_type(source_.scalar_type());
+          : computed_type(dtype_);
   substitutes_.push_back({empty_dense(dtype), target, placement});
   return substitutes_.back().dense;
 }
@@ -172,7 +173,8 @@ int8_t Planner::write(const at::Tensor& tensor) { return write_operand_grad(tens
 int8_t Planner::write_operand_grad(const at::Tensor& grad, const Placement& placement) {
   const std::optional<Layout> layout = layout_of(grad, placement);
   const bool summed = placement.varies != whole_.varies;
-  if (!layout || !(summed || engines_take(grad.scalar_type()))) {
+  const bool is_quantized = dtype_ == at::kFloat && !grad.is_floating_point();
+  if (!layout || !(summed || is_quantized || engines_take(grad.scalar_type()))) {
     return write(substitute_for(grad, placement));
   }
   if (summed) sums_.push_back(grad);
@@ -183,7 +185,7 @@ void Planner::bind_operand(int k, const at::Tensor& operand, const Placement& pl
   Instruction& instruction = pass_.program.steps[k];
   if (operand.device() == source_.device()) {
     const bool is_mask = operand.scalar_type() == at::kBool &&
-                         traits_of(instruction.code).takes_mask && source_.is_floating_point() &&
+                         traits_of(instruction.code).takes_mask && at::isFloatingType(dtype_) &&
                          engine_of(source_).reads_booleans;
     instruction.operand = read(operand, placement, is_mask);
     return;
@@ -191,7 +193,7 @@ void Planner::bind_operand(int k, const at::Tensor& operand, const Placement& pl
   // A CPU scalar beside a CUDA input travels as a number, with no copy to the device.
   const int64_t whole = operand.is_floating_point() ? 0 : operand.item<int64_t>();
   const Number number{operand.item<double>(), whole};
-  instruction.a = parameter_of(number, source_.scalar_type());
+  instruction.a = parameter_of(number, dtype_);
 }
 
 void Planner::bind_masks(const at::Tensor& masks) {
@@ -204,7 +206,7 @@ void Planner::bind_masks(const at::Tensor& masks) {
 void Planner::deliver_substitutes() const {
   for (const auto& [dense, target, placement] : substitutes_) {
     const at::Tensor view = aligned(target, placement, source_.dim());
-    view.copy_(dense.sum_to_size(view.sizes()));
+    view.copy_(rounded_once(dense.sum_to_size(view.sizes()), view.scalar_type()));
   }
 }
 

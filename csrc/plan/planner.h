@@ -10,9 +10,10 @@ DType dtype_of(at::ScalarType type);
 
 class Planner {
  public:
-  // Elements are numbered by `order`. `source` gives the shape, dtype and device, and is not empty.
+  // Elements are numbered by `order`. `source` gives the shape and device, and is not empty.
+  // `input` is the dtype of the chain's input, which in backward need not be the source's.
   // Nothing that is read may change before it is read, so what overlaps `destination` is copied.
-  Planner(const Chain& chain, const at::Tensor& source, at::IntArrayRef order,
+  Planner(const Chain& chain, const at::Tensor& source, at::ScalarType input, at::IntArrayRef order,
           const at::Tensor* destination = nullptr);
 
   Program& program() { return pass_.program; }
@@ -36,7 +37,7 @@ class Planner {
   }
 
  private:
-  int8_t read(const at::Tensor& tensor, const Placement& placement, bool is_mask = false);
+  int8_t read(const at::Tensor& tensor, const Placement& placement, bool as_it_is = false);
   int8_t add_view(const at::Tensor& tensor, const Layout& layout, bool written, bool summed);
   // Nothing, where the tensor needs more dimensions than a Layout has.
   std::optional<Layout> layout_of(const at::Tensor& tensor, const Placement& placement) const;
@@ -47,6 +48,7 @@ class Planner {
   void deliver_substitutes() const;
 
   const at::Tensor& source_;
+  at::ScalarType dtype_;  // of the pass
   at::IntArrayRef order_;
   const at::Tensor* destination_;
   Placement whole_;

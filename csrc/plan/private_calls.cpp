@@ -51,7 +51,8 @@ Tensors record(const Chain& chain, Encoded encoded, const SavePlan& plan, const 
   const BelowAutograd below;
   const SaveCriteria& criteria = plan.criteria;
   if (!dispatcher_is_needed(input, operands)) {
-    return run::record(chain, plan, input, operands, criteria.inplace ? input : fresh_like(input));
+    return run::record(chain, plan, input, operands,
+                       criteria.inplace ? input : fresh_result(chain, input));
   }
   if (!criteria.inplace) {
     static const auto op = find<Tensors, int64_t, at::IntArrayRef>("torch_postops::_record");

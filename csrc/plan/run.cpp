@@ -14,7 +14,7 @@ void forward(const Chain& chain, const at::Tensor& input, at::TensorList operand
              const SavePlan* plan = nullptr, at::TensorList written = {}) {
   if (!has_work(input)) return;
   const at::DimVector order = memory_order(out);
-  Planner planner(chain, input, order, may_overlap ? &out : nullptr);
+  Planner planner(chain, input, input.scalar_type(), order, may_overlap ? &out : nullptr);
   if (plan) bind_recording(planner, *plan, written);
   bind_forward(planner, chain, operands, out);
   if (!host) return planner.run_forward();
@@ -25,7 +25,8 @@ void forward(const Chain& chain, const at::Tensor& input, at::TensorList operand
 
 }  // namespace
 
-std::vector<at::Tensor> with_recorded_tensors(const SavePlan& plan, const at::Tensor& out) {
+std::vector<at::Tensor> with_recorded_tensors(const SavePlan& plan, const at::Tensor& out,
+                                              at::ScalarType snapshot_dtype) {
   std::vector<at::Tensor> written;
   written.reserve(2 + plan.snapshots.size());
   written.push_back(out);
@@ -34,7 +35,7 @@ std::vector<at::Tensor> with_recorded_tensors(const SavePlan& plan, const at::Te
                                      out.options().dtype(at::kByte)));
   }
   for (const int position : plan.snapshots) {
-    if (plan.is_hidden(position)) written.push_back(fresh_like(out));
+    if (plan.is_hidden(position)) written.push_back(fresh_like(out, snapshot_dtype));
   }
   return written;
 }
@@ -44,7 +45,9 @@ std::vector<at::Tensor> fresh_gradients(const Geometry& geometry, const at::Tens
   std::vector<at::Tensor> grads;
   grads.reserve(1 + geometry.operands.size());
   if (wanted.input()) {
-    grads.push_back(fresh_in_order(grad.sym_sizes(), 0, geometry.order, grad.options()));
+    grads.push_back(
+        fresh_in_order(grad.sym_sizes(), 0, geometry.order,
+                       grad.options().dtype(geometry.input_dtype.value_or(grad.scalar_type()))));
   }
   for (size_t i = 0; i < geometry.operands.size(); ++i) {
     if (!wanted.operand(i)) continue;
@@ -57,7 +60,7 @@ std::vector<at::Tensor> fresh_gradients(const Geometry& geometry, const at::Tens
 }
 
 at::Tensor chain(const Chain& chain, const at::Tensor& input, at::TensorList operands) {
-  at::Tensor out = fresh_like(input);
+  at::Tensor out = fresh_result(chain, input);
   forward(chain, input, operands, out, /*may_overlap=*/false, nullptr);
   return out;
 }
@@ -69,7 +72,8 @@ void chain_into(const Chain& chain, const at::Tensor& input, at::TensorList oper
 
 std::vector<at::Tensor> record(const Chain& chain, const SavePlan& plan, const at::Tensor& input,
                                at::TensorList operands, const at::Tensor& out, const Host* host) {
-  std::vector<at::Tensor> written = with_recorded_tensors(plan, out);
+  std::vector<at::Tensor> written =
+      with_recorded_tensors(plan, out, hidden_snapshot_dtype(chain, input.scalar_type()));
   forward(chain, input, operands, out, out.is_same(input), host, &plan,
           at::TensorList(written).slice(1));
   return written;
@@ -80,7 +84,8 @@ std::vector<at::Tensor> backward(const SavedForward& forward, const at::Tensor& 
   const Geometry& geometry = forward.geometry;
   std::vector<at::Tensor> grads = fresh_gradients(geometry, grad, wanted);
   if (has_work(grad)) {
-    Planner planner(forward.chain, grad, geometry.order);
+    Planner planner(forward.chain, grad, geometry.input_dtype.value_or(grad.scalar_type()),
+                    geometry.order);
     bind_backward(planner, forward, wanted, grads);
     planner.run_backward();
   }

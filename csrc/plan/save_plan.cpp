@@ -9,6 +9,7 @@ namespace {
 
 constexpr int kLargeShift = 8;
 constexpr int kInplaceShift = 16;
+constexpr int kFloat64Shift = 17;
 
 }  // namespace
 
@@ -43,7 +44,8 @@ int64_t Wanted::tensors_read(const Chain& chain) const {
 }
 
 SaveCriteria SaveCriteria::of(const at::Tensor& input, at::TensorList operands, bool inplace) {
-  SaveCriteria criteria{Wanted::of(input, operands), 0, inplace};
+  SaveCriteria criteria{Wanted::of(input, operands), 0, inplace,
+                        input.scalar_type() == at::kDouble};
   const auto count = [](const at::Tensor& t) { return size_hint(t.sym_numel()).value_or(0); };
   for (size_t i = 0; i < operands.size(); ++i) {
     if (count(operands[i]) > count(input) / 8) criteria.large_operands |= 1 << i;
@@ -58,11 +60,15 @@ SaveCriteria SaveCriteria::behind_head(const at::Tensor& input, at::TensorList o
 }
 
 SaveCriteria SaveCriteria::unpack(int64_t packed) {
-  return {{packed & 0xff}, packed >> kLargeShift & 0xff, bool(packed >> kInplaceShift & 1)};
+  return {{packed & 0xff},
+          packed >> kLargeShift & 0xff,
+          bool(packed >> kInplaceShift & 1),
+          bool(packed >> kFloat64Shift & 1)};
 }
 
 int64_t SaveCriteria::pack() const {
-  return wanted.bits | large_operands << kLargeShift | int64_t(inplace) << kInplaceShift;
+  return wanted.bits | large_operands << kLargeShift | int64_t(inplace) << kInplaceShift |
+         int64_t(is_float64) << kFloat64Shift;
 }
 
 SavePlan::SavePlan(const Chain& chain, const SaveCriteria& criteria)
@@ -76,10 +82,15 @@ SavePlan::SavePlan(const Chain& chain, const SaveCriteria& criteria)
     }
   }
 
+  // The step whose value is the output: a cast that rounds nothing may follow it.
+  const bool widens =
+      gives_dtype(chain) && (chain.back().code == Code::to_float64 ||
+                             (chain.back().code == Code::to_float32 && !criteria.is_float64));
+  const int last = length_ - 1 - widens;
   for (int k = first; k < length_; ++k) {
     if (!(criteria.wanted.reads(chain, k) & kValue)) continue;
     // The next layer keeps the output anyway.
-    if (snapshots.empty() && k == length_ - 1 && chain[k].traits().from_output) {
+    if (snapshots.empty() && k == last && chain[k].traits().from_output) {
       snapshots.push_back(length_);
     } else {
       // Recompute from the last snapshot, or from the input, which costs forward nothing. But

@@ -36,6 +36,7 @@ struct SaveCriteria {
   Wanted wanted;
   int64_t large_operands;  // a bit for each operand that is a good part of the input's size
   bool inplace;
+  bool is_float64 = false;  // the input
 
   static SaveCriteria of(const at::Tensor& input, at::TensorList operands, bool inplace);
   // For a chain after a normalisation, whose backward always needs the chain's input's gradient.
@@ -43,6 +44,11 @@ struct SaveCriteria {
   static SaveCriteria unpack(int64_t packed);
   int64_t pack() const;
 };
+
+// Beside a cast, 16 bits could be too few for the values that the program had in 32.
+inline at::ScalarType hidden_snapshot_dtype(const Chain& chain, at::ScalarType input) {
+  return gives_dtype(chain) ? Dtypes(chain, input).computed : input;
+}
 
 // Saved tensors come in this order: the masks if there are any, the snapshots, the operands.
 struct SavePlan {

@@ -31,11 +31,16 @@ SavedForward SavedForward::checked(const at::Tensor& grad, Encoded encoded, at::
   TORCH_CHECK_VALUE(!(wanted.bits & ~criteria.wanted.bits),
                     "_backward: forward recorded gradients ", criteria.wanted.bits, ", got ",
                     wanted.bits);
+  const at::ScalarType input = geometry.input_dtype.value_or(grad.scalar_type());
+  TORCH_CHECK_VALUE(!dequantizes(steps) && geometry.input_dtype.has_value() == gives_dtype(steps) &&
+                        Dtypes(steps, input).result == grad.scalar_type(),
+                    "_backward: the chain must take a floating input to the gradient's dtype, ",
+                    grad.scalar_type());
   for (const Step& step : steps) {
-    TORCH_CHECK_VALUE(
-        !wanted.operand(step.operand) ||
-            (!step.traits().takes_mask && is_floating(geometry.operands[step.operand].dtype)),
-        "_backward: a mask has no gradient");
+    TORCH_CHECK_VALUE(!wanted.operand(step.operand) ||
+                          (!step.traits().takes_mask && step.traits().role == Role::none &&
+                           is_floating(geometry.operands[step.operand].dtype)),
+                      "_backward: a mask, a scale or a zero point has no gradient");
   }
   SavedForward forward{steps, SavePlan(steps, criteria), geometry, saved.vec()};
   forward.check(grad);
@@ -48,8 +53,13 @@ void SavedForward::check(const at::Tensor& grad) const {
   if (plan.mask_planes > 0) {
     check_one(saved[0], masks_shape(plan.mask_planes, grad), at::kByte, grad.device());
   }
+  const at::ScalarType input = geometry.input_dtype.value_or(grad.scalar_type());
   for (size_t i = 0; i < plan.snapshots.size(); ++i) {
-    check_one(saved[plan.saved_snapshot(i)], grad.sym_sizes(), grad.scalar_type(), grad.device());
+    const int position = plan.snapshots[i];
+    const at::ScalarType dtype = plan.is_hidden(position) ? hidden_snapshot_dtype(chain, input)
+                                 : position == 0          ? input
+                                                          : grad.scalar_type();
+    check_one(saved[plan.saved_snapshot(i)], grad.sym_sizes(), dtype, grad.device());
   }
   for (const int i : plan.operands) {
     const at::Tensor& operand = saved[*plan.saved_operand(i)];

@@ -1,6 +1,5 @@
 #include "product/threads.h"
 
-#include <ATen/Parallel.h>
 #include <ATen/ceil_div.h>
 #include <c10/core/CPUAllocator.h>
 
@@ -8,6 +7,7 @@
 #include <cmath>
 
 #include "cpu/instruction_sets.h"
+#include "cpu/parallel.h"
 
 namespace postops::cpu {
 namespace {
@@ -28,7 +28,7 @@ Range part_of(int64_t total, int64_t index, int64_t count, int64_t unit = 1) {
 
 template <class Function>
 void in_parallel(int64_t count, int64_t threads, const Function& function) {
-  at::parallel_for(0, count, at::ceil_div(count, threads), [&](int64_t first, int64_t last) {
+  parallel_for(count, at::ceil_div(count, threads), [&](int64_t first, int64_t last) {
     for (int64_t i = first; i < last; ++i) function(i);
   });
 }
@@ -101,7 +101,7 @@ class PartialTotals {
 
   void add_up() const {
     const int64_t grain = kBytesPerThread / sizeof(float) / parts_;
-    at::parallel_for(0, parts_ > 1 ? size_ : 0, grain, [&](int64_t begin, int64_t end) {
+    parallel_for(parts_ > 1 ? size_ : 0, grain, [&](int64_t begin, int64_t end) {
       for (int64_t apart = 1; apart < parts_; apart *= 2) {
         for (int64_t part = 0; part < parts_; part += 2 * apart) {
           float *total = of(part), *other = of(part + apart);
@@ -145,8 +145,13 @@ void convolve(const Depthwise& convolution, bool is_backward, const void* from, 
 
 void multiply(const MatrixProduct& product, const Pass* chain) {
   const Grid grid(product, threads_for(multiplications_in(product)), chain);
-  const Pass* follower = grid.has_whole_rows() ? chain : nullptr;
-  in_parallel(grid.parts(), grid.parts(), [&](int64_t i) { grid.run(product, i, follower); });
+  const bool is_long = product.batch == 1 && product.depth > kLongestPlainSum;
+  const Pass* follower = grid.has_whole_rows() && !is_long ? chain : nullptr;
+  if (is_long) {
+    multiply_and_sum(product);
+  } else {
+    in_parallel(grid.parts(), grid.parts(), [&](int64_t i) { grid.run(product, i, follower); });
+  }
   if (follower) {
     run_seams(*chain, grid.parts(),
               [&](int64_t i) { return grid.rows(i).begin * product.columns; });
@@ -178,6 +183,7 @@ void multiply_and_sum(const MatrixProduct& product) {
       piece.left.data = left.data + pair * left.batch_stride + k * left.column_stride;
       piece.right.data = right.data + pair * right.batch_stride + k * right.row_stride;
       piece.depth = std::min(own.end - term, product.depth - k);
+      piece.bias = term == 0 ? product.bias : nullptr;
       piece.adds_to_result = term > own.begin;
       grid.run(piece, i % grid.parts());
     }

@@ -8,10 +8,12 @@ import torch
 from support import FLOATS, INTEGERS, PrivateCalls, cases, norms, operator_call, whole_buffer
 from support.formulas import Call, build
 from support.mutations import damaged, is_plain, with_other_length
+from support.quantizers import QUANTIZED, random_levels
 from torch.utils._pytree import tree_leaves
 
 import torch_postops as tp
 from torch_postops import steps
+from torch_postops._platform.step_table import CODES
 
 pytestmark = pytest.mark.malformed
 
@@ -46,6 +48,24 @@ def valid_calls(rng, device):
         if device.type == "cpu":
             call_a_normalisation(rng)
     # These trust their callers the most.
+    return calls + list(private.by_name.values()) * 3
+
+
+def converting_calls(rng, device):
+    x = cases.random_input(rng, device, FLOATS, limit=300).requires_grad_()
+    scale, zero_point, dim = random_levels(rng, x, 0, 127)
+    fake = steps.fake_quantize(scale, zero_point, 0, 127, dim=dim)
+    quantize = steps.quantize(scale, zero_point, rng.choice(QUANTIZED), dim=dim)
+    dequantize = steps.dequantize(scale, zero_point, dim=dim)
+    levels = tp.fused_postops(x, [quantize])
+    public = (levels, [dequantize, steps.relu(), quantize]), (x, [fake, steps.to(torch.float16)])
+    calls = [operator_call(tp.fused_postops, *arguments)[:2] for arguments in public]
+    calls = [(op, [list(a) if isinstance(a, tuple) else a for a in given]) for op, given in calls]
+    with PrivateCalls() as private:
+        y = tp.fused_postops(x, [steps.gelu(), fake, steps.to(rng.choice(FLOATS))])
+        y.backward(torch.ones_like(y))
+        tp.fused_postops(levels, [dequantize, quantize])
+        tp.fused_postops(levels, [dequantize], out=torch.zeros_like(x, dtype=torch.float32))
     return calls + list(private.by_name.values()) * 3
 
 
@@ -88,7 +108,8 @@ def runs(op, arguments):
         written = [tensor for tensor in written if tensor is not None and is_plain(tensor)]
         if "backward" not in str(op) and "input" in named:
             y, x = tree_leaves(results)[0], named["input"]
-            assert (y.shape, y.dtype, y.device) == (x.shape, x.dtype, x.device)
+            assert (y.shape, y.device) == (x.shape, x.device)
+            assert y.dtype == x.dtype or max(named["codes"][::5]) >= CODES["dequantize"]
     addresses = [t.untyped_storage().data_ptr() for t in written]
     for buffer, old in zip(buffers, before, strict=True):
         assert buffer.data_ptr() in addresses or torch.equal(buffer, old), f"{op} wrote an argument"
@@ -96,7 +117,8 @@ def runs(op, arguments):
 
 
 def test_damaged_calls_run_or_raise(device, rng):
-    calls = valid_calls(rng, device) * MUTANTS_PER_CALL
+    calls = (converting_calls if rng.random() < 0.25 else valid_calls)(rng, device)
+    calls *= MUTANTS_PER_CALL
     assert {runs(op, mutant(rng, arguments)) for op, arguments in calls} == {True, False}
 
 

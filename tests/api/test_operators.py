@@ -64,7 +64,9 @@ def test_step_codes_never_change():
         "relu relu6 leaky_relu elu hardtanh hardswish hardsigmoid gelu gelu_tanh silu mish "
         "softplus sigmoid tanh abs square sqrt exp log clamp clamp_min clamp_max swish add sub "
         "sub_reverse mul div div_reverse minimum maximum prelu prelu_reverse masked_fill dropout "
-        "parabola silu_slope silu_bend gelu_slope gelu_bend gelu_tanh_slope gelu_tanh_bend"
+        "parabola silu_slope silu_bend gelu_slope gelu_bend gelu_tanh_slope gelu_tanh_bend "
+        "round to_levels shift_levels bound_levels from_levels dequantize to_int8 to_uint8 "
+        "to_int16 to_float32 to_float64 to_float16 to_bfloat16"
     )
     assert names.split() == list(CODES)
     variants = {
@@ -77,6 +79,8 @@ def test_step_codes_never_change():
     for code, name in enumerate(names.split(), start=1):
         if name == "parabola" or name.endswith(("_slope", "_bend")):
             continue  # Only backward makes these.
+        if name == "dequantize" or name.startswith("to_") or name.endswith("_levels"):
+            continue  # These have no function of their own.
         call = variants.get(name) or Call(name, 1 if name in BINARY else None)
         _, (_, codes, *_), _ = operator_call(tp.fused_postops, torch.ones(1), [call.step()])
         assert codes[0] == code, name

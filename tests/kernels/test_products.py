@@ -40,6 +40,8 @@ def random_linear(rng):
     rows, inputs, outputs = (cases.near_edge(rng, side) for _ in range(3))
     if rng.random() < 0.2:
         rows, inputs = cases.near_edge(rng, [LIMITS["tallest_band"]]), min(inputs, 390)
+    elif rng.random() < 0.1:
+        rows, inputs = min(rows, 20), cases.near_edge(rng, [LIMITS["longest_plain_sum"]])
     if rows * inputs * outputs > 10**8:
         return random_linear(rng)
     lead = rng.choice([[rows], [rows], [2, (rows + 1) // 2]])

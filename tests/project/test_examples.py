@@ -70,6 +70,16 @@ def test_train_digits():
 
 
 @pytest.mark.slow
+def test_quantize_digits():
+    pytest.importorskip("sklearn")
+    printed = run_script("quantize_digits")
+    fake, real = map(float, re.search(r"accuracy +([\d.]+)% +([\d.]+)%", printed).groups())
+    assert fake > 95
+    assert real == pytest.approx(fake, abs=1)
+    assert re.search(r"\(us a batch\) +\d+ +\d+", printed)
+
+
+@pytest.mark.slow
 def test_stylegan_discriminator():
     printed = run_script("stylegan_discriminator")
     losses = [float(loss) for loss in re.findall(r"loss: eager \S+ +postops (\S+)", printed)]

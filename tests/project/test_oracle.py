@@ -20,6 +20,7 @@ def test_every_public_step_has_a_formula():
     }
     assert public == set(steps.__all__) - {"INPUT", "Step"}
     public -= {"dropout", "masked_fill"}  # test_masks.py has these.
+    public -= {"round", "to", "quantize", "dequantize", "fake_quantize"}  # test_conversions.py
     assert public == set(FLOATING)
     assert public == {call.name for call in ACTIVATIONS} | set(BINARY)
 

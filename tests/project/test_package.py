@@ -36,8 +36,10 @@ def test_self_check_reports_the_build_and_each_device(device):
 
 
 @pytest.mark.kernel
-def test_instruction_set_follows_pytorchs():
+def test_instruction_set_follows_pytorchs(pytestconfig):
     """Otherwise ATEN_CPU_CAPABILITY would rerun the kernel tests on the same code."""
+    if pytestconfig.getoption("arm"):
+        pytest.skip("the kernels are another processor's")
     ours = tp._C.instruction_set().upper().replace("-", "")
     capability = torch.backends.cpu.get_cpu_capability()
     assert ours == capability if capability.startswith("AVX") else not ours.startswith("AVX")

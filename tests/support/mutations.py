@@ -85,13 +85,13 @@ def damaged(rng, argument, tensors):
     if isinstance(argument, float):
         return rng.choice(REAL)
     flipped = argument ^ 1 << rng.choice([rng.randrange(5), rng.randrange(18)])
-    return rng.choice([flipped, flipped, rng.randrange(34), rng.choice(WHOLE)])
+    return rng.choice([flipped, flipped, rng.randint(0, len(CODES)), rng.choice(WHOLE)])
 
 
 def with_other_length(rng, arguments):
     """Codes and numbers that still agree with each other, for more steps or for fewer."""
     x, codes, numbers, *rest = arguments
-    count = rng.choice([0, 1, 2, 11, 12, 13, 96, 97])
+    count = rng.choice([0, 1, 2, 11, 12, 13, 160, 161])
     codes, numbers = list(codes), list(numbers)
     while len(numbers) < 2 * count:
         at = rng.randint(0, len(numbers) // 2)

@@ -38,11 +38,12 @@ def plan(links: Sequence[Link], chain: Sequence[Step], effects: Effects) -> Buff
     if first.head is not None:
         # A normalisation that casts its input keeps the copy.
         return Buffers(False, False, bits, eager_drops_input=first.rounds, batch_norm_steps=0)
+    keeps_dtype = not any(link.casts for link in links)
     return Buffers(
-        may_overwrite(first, effects),
-        writes_its_input(first, effects),
+        keeps_dtype and may_overwrite(first, effects),
+        keeps_dtype and writes_its_input(first, effects),
         bits,
-        len(first.nodes) > 1 or name_of(first.steps[0]) == "div_reverse",
+        first.casts or len(first.nodes) > 1 or name_of(first.steps[0]) == "div_reverse",
         len(first.steps) if first.name == "batch_norm" else 0,
     )
 

@@ -5,15 +5,15 @@ from dataclasses import dataclass
 
 from torch.fx import Graph, Node
 
-from torch_postops._backend import buffers, safety
+from torch_postops._backend import buffers, safety, whole_numbers
 from torch_postops._backend.buffers import Buffers
 from torch_postops._backend.calls import example, replaced_call
 from torch_postops._backend.effects import Effects
 from torch_postops._backend.lifetimes import Lifetimes
-from torch_postops._backend.links import Link, tensor_operand
+from torch_postops._backend.links import Link, steps_of, tensor_operand
 from torch_postops._backend.matching import is_candidate, match_bias, match_call, match_formulas
 from torch_postops._backend.options import Options
-from torch_postops._backend.patterns import with_our_generator
+from torch_postops._backend.patterns import CASTS, with_our_generator
 from torch_postops._backend.recomputation import is_worth_a_recipe
 from torch_postops._backend.report import Entry, source_line
 from torch_postops._functional.norm_call import Norm
@@ -55,11 +55,13 @@ class Search:
                     chains[link.nodes[-1]] = [*chains.pop(link.value), link]
                     break
             else:
-                # A dead input can be overwritten.
-                link = max(ways, key=lambda link: self._effects.is_private(link.value, link.nodes))
+                link = max(ways, key=self._can_work_in_place)
                 if not link.does_nothing:
                     chains[link.nodes[-1]] = [link]
         return list(chains.values())
+
+    def _can_work_in_place(self, link: Link) -> tuple[bool, bool]:
+        return not link.casts, self._effects.is_private(link.value, link.nodes)
 
     def _safe_links(self) -> Iterator[list[Link]]:
         """For each node in order, the ways in which steps can give its value."""
@@ -85,13 +87,14 @@ class Search:
     def _why_not(self, way: Link | str) -> str | None:
         if isinstance(way, str):
             return way
-        if use := self._delicate.get(way.nodes[-1]):
+        use = self._delicate.get(way.nodes[-1])
+        if use and not whole_numbers.may_precede(way, use):
             return f"its last bit could change the result of a later `{use}`"
         return safety.why_not_link(way, self._effects)
 
     def _can_join(self, links: Sequence[Link], link: Link) -> bool:
         objection = safety.why_not_join(links, link, self._effects)
-        if not objection and not _fits_one_pass(_steps_of([*links, link])):
+        if not objection and not _fits_one_pass(steps_of([*links, link])):
             objection = "the chain before it fills one pass"
         if not objection and self._raises_peak(links, link):
             objection = "a longer chain would hold tensors that eager has freed"
@@ -100,7 +103,7 @@ class Search:
         return not objection
 
     def _raises_peak(self, links: Sequence[Link], link: Link) -> bool:
-        operands = [o for step in _steps_of(links) if isinstance(o := tensor_operand(step), Node)]
+        operands = [o for step in steps_of(links) if isinstance(o := tensor_operand(step), Node)]
         held = self._lifetimes.held_between([links[0].value, *operands], link.value, link.nodes)
         # Eager holds the running value, and its next step may need no other buffer.
         writes = buffers.writes_its_input(link, self._effects)
@@ -108,13 +111,15 @@ class Search:
         return not held <= (0 if needs_another else 1)
 
     def _plan(self, links: Sequence[Link]) -> Fusion | None:
-        first, effects, chain = links[0], self._effects, _steps_of(links)
+        first, effects, chain = links[0], self._effects, steps_of(links)
         nodes = tuple(node for link in links for node in link.nodes)
         names = [link.name for link in links if not link.does_nothing]
         bias = None if first.head else match_bias(first.value, effects.calls[first.value])
         takes_bias = False
         if bias and _fits_one_pass([bias, *chain]) and safety.may_take_bias(links, effects):
             chain, names, takes_bias = (bias, *chain), ["bias", *names], True
+        if len(names) == 1 and first.name in CASTS:
+            return None
         if len(names) == 1 and not first.pays_alone and not self._saves_memory(first, nodes[-1]):
             cut = self._cuts.get(nodes[-1]) or self._cuts.get(nodes[0])
             reason = "alone, it would gain nothing" + (f", and {cut}" if cut else "")
@@ -137,10 +142,6 @@ class Search:
 
     def _leave(self, name: str, node: Node, reason: str) -> None:
         self.left.append(Entry((name,), source_line(node), reason))
-
-
-def _steps_of(links: Sequence[Link]) -> tuple[Step, ...]:
-    return tuple(step for link in links for step in link.steps)
 
 
 def _fits_one_pass(chain: Sequence[Step]) -> bool:

@@ -12,7 +12,7 @@ import torch
 from torch.fx import Graph, Node
 
 from torch_postops._backend.calls import Call, example, is_tensor, read_call
-from torch_postops._backend.patterns import PATTERNS, PRODUCTS
+from torch_postops._backend.patterns import CASTS, FAKE_QUANTIZERS, PATTERNS, PRODUCTS
 from torch_postops._platform import pytorch
 
 # These return new memory, and their backward does not read it.
@@ -22,8 +22,8 @@ _FORGET_THEIR_RESULT = PRODUCTS | {
 }
 # These return their first argument, a view of all of it, or a copy.
 _PASS_THROUGH = frozenset(
-    ("view", "reshape", "flatten", "contiguous", "permute", "transpose", "dropout")
-) | {"to", "float", "type_as"}
+    ("view", "reshape", "flatten", "contiguous", "permute", "transpose", "dropout", *CASTS)
+)
 _ALLOCATE = (_FORGET_THEIR_RESULT | {pattern.name for pattern in PATTERNS}) - _PASS_THROUGH
 
 # These are known to draw no random numbers.
@@ -118,7 +118,9 @@ class Effects:
             return call.argument(5, "training", False) is not False
         if call.name == "embedding":
             return call.argument(3, "max_norm") is not None
-        return any(part in call.name for part in _HIDDEN_WRITERS)
+        return call.name not in FAKE_QUANTIZERS and any(
+            part in call.name for part in _HIDDEN_WRITERS
+        )
 
 
 def may_enter_a_context(node: Node) -> bool:

@@ -1,5 +1,6 @@
 """A link is a piece of a graph that can become part of a chain."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 from torch import Tensor
@@ -10,7 +11,7 @@ from torch_postops._backend.patterns import Derived
 from torch_postops._functional import lowering
 from torch_postops._functional.norm_call import Norm
 from torch_postops._platform.step_table import ROWS
-from torch_postops.steps import Step
+from torch_postops.steps import Step, to
 
 
 @dataclass(frozen=True)
@@ -28,7 +29,11 @@ class Link:
 
     @property
     def does_nothing(self) -> bool:
-        return not self.steps and self.head is None
+        return not self.steps and self.head is None and not self.casts
+
+    @property
+    def casts(self) -> bool:
+        return example(self.nodes[-1]).dtype != example(self.value).dtype
 
     @property
     def draws(self) -> bool:
@@ -37,6 +42,14 @@ class Link:
     @property
     def moves_statistics(self) -> bool:
         return self.head is not None and self.head.running_mean is not None
+
+
+def steps_of(links: Sequence[Link]) -> tuple[Step, ...]:
+    """Values stay in float32 along a chain, so one cast at its end stands for all."""
+    chain = tuple(step for link in links for step in link.steps)
+    if any(link.casts for link in links):
+        return (*chain, to(example(links[-1].nodes[-1]).dtype))
+    return chain
 
 
 def tensor_operand(step: Step) -> Node | Derived | None:

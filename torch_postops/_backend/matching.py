@@ -11,7 +11,7 @@ from torch import Tensor
 from torch.fx import Node
 
 from torch_postops import steps
-from torch_postops._backend.calls import Call, example, is_tensor
+from torch_postops._backend.calls import Call, example, is_tensor, same_sizes
 from torch_postops._backend.links import Link, name_of
 from torch_postops._backend.patterns import (
     CASTS,
@@ -65,7 +65,21 @@ def match_call(node: Node, call: Call) -> Iterator[Link | str]:
         head, chain = (built, ()) if isinstance(built, Norm) else (None, tuple(built))
         # Off the CPU, a normalisation stays on PyTorch's kernel.
         pays_alone &= head is None or example(value).is_cpu
-        yield Link(call.name, value, (node,), chain, pays_alone, pattern.standard_layout, head)
+        pays_alone |= call.name not in CASTS and _casts_a_copy(node)
+        result: Any = example(node)
+        rounds = is_tensor(node) and result.dtype != example(value).dtype and result.itemsize == 2
+        layout = pattern.standard_layout
+        yield Link(call.name, value, (node,), chain, pays_alone, layout, head, rounds)
+
+
+def _casts_a_copy(node: Node) -> bool:
+    """On the CPU, PyTorch promotes a whole 16-bit argument in a pass of its own."""
+    result = example(node)
+    if not (is_tensor(node) and result.is_cpu and result.dtype == torch.float32):
+        return False
+    tensors = [example(source) for source in node.all_input_nodes if is_tensor(source)]
+    halves = (torch.float16, torch.bfloat16)
+    return any(t.dtype in halves and same_sizes(t.shape, result.shape) for t in tensors)
 
 
 def _pays_alone(use: str, value: Tensor) -> bool:

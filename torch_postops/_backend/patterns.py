@@ -8,14 +8,15 @@ from dataclasses import dataclass
 from typing import Any
 
 import torch
+from torch.fx import Node
 
 from torch_postops import steps
-from torch_postops._backend.calls import example
+from torch_postops._backend.calls import example, is_tensor
 from torch_postops._backend.polynomial import Polynomial
 from torch_postops._functional import norms
 from torch_postops._functional.norm_call import Kind, Norm
-from torch_postops._operators import dropout
-from torch_postops._platform.step_table import ROWS
+from torch_postops._operators import dropout, quantization
+from torch_postops._platform.step_table import CODES, ROWS
 from torch_postops.steps import Step
 
 
@@ -143,6 +144,34 @@ def _masked_fill(input: Any, mask: Any, value: Any) -> list[Step] | str:
     return [steps.masked_fill(mask, value)]
 
 
+def _fake_quantize_per_tensor(
+    input: Any, scale: Any, zero_point: Any, quant_min: Any, quant_max: Any
+) -> list[Step] | str:
+    return _fake_quantize(input, scale, zero_point, None, quant_min, quant_max)
+
+
+def _fake_quantize(
+    input: Any, scale: Any, zero_point: Any, axis: Any, quant_min: Any, quant_max: Any
+) -> list[Step] | str:
+    if example(input).dtype == torch.float64:
+        return "PyTorch rounds a part of it to float32"
+    numbers = [axis, quant_min, quant_max, *(x for x in (scale, zero_point) if not is_tensor(x))]
+    if any(isinstance(number, Node) for number in numbers):
+        return "one of its numbers is not a constant"
+    try:
+        steps.fake_quantize(example(scale), example(zero_point), quant_min, quant_max)
+    except (TypeError, ValueError):
+        return "no step takes this scale or zero point"
+
+    def derive(function: Callable[..., Any], tensor: Any) -> Derived:
+        shape = () if axis is None else (-1,)
+        # A copy, since an observer may move it before backward.
+        return Derived(lambda given: function(given.detach().reshape(shape).clone()), (tensor,))
+
+    step = Step(CODES["shift_levels"], scale, (zero_point, quant_min, quant_max), axis)
+    return quantization.expanded(step, derive)
+
+
 def _namesake(function: str, use: str) -> Pattern:
     """PyTorch's function of this name, which takes the input and then the step's own arguments."""
     make = getattr(steps, function)
@@ -186,13 +215,16 @@ PATTERNS = (
     Pattern("rms_norm", _rms_norm, use="alone"),
     Pattern("dropout", _dropout),
     Pattern("masked_fill", _masked_fill),
-    # The safety rules let a cast through only where it changes nothing.
+    Pattern("fake_quantize_per_tensor_affine", _fake_quantize_per_tensor, use="alone"),
+    Pattern("fake_quantize_per_channel_affine", _fake_quantize, use="alone"),
+    # A chain with casts ends with one step that gives the last dtype.
     Pattern("to", lambda input, device=None, dtype=None: []),
-    Pattern("float", lambda input: []),
+    *(Pattern(name, lambda input: []) for name in ("float", "half", "bfloat16")),
     Pattern("type_as", lambda input, other: []),
 )
 
-CASTS = ("to", "float", "type_as")
+CASTS = ("to", "float", "half", "bfloat16", "type_as")
+FAKE_QUANTIZERS = ("fake_quantize_per_tensor_affine", "fake_quantize_per_channel_affine")
 GATES = ("sigmoid", "tanh", "erf")
 
 FORMULAS = (

@@ -13,8 +13,9 @@ from torch.fx.experimental.symbolic_shapes import (
 
 from torch_postops._backend.calls import example, is_plain, is_tensor, same_sizes
 from torch_postops._backend.effects import Effects
-from torch_postops._backend.links import Link, name_of, tensor_operand, tensors_in
+from torch_postops._backend.links import Link, name_of, steps_of, tensor_operand, tensors_in
 from torch_postops._backend.matching import is_cpu_float64
+from torch_postops._backend.patterns import CASTS
 from torch_postops._platform import pytorch
 from torch_postops._platform.extension import _C
 from torch_postops.steps import Step
@@ -52,7 +53,7 @@ def why_not_link(link: Link, effects: Effects) -> str | None:
         return "it takes the running value twice"
     if link.standard_layout and not _has_standard_layout(example(link.value)):
         return "its result would have other strides"
-    return _why_not_result(example(link.value), example(result)) or next(
+    return _why_not_result(link, example(link.value), example(result)) or next(
         filter(None, (why_not_step(step, example(result)) for step in link.steps)), None
     )
 
@@ -93,10 +94,24 @@ def why_not_join(links: Sequence[Link], link: Link, effects: Effects) -> str | N
         return "something in between may write a tensor or change a mode"
     if links[-1].rounds:
         return "the program rounds the value on the way"
+    if link.casts and (objection := _why_not_cast(links, link)):
+        return objection
     if any(earlier.draws for earlier in links) and any(map(effects.may_draw, _between(link))):
         return "something in between may draw random numbers"
     if links[0].moves_statistics and _may_see_statistics(links[0], link, effects):
         return "something on the way may read the running statistics"
+    return None
+
+
+def _why_not_cast(links: Sequence[Link], link: Link) -> str | None:
+    if links[0].head is not None:
+        return "the chain of a normalisation keeps its dtype"
+    ends = example(links[0].value).dtype, example(link.nodes[-1]).dtype
+    for step in steps_of(links):
+        if isinstance(operand := tensor_operand(step), Node) and example(operand).dim() > 1:
+            dtype = example(operand).dtype
+            if all(torch.promote_types(dtype, end) != end for end in ends):
+                return "neither end of the chain could hold one of its operands"
     return None
 
 
@@ -144,10 +159,10 @@ def _meets_reshaped(node: Node, effects: Effects) -> bool:
     return any(map(effects.is_reshaped, (node, *node.all_input_nodes)))
 
 
-def _why_not_result(value: Tensor, result: Tensor) -> str | None:
+def _why_not_result(link: Link, value: Tensor, result: Tensor) -> str | None:
     if not (result.is_cpu or (result.is_cuda and _C.has_cuda_kernels())):
         return f"{_NO_KERNELS} {result.device.type} tensors"
-    if result.dtype != value.dtype or result.device != value.device:
+    if (link.casts and not _may_cast(link, value, result)) or result.device != value.device:
         return f"it promotes {value.dtype} on {value.device} to {result.dtype} on {result.device}"
     if not same_sizes(result.shape, value.shape):
         return "it broadcasts its input to a larger shape"
@@ -155,6 +170,13 @@ def _why_not_result(value: Tensor, result: Tensor) -> str | None:
     if not same_sizes(result.stride(), torch.empty_like(value).stride()) or _has_odd_strides(value):
         return "its result would have other strides"
     return None
+
+
+def _may_cast(link: Link, value: Tensor, result: Tensor) -> bool:
+    """Between the dtypes that share float32 arithmetic. Only a cast itself may narrow."""
+    if link.head is not None or len(link.nodes) > 1 or torch.float64 in (value.dtype, result.dtype):
+        return False
+    return link.name in CASTS or result.dtype == torch.float32
 
 
 def _has_odd_strides(tensor: Tensor) -> bool:

@@ -11,7 +11,8 @@ from torch.fx import GraphModule, Node
 
 from torch_postops._backend.calls import Call, example, is_tensor, read_call, storages_of
 from torch_postops._backend.higher_order import Bodies, find_bodies
-from torch_postops._backend.patterns import PRODUCTS
+from torch_postops._backend.links import Link
+from torch_postops._backend.patterns import CASTS, FAKE_QUANTIZERS, PRODUCTS
 from torch_postops._platform import pytorch
 
 _ROUNDINGS = {
@@ -26,6 +27,21 @@ _MIXING = PRODUCTS | {
     *("einsum", "scaled_dot_product_attention"),
     *("batch_norm", "group_norm", "instance_norm", "layer_norm", "rms_norm"),
 }
+
+
+# These have eager's very bits. The second kind does in float32, where nothing is rounded again.
+_SELECTING = ("relu", "relu6", "hardtanh", "clamp", "clamp_min", "clamp_max", *CASTS)
+_ROUNDED_ONCE = ("add", "sub", "mul", "leaky_relu", *FAKE_QUANTIZERS)
+
+
+def may_precede(link: Link, use: str) -> bool:
+    """Fake quantisation, which follows an activation in every layer, can join such links."""
+    if use not in FAKE_QUANTIZERS:
+        return False
+    is_wide = example(link.nodes[-1]).itemsize >= 4
+    has_alpha = link.name in ("add", "sub") and link.steps[0]._second not in (0, 1)
+    is_exact = (link.name in _ROUNDED_ONCE and not has_alpha) or link.name in _MIXING
+    return link.name in _SELECTING or (is_wide and is_exact)
 
 
 def find_delicate(

@@ -1,11 +1,12 @@
 """Makes a buffer that nothing else reads fit to hold a chain's result."""
 
-from collections.abc import Iterable
+from collections.abc import Sequence
 
 import torch
 from torch import Tensor
 
-from torch_postops._functional.lowering import PLAIN_TYPES
+from torch_postops._functional.lowering import PLAIN_TYPES, Entry, operand_of
+from torch_postops._operators import quantization
 from torch_postops._operators.encoding import is_tensor
 from torch_postops._platform import pytorch
 
@@ -24,14 +25,16 @@ def as_destination(dead: Tensor) -> Tensor | None:
     return pytorch.untracked_view(dead) if dead.is_contiguous() else None
 
 
-def destination_in(result: Tensor, operands: Iterable[object]) -> Tensor | None:
+def destination_in(result: Tensor, entries: Sequence[Entry], bias: object = None) -> Tensor | None:
     """Where a chain may write, after a PyTorch operator whose backward does not read `result`."""
     # A compiler plans its own buffers. Under vmap the chain's result may have a batch that this one
     # lacks, and an operand's subclass would be lost in its memory.
     if torch.compiler.is_compiling() or pytorch.in_func_transform():
         return None
-    for value in (result, *operands):
+    for value in (result, bias, *map(operand_of, entries)):
         if type(value) not in PLAIN_TYPES and is_tensor(value):
             return None
+    if quantization.result_dtype(entries, result.dtype) != result.dtype:
+        return None
     # Selective checkpointing keeps results for backward.
     return None if pytorch.in_selective_checkpoint() else as_destination(result)

@@ -13,11 +13,11 @@ from torch import Tensor
 from torch.compiler import is_dynamo_compiling
 from torch.nn import Parameter
 
-from torch_postops._operators import dispatch
+from torch_postops._operators import dispatch, quantization
 from torch_postops._operators.encoding import describe, encode
 from torch_postops._platform.extension import _C
-from torch_postops._platform.step_table import TAKE_OPERANDS
-from torch_postops.steps import Step
+from torch_postops._platform.step_table import ROWS, TAKE_OPERANDS
+from torch_postops.steps import Step, _is_quantizer
 
 MAX_STEPS = _C.MAX_STEPS
 PLAIN_TYPES = (Tensor, Parameter)
@@ -129,24 +129,26 @@ def check(input: Tensor, chain: Sequence[Step]) -> None:
 def lower(entries: Sequence[Entry]) -> list[Step]:
     chain = []
     for entry in entries:
-        if isinstance(entry, Step):
-            chain.append(entry)
-        else:
+        if not isinstance(entry, Step):
             chain.extend(entry._steps())
+        elif _is_quantizer(entry):
+            chain.extend(quantization.expanded(entry))
+        else:
+            chain.append(entry)
     return chain
 
 
 def reword(error: Exception, op: str, entries: Sequence[Entry], has_bias: bool = False) -> None:
     """Puts a refusal in the caller's terms: the operator knows only its own name and steps."""
-    match = re.fullmatch(r"(?s)fused_postops: (?:step (\d+) \((\w+)\): )?(.*)", str(error))
+    match = re.fullmatch(r"(?s)fused_postops: (?:step (\d+) \(\w+\): )?(.*)", str(error))
     if match is None:
         return
-    index, step_name, rule = match.groups()
+    index, rule = match.groups()
     if index is None:
         error.args = (f"{op}: {rule}",)
         return
     culprits = ["bias"] if has_bias else []
     for position, entry in enumerate(entries):
-        name = step_name if isinstance(entry, Step) else repr(entry)
+        name = ROWS[entry._code].function if isinstance(entry, Step) else repr(entry)
         culprits += [f"step {position} ({name})"] * len(lower([entry]))
     error.args = (f"{op}: {culprits[int(index)]}: {rule}",)

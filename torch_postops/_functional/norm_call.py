@@ -99,7 +99,7 @@ def then_chain(norm: Norm, input: Tensor, chain: Sequence[Step]) -> Tensor:
         return normalised
     operands = [lowering.operand_of(step) for step in chain]
     if not _keeps_input(normalised, chain, operands):
-        destination = destination_in(normalised, operands)
+        destination = destination_in(normalised, chain)
         if destination is not None:
             return lowering.run_steps(destination, chain, inplace=True)
     tensors = [tensor for tensor in (input, norm.weight, norm.bias) if tensor is not None]

@@ -14,11 +14,11 @@ from torch.compiler import is_dynamo_compiling
 from torch.fx import Proxy
 
 from torch_postops import steps
-from torch_postops._functional import lowering, own_products
+from torch_postops._functional import integer_products, lowering, own_products
 from torch_postops._functional.dead_buffers import destination_in
 from torch_postops._functional.lowering import Entry, PostOps
 from torch_postops._functional.own_products import Options
-from torch_postops._operators import dropout
+from torch_postops._operators import dropout, quantization
 from torch_postops._operators.encoding import describe, is_tensor
 from torch_postops._platform.extension import _C
 from torch_postops.steps import Step
@@ -32,12 +32,19 @@ def linear(
     The bias and the chain run inside the product, or as one pass that overwrites it. Under
     autocast, the product and so the result have autocast's dtype.
 
+    With a chain that starts with `steps.dequantize`, the input and the weight are int8, the bias is
+    int32, and their sum is exact in int32.
+
     Example:
         >>> y = linear(x, weight, bias, post_ops=[steps.gelu(), steps.add(skip)])
     """
     if (result := _on_kernels("linear", input, weight, bias, (), post_ops)) is not None:
         return result
     entries = _checked_call("linear", bias, post_ops)
+    if quantization.starts_with_dequantize(entries):
+        sums = _traced(integer_products.linear, input, weight, bias)
+        sums = integer_products.linear(input, weight, bias) if sums is None else sums
+        return _finish("linear", sums, None, None, entries)
     if (traced := _traced_with_bias(linear, input, weight, bias)) is not None:
         return _finish("linear", traced, None, None, entries)
     early, bias = _split_bias(input, weight, bias)
@@ -94,11 +101,20 @@ def _on_kernels(
         return result
     # The kernels take a plain list of steps for one pass. Any other chain can follow them.
     is_short = type(chain) in (list, tuple) and len(chain) <= _C.MAX_PASS_OPERANDS
-    if is_short and all(type(step) is Step and not dropout.is_undrawn(step) for step in chain):
+    if is_short and all(map(_is_ready, chain)):
         return None
     entries = _checked_call(op, bias, post_ops)
+    if quantization.starts_with_dequantize(entries):
+        return None
     product = own_products.run(input, weight, bias, options, ())
     return None if product is None else _finish(op, product, None, None, entries)
+
+
+def _is_ready(step: object) -> bool:
+    """Whether the kernels would have taken it as it is."""
+    if type(step) is not Step or dropout.is_undrawn(step):
+        return False
+    return not steps._is_quantizer(step) and not quantization.gives_dtype(step)
 
 
 def _checked_call(op: str, bias: object, post_ops: PostOps) -> Sequence[Entry]:
@@ -109,8 +125,12 @@ def _checked_call(op: str, bias: object, post_ops: PostOps) -> Sequence[Entry]:
 
 def _traced_with_bias(function: Callable[..., Tensor], *args: Any) -> Any:
     """A symbolic trace knows no dtypes, so the product and its bias stay one call in it."""
+    return None if args[2] is None else _traced(function, *args)
+
+
+def _traced(function: Callable[..., Tensor], *args: Any) -> Any:
     for value in args[:3]:
-        if isinstance(value, Proxy) and args[2] is not None:
+        if isinstance(value, Proxy):
             return value.tracer.create_proxy("call_function", function, args, {})
     return None
 
@@ -152,7 +172,7 @@ def _finish(
     if bias is None and len(entries) == 0:
         return product
     add_bias = None if bias is None else steps.add(bias, dim=dim)
-    destination = destination_in(product, (bias, *map(lowering.operand_of, entries)))
+    destination = destination_in(product, entries, bias)
     if destination is None:
         return lowering.run(op, product, entries, False, None, add_bias)
     return lowering.run(op, destination, entries, True, None, add_bias)

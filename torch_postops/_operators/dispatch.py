@@ -7,7 +7,7 @@ from torch import Tensor
 from torch.nn import Parameter
 
 from torch_postops import steps
-from torch_postops._operators import dropout
+from torch_postops._operators import dropout, quantization
 from torch_postops._operators.encoding import (
     describe,
     encode,
@@ -71,7 +71,8 @@ def fused_postops(
     _check_call("fused_postops", input, inplace, out)
     post_ops = [dropout.drawn(step, input) for step in post_ops]
     if torch.compiler.is_compiling() and isinstance(input, Tensor):
-        post_ops = [with_tensor_operand(step, input) for step in post_ops]
+        is_floating = input.is_floating_point() or quantization.starts_with_dequantize(post_ops)
+        post_ops = [with_tensor_operand(step, input, is_floating) for step in post_ops]
     codes, numbers, operands = encode(post_ops)
 
     def functional(input: Tensor, *operands: Tensor) -> Tensor:
@@ -82,7 +83,8 @@ def fused_postops(
     if not inplace and out is None:
         return functional(input, *operands)
     if torch.compiler.is_compiling():
-        return _trace_write("fused_postops", functional, [input, *operands], out)
+        dtype = quantization.result_dtype(post_ops, input.dtype)
+        return _trace_write("fused_postops", functional, [input, *operands], out, dtype)
     if inplace:
         return _ops.fused_postops_.default(input, codes, numbers, operands)
     return _ops.fused_postops.out(input, codes, numbers, operands, out=out)
@@ -110,7 +112,11 @@ def _check_call(op: str, input: object, inplace: bool, out: object) -> None:
 
 
 def _trace_write(
-    op: str, functional: Callable[..., Tensor], tensors: list[Tensor], out: Tensor | None
+    op: str,
+    functional: Callable[..., Tensor],
+    tensors: list[Tensor],
+    out: Tensor | None,
+    dtype: torch.dtype | None = None,
 ) -> Tensor:
     """Writes `functional(*tensors)` to `out`, or else to the input, which is `tensors[0]`.
 
@@ -119,6 +125,14 @@ def _trace_write(
     """
     input = tensors[0]
     training = torch.is_grad_enabled() and any(tensor.requires_grad for tensor in tensors)
+    dtype = input.dtype if dtype is None else dtype
+    training = training and dtype.is_floating_point
+    role, destination = ("input", input) if out is None else ("out", out)
+    if destination.dtype != dtype:
+        whose = "input" if dtype == input.dtype else "result"
+        raise TypeError(
+            f"{op}: {role} must have the {whose}'s dtype {dtype}, got {destination.dtype}"
+        )
     if out is None:
         _check_not_expanded(op, "input", input)
         # An exported program may be trained later.
@@ -129,8 +143,6 @@ def _trace_write(
             tensors = [tensor.flip(()) for tensor in tensors]
         return input.copy_(functional(*tensors))
 
-    if out.dtype != input.dtype:
-        raise TypeError(f"{op}: out must have the input's dtype {input.dtype}, got {out.dtype}")
     if out.device != input.device:
         raise ValueError(
             f"{op}: out must be on the input's device {input.device}, got {out.device}"

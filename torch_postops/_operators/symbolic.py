@@ -15,12 +15,12 @@ from torch_postops.steps import Step
 _INTEGERS = (torch.int8, torch.int16, torch.int32, torch.int64, torch.uint8)
 
 
-def with_tensor_operand(step: Step, input: Tensor) -> Step:
+def with_tensor_operand(step: Step, input: Tensor, is_floating: bool) -> Step:
     operand = step._first
     if step._code not in TAKE_OPERANDS or not _is_symbolic(operand):
         return step
     is_integer = isinstance(operand, (int, torch.SymInt))
-    if input.is_floating_point() and (not is_integer or _fits(operand, torch.int64)):
+    if is_floating and (not is_integer or _fits(operand, torch.int64)):
         dtype = torch.float64
     elif is_integer and input.dtype in _INTEGERS and _fits(operand, input.dtype):
         dtype = input.dtype

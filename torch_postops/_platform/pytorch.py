@@ -89,6 +89,11 @@ def size_hint(size: int | torch.SymInt) -> int | None:
     return hint if isinstance(hint, int) else None
 
 
+int8_matmul = torch._int_mm
+# Without these instructions, that function is a scalar loop.
+CPU_MULTIPLIES_INT8 = torch.cpu._is_vnni_supported() and torch.backends.mkldnn.is_available()
+
+
 # What Dynamo's graphs hold.
 
 BUILTIN_LAYER_FUNCTIONS = torch._C._nn

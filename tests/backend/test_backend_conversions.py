@@ -1,0 +1,81 @@
+"""The backend takes casts, promotions and fake quantisation into chains."""
+
+import pytest
+import torch
+import torch.nn.functional as F
+from support import randn, small_integers
+from support.backend_support import check
+
+pytestmark = pytest.mark.slow
+
+EXACT = {"rtol": 0, "atol": 0}
+
+# `h` is bfloat16, and `s` float32. On small whole numbers, no rounding tells the orders apart.
+CASTS = {
+    "s + h.relu()": ["relu, add, to_float32"],
+    "(h * 2 + s).relu()": ["mul, add, relu, to_float32"],
+    "h + s": ["add"],
+    "h.float().abs()": ["abs, to_float32"],
+    "(s * 2).relu().to(torch.bfloat16)": ["mul, relu, to_bfloat16"],
+    "(h.float() * 2).type_as(h)": ["mul, to_bfloat16"],
+    "(s / 3).half().abs() * 2": ["div, to_float16", "abs, mul"],
+    "(h.relu() + s).bfloat16()": ["relu, add, to_float32"],
+    "(s * 2).double().relu()": [],
+    "h.float()": [],
+}
+
+
+@pytest.mark.parametrize("code", CASTS)
+def test_casts(device, code):
+    if code == "h + s" and device.type != "cpu":
+        pytest.skip("there, eager needs no pass for the promotion")
+    h = small_integers(6, 40, device=device, dtype=torch.bfloat16, grad=True)
+    s = small_integers(6, 40, device=device, grad=True)
+    log = check(eval(f"lambda h, s: {code}"), [h, s], afterwards=None)
+    assert log.chains == CASTS[code]
+
+
+def test_the_input_of_a_cast_may_be_overwritten_before_backward(device):
+    h = randn(50, device=device, dtype=torch.bfloat16, grad=True)
+    log = check(lambda h: F.gelu(h.float()), [h], afterwards=lambda tensors: tensors[1].zero_())
+    assert log.chains == ["gelu, to_float32"]
+
+
+def test_a_residual_under_autocast():
+    def block(stream, weight):
+        with torch.autocast("cpu", torch.bfloat16):
+            return stream + F.dropout(F.linear(stream, weight), 0.5)
+
+    leaves = [small_integers(*shape, device="cpu", grad=True) for shape in [(9, 8), (8, 8)]]
+    assert check(block, leaves, tolerance=EXACT).chains == ["dropout, add, to_float32"]
+
+
+@pytest.mark.parametrize(
+    ("code", "chains"),
+    [
+        ("per_tensor(x, 0.1, 3, 0, 15)", ["fake_quantize_per_tensor_affine"]),
+        (
+            "per_tensor((x + y).relu(), 0.1, 3, 0, 15)",
+            ["add, relu, fake_quantize_per_tensor_affine"],
+        ),
+        ("per_tensor(x.relu(), s[:1], z[:1], 0, 15)", ["relu, fake_quantize_per_tensor_affine"]),
+        ("per_channel(x.relu(), s, z, 1, 0, 15)", ["relu, fake_quantize_per_channel_affine"]),
+        # Our last bit could land on the other side of a level.
+        ("per_tensor(F.gelu(x), 0.1, 3, 0, 15)", ["fake_quantize_per_tensor_affine"]),
+        ("per_tensor(x.double(), 0.1, 3, 0, 15)", []),
+    ],
+)
+def test_fake_quantisation(device, code, chains):
+    names = {
+        "F": F,
+        "per_tensor": torch.fake_quantize_per_tensor_affine,
+        "per_channel": torch.fake_quantize_per_channel_affine,
+    }
+    leaves = [randn(50, 3, device=device, grad=True) for _ in range(2)]
+    leaves += [torch.tensor([0.1, 0.2, 0.3]).to(device), torch.tensor([1, 2, 3]).int().to(device)]
+
+    def observe_again(tensors):
+        tensors[3].mul_(2)
+
+    function = eval(f"lambda x, y, s, z: {code}", names)
+    assert check(function, leaves, afterwards=observe_again, tolerance=EXACT).operators == chains

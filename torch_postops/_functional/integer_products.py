@@ -1,0 +1,61 @@
+"""The exact int32 product of int8 matrices, by whichever of PyTorch's kernels is fast for it."""
+
+import torch
+from torch import Tensor
+
+from torch_postops._functional.lowering import PLAIN_TYPES
+from torch_postops._operators.encoding import describe
+from torch_postops._platform import pytorch
+
+# So many products of two int8 add up to at most 2^24, which float32 holds exactly. Each factor fits
+# bfloat16 too, so a lowered `float32_matmul_precision` changes nothing.
+_EXACT_DEPTH = 1024
+
+
+def linear(input: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+    _check(input, weight, bias)
+    rows = input.flatten(0, -2) if input.dim() > 1 else input[None]
+    if _has_integer_kernel(rows, weight):
+        sums = pytorch.int8_matmul(rows.contiguous(), weight.contiguous().t())
+    else:
+        sums = _in_float32(rows, weight)
+    if bias is not None:
+        sums = sums + bias if pytorch.in_func_transform() else sums.add_(bias)
+    return sums.view(*input.shape[:-1], weight.shape[0])
+
+
+def _has_integer_kernel(rows: Tensor, weight: Tensor) -> bool:
+    if pytorch.is_exporting() or pytorch.in_func_transform():
+        return False
+    if type(rows) not in PLAIN_TYPES or type(weight) not in PLAIN_TYPES or weight.numel() == 0:
+        return False
+    if rows.is_cuda:  # These are the shapes that cuBLAS takes.
+        return rows.shape[0] > 16 and weight.shape[0] % 8 == 0 and weight.shape[1] % 8 == 0
+    return rows.is_cpu and pytorch.CPU_MULTIPLIES_INT8
+
+
+def _in_float32(rows: Tensor, weight: Tensor) -> Tensor:
+    device = rows.device.type
+    if torch.amp.is_autocast_available(device) and torch.is_autocast_enabled(device):
+        with torch.autocast(device, enabled=False):
+            return _in_float32(rows, weight)
+    pairs = zip(rows.split(_EXACT_DEPTH, 1), weight.split(_EXACT_DEPTH, 1), strict=True)
+    total, *parts = [(x.float() @ w.float().t()).int() for x, w in pairs]
+    return sum(parts, total)
+
+
+def _check(input: Tensor, weight: Tensor, bias: Tensor | None) -> None:
+    rules = [("input", input, torch.int8), ("weight", weight, torch.int8)]
+    for name, tensor, dtype in rules if bias is None else [*rules, ("bias", bias, torch.int32)]:
+        if not isinstance(tensor, Tensor) or tensor.dtype != dtype:
+            found = tensor.dtype if isinstance(tensor, Tensor) else describe(tensor)
+            raise TypeError(f"linear: before dequantize, {name} must be {dtype}, got {found}")
+    if input.dim() == 0 or weight.dim() != 2 or weight.shape[1] != input.shape[-1]:
+        raise ValueError(
+            f"linear: weight must be a matrix with a column for each of the input's features, got "
+            f"shapes {list(input.shape)} and {list(weight.shape)}"
+        )
+    if bias is not None and bias.shape != weight.shape[:1]:
+        raise ValueError(
+            f"linear: bias must have shape [{weight.shape[0]}], got {list(bias.shape)}"
+        )
