@@ -2,7 +2,7 @@
 #pragma once
 
 #include "cpu/follower.h"
-#include "cpu/stencil.h"
+#include "cpu/sliding.h"
 
 namespace postops::cpu {
 namespace {
@@ -34,19 +34,6 @@ struct GroupSums {
     for_each([&](int s, int at, Floats& sum) {
       sum = fma(factors[at / kLanes<float>], read_vector<float>(pixel_of(s) + at), sum);
     });
-  }
-};
-
-// The processor does not foresee these loops' loads. So as they work on one rectangle, they ask for
-// the next, at so many cache lines for each group of a target pixel.
-struct Lookahead {
-  const char *source = nullptr, *target = nullptr;
-  int64_t source_lines = 0;
-
-  POSTOPS_INLINE void advance() {
-    __builtin_prefetch(target, 0, 2), target += kLineBytes;
-    for (int64_t i = 0; i < source_lines; ++i, source += kLineBytes)
-      __builtin_prefetch(source, 0, 2);
   }
 };
 
@@ -103,6 +90,7 @@ struct Lookahead {
 }
 
 // Walks the targets of a convolution rectangle by rectangle.
+template <class AnyStencil>
 class Walk {
  public:
   Walk(const Depthwise& convolution, bool is_backward, const void* from, const void* to)
@@ -113,11 +101,11 @@ class Walk {
         is_large_(convolution.images * convolution.channels * height() * width() *
                       int64_t(sizeof(float)) >
                   kCachedBytes),
-        zeros_(new float[convolution.groups() * kChannelGroup]()),
+        zeros_(new Group[convolution.groups()]()),
         source_(convolution, from, height_.sources(), width_.sources(),
                 height_.most_sources_of(rows_) * width_.most_sources_of(columns_)),
         target_(convolution, to, height_.targets(), width_.targets(), rows_ * columns_),
-        stencil_(height_, width_, rows_ * columns_, zeros_.get()) {}
+        stencil_(height_, width_, rows_, columns_, zeros_[0].values) {}
 
   int64_t height() const { return height_.targets(); }
   int64_t width() const { return width_.targets(); }
@@ -139,7 +127,7 @@ class Walk {
 
  private:
   static int64_t most_pixels(const Depthwise& convolution) {
-    const int64_t listed = kStencilAddresses / convolution.taps();
+    const int64_t listed = AnyStencil::most_pixels(convolution);
     const int64_t hot = convolution.is_planar ? listed : 2 * kHotFloats / convolution.channels;
     return larger(smaller(smaller(listed, hot), kMostStencilPixels), kFewestStencilPixels);
   }
@@ -160,15 +148,14 @@ class Walk {
                       smaller(height_.source_step() * width_.source_step(), 4)};
       // Of a small tensor, or of a part of the channels, little would be fetched that is wanted.
       if (!is_large_ || 2 * (direct - groups.begin) < source_.direct_groups()) ahead = {};
-      for (const Stencil::Phase& phase : stencil_)
-        kernel(phase, Range{groups.begin, direct}, ahead);
+      for (const auto& phase : stencil_) kernel(phase, Range{groups.begin, direct}, ahead);
     }
     for (int64_t g = direct; g < groups.end; ++g) {
       source_.copy</*kReads=*/true>(image, g, from);
       if (kReadsTarget) target_.copy</*kReads=*/true>(image, g, to);
       stencil_.aim(source_.buffered(from), target_.buffered(to));
       Lookahead none;
-      for (const Stencil::Phase& phase : stencil_) kernel(phase, Range{g, g + 1}, none);
+      for (const auto& phase : stencil_) kernel(phase, Range{g, g + 1}, none);
       if (!kReadsTarget) target_.copy</*kReads=*/false>(image, g, to);
     }
   }
@@ -176,42 +163,58 @@ class Walk {
   Direction height_, width_;
   int64_t columns_, rows_;  // of a rectangle
   bool is_large_;
-  std::unique_ptr<float[]> zeros_;
+  std::unique_ptr<Group[]> zeros_;
   Images source_, target_;
-  Stencil stencil_;
+  AnyStencil stencil_;
 };
 
-void convolve(const Depthwise& convolution, bool is_backward, const void* from, void* to,
-              Range units, const Pass* chain) {
-  Walk walk(convolution, is_backward, from, to);
+template <class AnyStencil>
+void convolve_with(const Depthwise& convolution, bool is_backward, const void* from, void* to,
+                   Range units, const Pass* chain) {
+  Walk<AnyStencil> walk(convolution, is_backward, from, to);
   const int64_t groups = convolution.groups(), height = walk.height();
-  const auto kernel = [&](const Stencil::Phase& phase, Range some, Lookahead& ahead) {
+  const auto kernel = [&](const auto& phase, Range some, Lookahead& ahead) {
     filter(convolution, phase, some, is_backward ? nullptr : convolution.bias, ahead);
   };
   const auto before = [&](int64_t unit) { return elements_before(convolution, unit); };
   Follower follower(chain, {before(units.begin), before(units.end)});
   if (!convolution.is_planar) {
-    return walk.run<false>(units, {0, groups}, kernel,
-                           [&](int64_t row) { follower.catch_up(before(row)); });
+    return walk.template run<false>(units, {0, groups}, kernel,
+                                    [&](int64_t row) { follower.catch_up(before(row)); });
   }
   for (int64_t unit = units.begin; unit < units.end; ++unit) {
     const int64_t image = unit / groups, group = unit % groups;
-    walk.run<false>({image * height, (image + 1) * height}, {group, group + 1}, kernel,
-                    [](int64_t) {});
+    walk.template run<false>({image * height, (image + 1) * height}, {group, group + 1}, kernel,
+                             [](int64_t) {});
     follower.catch_up(before(unit + 1));
   }
 }
 
-void add_weight_grad(const Depthwise& convolution, const void* input, const void* grad, Range rows,
-                     Range groups, float* sums) {
-  const auto kernel = [&](const Stencil::Phase& phase, Range some, Lookahead& ahead) {
+template <class AnyStencil>
+void add_weight_grad_with(const Depthwise& convolution, const void* input, const void* grad,
+                          Range rows, Range groups, float* sums) {
+  const auto kernel = [&](const auto& phase, Range some, Lookahead& ahead) {
     correlate(phase, some, sums, ahead);
   };
-  Walk walk(convolution, /*is_backward=*/false, input, grad);
-  if (!convolution.is_planar) return walk.run<true>(rows, groups, kernel, [](int64_t) {});
+  Walk<AnyStencil> walk(convolution, /*is_backward=*/false, input, grad);
+  if (!convolution.is_planar) return walk.template run<true>(rows, groups, kernel, [](int64_t) {});
   for (int64_t g = groups.begin; g < groups.end; ++g) {
-    walk.run<true>(rows, {g, g + 1}, kernel, [](int64_t) {});
+    walk.template run<true>(rows, {g, g + 1}, kernel, [](int64_t) {});
   }
+}
+
+void convolve(const Depthwise& convolution, bool is_backward, const void* from, void* to,
+              Range units, const Pass* chain) {
+  (SlidingStencil::suits(convolution)
+       ? convolve_with<SlidingStencil>
+       : convolve_with<Stencil>)(convolution, is_backward, from, to, units, chain);
+}
+
+void add_weight_grad(const Depthwise& convolution, const void* input, const void* grad, Range rows,
+                     Range groups, float* sums) {
+  (SlidingStencil::suits(convolution)
+       ? add_weight_grad_with<SlidingStencil>
+       : add_weight_grad_with<Stencil>)(convolution, input, grad, rows, groups, sums);
 }
 
 }  // namespace

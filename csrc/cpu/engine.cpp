@@ -19,11 +19,7 @@ namespace {
 
 int64_t elements_per_thread(const Pass& pass) {
   const int64_t bytes = element_bytes(computed_dtype(pass.dtype));
-  const Instruction* steps = pass.program.steps;
-  const bool has_function = std::any_of(steps, steps + pass.program.count, [](const auto& step) {
-    return traits_of(step.code).cost == Cost::high;
-  });
-  return kBytesPerThread / bytes / (has_function ? kCostOfFunctions : 1);
+  return kBytesPerThread / bytes / (is_costly(pass.program) ? kCostOfFunctions : 1);
 }
 
 template <class Function>

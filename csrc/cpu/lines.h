@@ -60,8 +60,14 @@ struct WholeVector {
   // The same from a whole tensor, which may not be in the cache.
   template <class S>
   POSTOPS_INLINE Vec<T> fetch(const S* line) const {
-    __builtin_prefetch(reinterpret_cast<const char*>(line + offset) + kPrefetchBytes);
+    expect(line);
     return load(line);
+  }
+  // Asks for a later part of a tensor. Loops ask for what other loops will need too, so that memory
+  // is never idle.
+  template <class S>
+  POSTOPS_INLINE void expect(const S* line, int64_t ahead = kPrefetchBytes / sizeof(S)) const {
+    __builtin_prefetch(line + offset + ahead);
   }
   template <class S>
   POSTOPS_INLINE void store(S* line, Vec<T> values) const {
@@ -97,6 +103,7 @@ struct ShortLine {
   POSTOPS_INLINE Vec<T> fetch(const S* line) const {
     return load(line);
   }
+  POSTOPS_INLINE void expect(const void*, int64_t = 0) const {}
   template <class S>
   [[gnu::noinline]] void store(S* line, Vec<T> values) const {
     S padded[kLanes<T>];

@@ -41,8 +41,12 @@ POSTOPS_INLINE void multiply_patch(const Sliver& sliver, const float* panel, int
   const float* rows[kSliverRows];
   unrolled<kSliverRows>([&](int r) {
     rows[r] = sliver.rows[r];
-    __builtin_prefetch(result + r * stride + width - 1, 1);
-    unrolled<kVectors>([&](int v) { sums[r][v] = 0; });
+    unrolled<kVectors>([&](int v) {
+      sums[r][v] = 0;
+      // For the next sliver, since a short sum is over before its own lines could arrive.
+      if (v * kVectorBytes % kLineBytes != 0) return;
+      __builtin_prefetch(result + (kSliverRows + r) * stride + v * kStep, 1, 2);
+    });
   });
   const int64_t step = sliver.step, end = sliver.depth * step;
 #pragma GCC unroll 4

@@ -53,14 +53,17 @@ void norm_forward_as(const NormPass& norm, const Pass* chain, S* result, int64_t
   if (!chain) {
     return for_each_block(begin, end, [&](int64_t start, int64_t stop) {
       measure_rows(stop);
-      lines.normalise(start, stop, result + start);
+      lines.normalise(start, stop, result + start, result);
     });
   }
   HostedChain<T> hosted(*chain, kSource);
   Runner<T, true> runner(hosted.pass, end - begin);
+  // A costly chain hides the wait for its result's lines, and a large result goes past the cache.
+  const bool waits = !is_costly(chain->program) && footprint_of(hosted.pass) <= kUncachedBytes;
+  const void* written = waits ? chain->views[chain->program.result].data : norm.input;
   for_each_block(begin, end, [&](int64_t start, int64_t stop) {
     measure_rows(stop);
-    lines.normalise(start, stop, hosted.at(start));
+    lines.normalise(start, stop, hosted.at(start), static_cast<const S*>(written));
     runner.run(start, stop);
   });
   runner.finish();
@@ -74,9 +77,12 @@ void norm_backward_as(const NormPass& norm, const Pass* chain, double* const* ch
   ColumnSums<T> columns(slots ? norm.width : 0);
   const int64_t first_set = begin / norm.set_length;
   int64_t next_row = first_set;
+  // After a cheap chain, the sums ask for the next block.
+  const int64_t ahead =
+      chain && !is_costly(chain->program) ? kNormBlock : kPrefetchBytes / sizeof(S);
   const auto take_gradient = [&](int64_t start, int64_t stop) {
     if (norm.sets != Sets::kRows) {
-      return lines.add_gradient_sums(grad, start, stop, slots, first_set, columns);
+      return lines.add_gradient_sums(grad, start, stop, slots, first_set, ahead, columns);
     }
     while ((next_row + 1) * norm.width <= stop) {
       lines.row_backward(next_row++, grad, input_grad, slots, columns);
@@ -93,7 +99,8 @@ void norm_backward_as(const NormPass& norm, const Pass* chain, double* const* ch
     const int64_t length = smaller(kMaxSummedRange, end - begin);
     Runner<T, false> runner(hosted.pass, length, chain_sums);
     for_each_block(begin, begin + length, [&](int64_t start, int64_t stop) {
-      if (input != kNone) lines.normalise(start, stop, hosted.at(start));
+      if (input != kNone)
+        lines.normalise(start, stop, hosted.at(start), static_cast<const S*>(norm.input));
       runner.run(start, stop);
       take_gradient(start, stop);
     });

@@ -55,9 +55,10 @@ class NormLines {
     norm_.inverse_deviation[row] = 1 / __builtin_sqrt(moments.second / moments.count + norm_.eps);
   }
 
-  // Element `begin` goes to result[0].
+  // Element `begin` goes to result[0]. The same elements of `written_next` are prefetched.
   template <class Result>
-  [[gnu::noinline, gnu::flatten]] void normalise(int64_t begin, int64_t end, Result* result) const {
+  [[gnu::noinline, gnu::flatten]] void normalise(int64_t begin, int64_t end, Result* result,
+                                                 const S* written_next) const {
     if (norm_.sets == Sets::kRows) {
       return for_each_segment(norm_, begin, end, [&](const Segment& s) {
         const Row row = row_at(s.set);
@@ -66,6 +67,7 @@ class NormLines {
         const T* bias = array(norm_.coefficients.shift) + s.column;
         Result* y = result + (s.begin - begin);
         for_each_vector<T>(s.count, [=](const auto& v) {
+          v.expect(written_next + s.begin), v.expect(x, kNormBlock);
           v.store(y, fma(row.normalised(v.load(x)), v.load(weight), v.load(bias)));
         });
       });
@@ -73,13 +75,17 @@ class NormLines {
     for_each_affine_segment(begin, end, [&](const Segment& s, auto, auto affine) {
       const S* x = x_ + s.begin;
       Result* y = result + (s.begin - begin);
-      for_each_vector<T>(s.count, [=](const auto& v) { v.store(y, affine(v, v.fetch(x))); });
+      for_each_vector<T>(s.count, [=](const auto& v) {
+        v.expect(written_next + s.begin);
+        v.store(y, affine(v, v.fetch(x)));
+      });
     });
   }
 
-  // `slots` begin with those of `first_set`.
+  // `slots` begin with those of `first_set`. It prefetches so many elements `ahead`.
   [[gnu::flatten]] void add_gradient_sums(const S* grad, int64_t begin, int64_t end, Slot* slots,
-                                          int64_t first_set, ColumnSums<T>& columns) const {
+                                          int64_t first_set, int64_t ahead,
+                                          ColumnSums<T>& columns) const {
     for_each_segment(norm_, begin, end, [&](const Segment& s) {
       const S *x = x_ + s.begin, *g = grad + s.begin;
       const T* center = array(norm_.coefficients.center) + s.coefficient;
@@ -87,7 +93,8 @@ class NormLines {
       if (norm_.sets == Sets::kPlanes) {
         const V middle = *center;
         const TwoSums sums = sum_line<T>(s.count, [=](auto& v, int64_t at, V& first, V& second) {
-          first = v.fetch(g + at), second = first * (v.fetch(x + at) - middle);
+          v.expect(g + at, ahead), v.expect(x + at, ahead);
+          first = v.load(g + at), second = first * (v.load(x + at) - middle);
         });
         own->first += sums.first, own->second += sums.second;
         return;
@@ -95,7 +102,8 @@ class NormLines {
       columns.aim_at(own);
       T *first = columns.first() + s.column, *second = columns.second() + s.column;
       for_each_vector<T>(s.count, [=](const auto& v) {
-        const V incoming = v.fetch(g), centred = v.fetch(x) - v.load(center);
+        v.expect(g, ahead), v.expect(x, ahead);
+        const V incoming = v.load(g), centred = v.load(x) - v.load(center);
         v.store(first, v.load(first) + incoming);
         v.store(second, fma(incoming, centred, v.load(second)));
       });
@@ -123,14 +131,16 @@ class NormLines {
     S* result = input_grad + index * width;
     const T* weight = array(norm_.coefficients.scale);
     const TwoSums sums = sum_line<T>(width, [=](auto& v, int64_t at, V& first, V& second) {
-      first = v.fetch(g + at) * v.load(weight + at);
-      second = first * row.normalised(v.fetch(x + at));
+      v.expect(result + at);
+      first = v.load(g + at) * v.load(weight + at);
+      second = first * row.normalised(v.load(x + at));
     });
     const double factor = -norm_.inverse_deviation[index] / width;
     const V slope = factor * sums.second, shift = norm_.is_centred ? factor * sums.first : 0;
     if (slots) columns.aim_at(slots);
     T *first = columns.first(), *second = columns.second();
     for_each_vector<T>(width, [=](const auto& v) {
+      v.expect(g + width), v.expect(x + width);
       const V incoming = v.load(g), normalised = row.normalised(v.load(x));
       v.store(result, fma(incoming * v.load(weight), row.scale, fma(normalised, slope, shift)));
       if (!slots) return;

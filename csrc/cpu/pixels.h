@@ -10,6 +10,10 @@
 namespace postops::cpu {
 namespace {
 
+struct Group {
+  alignas(64) float values[kChannelGroup];
+};
+
 struct Rectangle {
   Range rows, columns;
 
@@ -82,10 +86,6 @@ class Images {
   }
 
  private:
-  struct Group {
-    alignas(64) float values[kChannelGroup];
-  };
-
   template <bool kReads, class S>
   [[gnu::flatten]] void copy_run(S* data, int64_t image, int64_t group, int64_t first,
                                  int64_t count, float* buffer) const {

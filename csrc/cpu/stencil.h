@@ -28,15 +28,32 @@ struct Direction {
                        : target * axis.stride - axis.padding + tap * axis.dilation;
   }
 
+  int64_t first_source_of(int64_t target) const {
+    return source_of(target, is_backward ? axis.kernel - 1 : 0);
+  }
+
   // What these targets read, padding apart.
   Range sources_of(Range targets) const {
-    const int64_t first = source_of(targets.begin, is_backward ? axis.kernel - 1 : 0);
+    const int64_t first = first_source_of(targets.begin);
     const int64_t last = source_of(targets.end - 1, is_backward ? 0 : axis.kernel - 1);
     const int64_t begin = smaller(larger(first, 0), sources());
     return {begin, larger(begin, smaller(last + 1, sources()))};
   }
   int64_t most_sources_of(int64_t count) const {
     return smaller(sources(), (count * source_step() + reach()) / target_step() + 2);
+  }
+};
+
+// The processor does not foresee these loops' loads. So as they work on one rectangle, they ask for
+// the next, at so many cache lines for each group of a target pixel.
+struct Lookahead {
+  const char *source = nullptr, *target = nullptr;
+  int64_t source_lines = 0;
+
+  POSTOPS_INLINE void advance() {
+    __builtin_prefetch(target, 0, 2), target += kLineBytes;
+    for (int64_t i = 0; i < source_lines; ++i, source += kLineBytes)
+      __builtin_prefetch(source, 0, 2);
   }
 };
 
@@ -52,9 +69,14 @@ class Stencil {
     const int64_t* weights;  // each tap's offset among a group's
   };
 
-  // No target has more pixels than `area`. `zeros` are as many as a pixel's channels.
-  Stencil(Direction height, Direction width, int64_t area, const float* zeros)
+  static int64_t most_pixels(const Depthwise& convolution) {
+    return kStencilAddresses / convolution.taps();
+  }
+
+  // No target has more `rows` or `columns`. `zeros` are as many as a pixel's channels.
+  Stencil(Direction height, Direction width, int64_t rows, int64_t columns, const float* zeros)
       : height_(height), width_(width), zeros_(zeros) {
+    const int64_t area = rows * columns;
     const int64_t taps = height.axis.kernel * width.axis.kernel;
     sources_.reset(new const float*[taps * area + kOverrun]);
     targets_.reset(new float*[area]);

@@ -108,6 +108,13 @@ POSTOPS_INLINE void unrolled(Function function) {
   for (int i = 0; i < kCount; ++i) function(i);
 }
 
+// GCC would otherwise load it again for each instruction that uses it.
+POSTOPS_INLINE void keep_in_register([[maybe_unused]] Floats& x) {
+#ifdef __x86_64__
+  asm("" : "+v"(x.native));
+#endif
+}
+
 // Lane i is lane `indices[i]` of x. With two vectors, the indices are constants that count on into
 // y.
 #ifdef __clang__

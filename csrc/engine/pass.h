@@ -92,6 +92,13 @@ struct Pass {
 
 // The rest is host code. It is static so that no copy built for one instruction set serves another.
 
+static inline bool is_costly(const Program& program) {
+  for (int k = 0; k < program.count; ++k) {
+    if (traits_of(program.steps[k].code).cost == Cost::high) return true;
+  }
+  return false;
+}
+
 // The number of elements after which the layout repeats.
 static inline int64_t period_of(const Layout& layout) {
   int64_t period = 1;

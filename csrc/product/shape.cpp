@@ -19,9 +19,11 @@ std::optional<cpu::Axis> axis_of(int64_t input, int64_t kernel, int64_t stride, 
   return cpu::Axis{input, room / stride + 1, kernel, stride, padding, dilation};
 }
 
-bool is_amd() {
+// PyTorch's matrix products are tuned for processors other than AMD's. Its x86 convolutions reorder
+// the weights on each call, and lose to ours on any.
+bool beats_the_library([[maybe_unused]] ProductShape::Kind kind) {
 #ifdef __x86_64__
-  return __builtin_cpu_is("amd");
+  return kind == ProductShape::pointwise || __builtin_cpu_is("amd");
 #else
   return false;
 #endif
@@ -81,11 +83,8 @@ std::optional<ProductShape> ProductShape::of_convolution(
 
 bool ProductShape::pays() const {
   if (kind == depthwise) return inputs >= cpu::kChannelGroup / 2;
-  // Elsewhere, PyTorch's libraries are tuned for the processor, so we keep to products that wait
-  // for memory.
-  static const bool beats_the_library = is_amd();
-  if (!beats_the_library && std::min(inputs, outputs) > cpu::kWidestMemoryBoundProduct)
-    return false;
+  const bool waits_for_memory = std::min(inputs, outputs) <= cpu::kWidestMemoryBoundProduct;
+  if (!waits_for_memory && !beats_the_library(kind)) return false;
   const int64_t rows = images * output_plane();
   if (kind == pointwise) return is_planar() ? output_plane() >= 16 : outputs >= 8 || rows < 64;
   return rows >= cpu::kFewestLinearRows && outputs >= 8 &&

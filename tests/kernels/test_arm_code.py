@@ -29,6 +29,7 @@ def functions(pytestconfig):
         (r"multiply_sliver", r"fmla\tv\d+\.4s"),
         (r"::filter\(", r"fmla\tv\d+\.4s"),
         (r"::correlate\(", r"fmla\tv\d+\.4s"),
+        (r"::(filter|correlate)_sliding<", r"fmla\tv\d+\.4s"),
         (r"send_tiles<float, .*read_float16", r"fcvtl\tv\d+\.4s"),
         (r"perform<float, .*Store<.*read_float16", r"fcvtn2\tv\d+\.8h"),
         (r"perform<float, .*Evaluate<postops::Round,", r"frintn\tv\d+\.4s|frinti\tv\d+\.4s"),
