@@ -52,7 +52,7 @@ def fused_postops(
         post_ops: Up to 32 steps from `torch_postops.steps` or post-ops from `torch_postops.arm`,
             or an `arm.PostOpList`. An empty chain copies.
         inplace: Write the result to `input`. Gradients still flow.
-        out: Write the result here. It must match the input's shape, dtype and device, and may
+        out: Write the result here. It has the input's shape and the result's dtype, and may
             overlap the input or any operand. No tensor of the call may need a gradient.
 
     Returns:
