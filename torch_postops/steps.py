@@ -360,7 +360,7 @@ def _check_scale(function: str, scale: Any) -> None:
             raise TypeError(f"{function}: scale must be floating, got {scale.dtype}")
     elif isinstance(scale, (float, int, Real)):
         # It and its reciprocal are taken in float32.
-        if not 2.0**-126 <= scale <= 2.0**126:
+        if not 2.0**-126 <= scale <= 2.0**126:  # type: ignore[operator]
             raise ValueError(
                 f"{function}: scale must be positive, from 2**-126 to 2**126, got {scale}"
             )

@@ -33,7 +33,7 @@ class Link:
 
     @property
     def casts(self) -> bool:
-        return example(self.nodes[-1]).dtype != example(self.value).dtype
+        return example(self.nodes[-1]).dtype is not example(self.value).dtype
 
     @property
     def draws(self) -> bool:

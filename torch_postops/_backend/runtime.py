@@ -93,7 +93,7 @@ class FusedChain:
         self, host: Callable[[list[Step]], Tensor | None], others: Sequence[Any]
     ) -> Tensor | None:
         """`host` makes the input, and runs the steps on it. None means that nothing was done."""
-        arguments = (None, *others)
+        arguments: Sequence[Any] = (None, *others)
         for place, expected in self.expected[1:]:
             if expected.why_not(arguments[place]):
                 return None

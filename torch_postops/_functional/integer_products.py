@@ -39,9 +39,9 @@ def _in_float32(rows: Tensor, weight: Tensor) -> Tensor:
     if torch.amp.is_autocast_available(device) and torch.is_autocast_enabled(device):
         with torch.autocast(device, enabled=False):
             return _in_float32(rows, weight)
-    pairs = zip(rows.split(_EXACT_DEPTH, 1), weight.split(_EXACT_DEPTH, 1), strict=True)
-    total, *parts = [(x.float() @ w.float().t()).int() for x, w in pairs]
-    return sum(parts, total)
+    pairs = zip(*(torch.split(matrix, _EXACT_DEPTH, 1) for matrix in (rows, weight)), strict=True)
+    parts: list[Tensor] = [(x.float() @ w.float().t()).int() for x, w in pairs]
+    return sum(parts[1:], parts[0])
 
 
 def _check(input: Tensor, weight: Tensor, bias: Tensor | None) -> None:

@@ -91,7 +91,7 @@ def size_hint(size: int | torch.SymInt) -> int | None:
 
 int8_matmul = torch._int_mm
 # Without these instructions, that function is a scalar loop.
-CPU_MULTIPLIES_INT8 = torch.cpu._is_vnni_supported() and torch.backends.mkldnn.is_available()
+CPU_MULTIPLIES_INT8 = torch.cpu._is_vnni_supported() and torch._C._has_mkldnn
 
 
 # What Dynamo's graphs hold.
