@@ -49,11 +49,12 @@ at::Tensor sloped(const at::Tensor& gate, const at::Tensor& slope, Derivatives d
   return at::where(positive, gate, scaled * slope);
 }
 
-// `value`, with the gradient going straight to `v`.
+// `value`, which has no gradient, plus a zero whose gradient for `v` is 1. An exported graph would
+// lose a `detach`, so that zero is a tiny remainder of `v` that a large number has absorbed.
 at::Tensor straight_through(const at::Tensor& v, const at::Tensor& value, Derivatives derivatives) {
   if (derivatives == Derivatives::never) return value;
-  const at::Tensor finite = at::where(v.abs().lt(INFINITY), v, v.new_zeros({}));
-  return value.detach() + (finite - finite.detach());
+  const at::Tensor scaled = at::where(v.abs().lt(0x1p100), v, v.new_zeros({})) * 0x1p20;
+  return value + (scaled - scaled.round() + 0x1p60 - 0x1p60) * 0x1p-20;
 }
 
 // As in engine/conversions.h.
@@ -173,7 +174,8 @@ at::Tensor formula(Code code, const at::Tensor& v, const at::Tensor& tensor, con
     case Code::bound_levels:
       return bounded_levels(v, a, b);
     case Code::from_levels:
-      return straight_through(v, v * operand(), derivatives);
+      return straight_through(v, (derivatives == Derivatives::never ? v : v.round()) * operand(),
+                              derivatives);
     case Code::dequantize:
       return v - operand();
     case Code::to_int8:

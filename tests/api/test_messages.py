@@ -40,9 +40,9 @@ def test_dtypes():
     assert_expected_inline(
         step_messages(bad_calls.BAD_DTYPES),
         """\
-TypeError: fused_postops: step 1 (add): an operand of rank 2 or more must fit the input's torch.bfloat16, got torch.float32; cast it, or make it the input
-TypeError: fused_postops: step 1 (add): an operand of rank 2 or more must fit the input's torch.bfloat16, got torch.float16; cast it, or make it the input
-TypeError: fused_postops: step 1 (mul): an operand of rank 2 or more must fit the input's torch.float32, got torch.float64; cast it, or make it the input
+TypeError: fused_postops: step 1 (add): an operand of rank 2 or more must fit the input's torch.bfloat16, got torch.float32; cast it, make it the input, or end the chain with steps.to
+TypeError: fused_postops: step 1 (add): an operand of rank 2 or more must fit the input's torch.bfloat16, got torch.float16; cast it, make it the input, or end the chain with steps.to
+TypeError: fused_postops: step 1 (mul): an operand of rank 2 or more must fit the input's torch.float32, got torch.float64; cast it, make it the input, or end the chain with steps.to
 TypeError: fused_postops: step 1 (add): the operand of a floating input must be float64, float32, float16 or bfloat16, got torch.int32
 TypeError: fused_postops: step 1 (mul): the operand of a floating input must be float64, float32, float16 or bfloat16, got torch.bool
 TypeError: fused_postops: step 1 (add): the operand of a floating input must be float64, float32, float16 or bfloat16, got torch.complex64

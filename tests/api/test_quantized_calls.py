@@ -222,3 +222,31 @@ def test_traced(tool):
     assert_equal((y, z), expected)
     wanted = torch.autograd.grad(F.mse_loss(layer(*inputs)[1], stream), stream)
     assert_close(torch.autograd.grad(F.mse_loss(z, stream), stream), wanted)
+
+
+@pytest.mark.slow
+def test_a_decomposed_export_trains():
+    x = torch.tensor([0.13, -0.3, 5.0, 1e-30], requires_grad=True)
+    layer = tp.nn.FusedPostOps([steps.fake_quantize(0.1, 0, -8, 7)])
+    y = torch.export.export(layer, (x,)).run_decompositions().module()(x)
+    assert_equal(y, layer(x))
+    assert torch.autograd.grad(y.sum(), x)[0].tolist() == [1, 1, 0, 1]
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("dynamic", [None, True])
+def test_a_scale_that_changes_compiles_a_few_times_at_most(dynamic):
+    def run(x, scale, zero_point):
+        chain = [steps.fake_quantize(scale, zero_point, 0, 99), steps.quantize(scale, zero_point)]
+        return tp.fused_postops(tp.fused_postops(x, chain), [steps.dequantize(scale, zero_point)])
+
+    compiled, x = freshly_compiled(run, dynamic=dynamic), torch.randn(5, 8)
+    for k in range(2, 14):  # Past Dynamo's limit of recompilations.
+        assert_equal(compiled(x, 0.01 * k, k), run(x, 0.01 * k, k))
+
+
+def test_conv2d_refuses_to_sum_in_int8():
+    x = torch.full((1, 1, 1, 1), 100, dtype=torch.int8)
+    with pytest.raises(TypeError, match="only linear takes int8"):
+        tp.conv2d(x, x, post_ops=[steps.dequantize(1)])
+    assert tp.conv2d(x.int(), x.int(), post_ops=[steps.dequantize(1)]).item() == 10_000

@@ -79,3 +79,18 @@ def test_fake_quantisation(device, code, chains):
 
     function = eval(f"lambda x, y, s, z: {code}", names)
     assert check(function, leaves, afterwards=observe_again, tolerance=EXACT).operators == chains
+
+
+@pytest.mark.parametrize(
+    "code",
+    [
+        "((w := h.float()).new_empty(1).fill_(1.001), (w * 2).relu())",
+        "torch.fake_quantize_per_tensor_affine(h.clamp(max=0.1), 0.04, 0, -128, 127)",
+        "torch.fake_quantize_per_tensor_affine(F.hardtanh(h, -0.1, 0.1).float(), 0.04, 0, -9, 9)",
+        "torch.fake_quantize_per_channel_affine(w := s * 2, w, s.int(), 0, -8, 7)",
+        "F.batch_norm(w := s[None] * 2, s, w, s, s)",
+    ],
+)
+def test_what_a_chain_would_change(device, code):
+    s = torch.ones(3, device=device)
+    check(eval(f"lambda h, s: {code}"), [s.bfloat16(), s])

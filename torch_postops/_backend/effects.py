@@ -64,6 +64,9 @@ class Effects:
         calls = ((user, self.calls[user]) for user in node.users)
         return (user for user, call in calls if call is None or not call.reads_only_the_shape)
 
+    def lends_its_dtype(self, node: Node) -> bool:
+        return any((call := self.calls[user]) and call.name == "new_empty" for user in node.users)
+
     def is_private(self, node: object, to: Collection[Node]) -> bool:
         """Whether only the nodes `to` can ever reach this node's memory."""
         # A call's `first` is None under a NumPy keyword, such as `x=`.

@@ -15,7 +15,7 @@ from torch_postops._backend.calls import example, is_plain, is_tensor, same_size
 from torch_postops._backend.effects import Effects
 from torch_postops._backend.links import Link, name_of, steps_of, tensor_operand, tensors_in
 from torch_postops._backend.matching import is_cpu_float64
-from torch_postops._backend.patterns import CASTS
+from torch_postops._backend.patterns import CASTS, Derived
 from torch_postops._platform import pytorch
 from torch_postops._platform.extension import _C
 from torch_postops.steps import Step
@@ -49,7 +49,8 @@ def why_not_link(link: Link, effects: Effects) -> str | None:
     call = effects.calls[result]
     if link.name == "elu" and call and call.inplace and example(result).requires_grad:
         return "in place, eager keeps only its result for backward"
-    if link.value in operands:
+    derived = [op for step in link.steps if isinstance(op := tensor_operand(step), Derived)]
+    if link.value in operands or any(link.value in operand.args for operand in derived):
         return "it takes the running value twice"
     if link.standard_layout and not _has_standard_layout(example(link.value)):
         return "its result would have other strides"
@@ -94,6 +95,10 @@ def why_not_join(links: Sequence[Link], link: Link, effects: Effects) -> str | N
         return "something in between may write a tensor or change a mode"
     if links[-1].rounds:
         return "the program rounds the value on the way"
+    if example(link.value).dtype != example(links[0].value).dtype and any(
+        map(effects.lends_its_dtype, (link.value, *link.nodes[:-1]))
+    ):
+        return "a value on the way gives its dtype to another tensor"
     if link.casts and (objection := _why_not_cast(links, link)):
         return objection
     if any(earlier.draws for earlier in links) and any(map(effects.may_draw, _between(link))):

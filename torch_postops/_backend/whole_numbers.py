@@ -30,8 +30,18 @@ _MIXING = PRODUCTS | {
 
 
 # These have eager's very bits. The second kind does in float32, where nothing is rounded again.
-_SELECTING = ("relu", "relu6", "hardtanh", "clamp", "clamp_min", "clamp_max", *CASTS)
-_ROUNDED_ONCE = ("add", "sub", "mul", "leaky_relu", *FAKE_QUANTIZERS)
+_SELECTING = ("relu", "relu6", *CASTS)
+_ROUNDED_ONCE = (
+    "add",
+    "sub",
+    "mul",
+    "leaky_relu",
+    "hardtanh",
+    "clamp",
+    "clamp_min",
+    "clamp_max",
+    *FAKE_QUANTIZERS,
+)
 
 
 def may_precede(link: Link, use: str) -> bool:

@@ -74,6 +74,8 @@ def conv2d(
     if (result := _on_kernels("conv2d", input, weight, bias, (2, *options), post_ops)) is not None:
         return result
     entries = _checked_call("conv2d", bias, post_ops)
+    if quantization.starts_with_dequantize(entries) and isinstance(input, Tensor):
+        _check_wide_enough(input)
     if (traced := _traced_with_bias(conv2d, input, weight, bias, *options)) is not None:
         return _finish("conv2d", traced, None, None, entries)
     # The step would broadcast a single element, which PyTorch refuses.
@@ -121,6 +123,14 @@ def _checked_call(op: str, bias: object, post_ops: PostOps) -> Sequence[Entry]:
     if bias is not None and not is_tensor(bias):
         raise TypeError(f"{op}: bias must be a tensor or None, got {describe(bias)}")
     return lowering.checked(op, post_ops)
+
+
+def _check_wide_enough(input: Tensor) -> None:
+    if input.dtype != torch.int32:
+        raise TypeError(
+            f"conv2d: before dequantize, input must be torch.int32, since PyTorch sums in the "
+            f"input's dtype, got {input.dtype}; only linear takes int8"
+        )
 
 
 def _traced_with_bias(function: Callable[..., Tensor], *args: Any) -> Any:

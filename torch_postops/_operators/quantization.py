@@ -1,6 +1,6 @@
 """Turns the quantisation steps into the operator's, which csrc/engine/conversions.h lists."""
 
-import struct
+import math
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from torch_postops import steps
+from torch_postops._operators import symbolic
 from torch_postops._operators.encoding import is_number
 from torch_postops._platform.step_table import CODES, ROWS
 from torch_postops.steps import INPUT, Step
@@ -28,6 +29,9 @@ def expanded(step: Step, derive: Callable[..., Any] = _now) -> list[Step]:
         steps._check_scale(ROWS[step._code].function, scale)
     if scale is INPUT:
         return [steps.mul(scale)]  # The encoding words the refusal.
+    if derive is _now and torch.compiler.is_compiling():
+        scale = symbolic.as_tensor(scale, torch.float64)
+        zero_point = symbolic.as_tensor(zero_point, torch.int64)
     is_constant = is_number(scale)
     single = _rounded(scale) if is_constant else derive(_in_float32, scale)
     from_levels = Step(CODES["from_levels"], single, 0, dim)
@@ -53,8 +57,8 @@ def expanded(step: Step, derive: Callable[..., Any] = _now) -> list[Step]:
 
 def _rounded(number: Any) -> float:
     """PyTorch holds a scale and its reciprocal in float32, beside float64 values too."""
-    single: float = struct.unpack("f", struct.pack("f", float(number)))[0]
-    return single
+    mantissa, exponent = math.frexp(float(number))
+    return math.ldexp(round(mantissa * 2**24), exponent - 24)
 
 
 def _in_float32(scale: Tensor) -> Tensor:

@@ -32,6 +32,11 @@ def with_tensor_operand(step: Step, input: Tensor, is_floating: bool) -> Step:
     return step._with_first(one * operand)
 
 
+def as_tensor(value: Any, dtype: torch.dtype) -> Any:
+    """Anything but a symbolic number stays as it is."""
+    return torch.ones((), dtype=dtype, device="cpu") * value if _is_symbolic(value) else value
+
+
 def _is_symbolic(value: object) -> TypeGuard[float]:
     # Dynamo shows symbolic numbers as `int` and `float`.
     if isinstance(value, bool) or not isinstance(value, (int, float, torch.SymInt, torch.SymFloat)):
