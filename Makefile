@@ -35,13 +35,13 @@ unexport PYTHONDONTWRITEBYTECODE
 export PYTHONPATH := $(CURDIR)$(if $(PYTHONPATH),:$(PYTHONPATH))
 
 .NOTPARALLEL:
-.PHONY: build venv demo test test-large bench lint format clean
+.PHONY: build venv demo test test-some test-large bench lint format clean
 .PHONY: test-download test-long arm-tools test-arm sanitize accuracy check-install bench-models figures
 .PHONY: gpu-check gpu-build $(GPU_PARTS)
 
 # egg_info is what tells torch.compile of the backend.
 build: venv
-	@echo "Building the kernels: about 3 minutes on two cores the first time, then only what changed"
+	@echo "Building the kernels: 3 to 4 minutes on two cores the first time, then only what changed"
 	@$(BIN)/python setup.py --quiet egg_info build_ext --inplace
 
 venv: $(TORCH_STAMP)
@@ -70,6 +70,9 @@ test: $(STAMPS)/extra-test build
 	@$(BIN)/python -m pytest tests -n 2
 	$(call under_lower_capabilities,Kernel tests,\
 	  $(BIN)/python -m pytest $(KERNEL_TESTS) --backend cpu -n 2)
+
+test-some: $(STAMPS)/extra-test build
+	$(BIN)/python -m pytest tests --backend cpu $(ARGS)
 
 test-large: $(STAMPS)/extra-test build
 	$(BIN)/python -m pytest tests -m large

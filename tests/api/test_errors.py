@@ -143,7 +143,7 @@ def test_operand_and_out_must_be_on_the_inputs_device(device):
         lambda codes, numbers, operands: (codes, numbers[:-1], operands),
         lambda codes, numbers, operands: (codes, numbers, []),
         lambda codes, numbers, operands: (codes, numbers, operands * 2),
-        lambda codes, numbers, operands: (codes * 49, numbers * 49, operands * 49),
+        lambda codes, numbers, operands: (codes * 81, numbers * 81, operands * 81),
     ],
     ids=["zero", "negative", "wraps", "codes", "numbers", "no_operand", "spare_operand", "length"],
 )

@@ -76,7 +76,8 @@ def test_rms_norms_of_language_models_round_where_their_authors_wrote(device, ki
     x = randn(50, 64, device=device, dtype=dtype, grad=True)
     with logged() as log:
         found = through_backend(norm)(x)
-    assert log.operators == ["rms_norm"]
+    widens_its_weight = kind is GemmaRMSNorm and dtype != torch.float32
+    assert log.operators == ["float, add"] * widens_its_weight + ["rms_norm"]
     expected = norm(x)
     torch.testing.assert_close(found, expected)
     # One rounding more or less would change about a quarter of them.

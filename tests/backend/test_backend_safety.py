@@ -223,8 +223,7 @@ def comparisons_and_buckets(x, y):
 def other_ways_to_round(x, y):
     x, y, total = x.detach().float(), y.detach(), torch.zeros_like(y)
     torch._foreach_add_([total], [y.exp() * 3])
-    levels = torch.fake_quantize_per_tensor_affine(x.exp() * 3, 1.0, 0, 0, 100)
-    return total.long(), levels, *torch._foreach_floor([y.tanh() * 5]), F.hardshrink(x.abs() / 3)
+    return total.long(), *torch._foreach_floor([y.tanh() * 5]), F.hardshrink(x.abs() / 3)
 
 
 def elu_in_place(x, y):

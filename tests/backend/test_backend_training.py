@@ -186,6 +186,7 @@ def test_generation():
     assert log.operators.count("silu, mul") == 2 * 3
 
 
+@pytest.mark.xfail(torch.__version__ < "2.14", reason="Dynamo skips them, for any backend")
 @pytest.mark.parametrize("container", [nn.Sequential, type("Own", (nn.Sequential,), {})])
 def test_a_model_of_pytorchs_own_layers(container):
     model = container(nn.Linear(4, 4), nn.ReLU())
