@@ -125,7 +125,8 @@ def check_route(source: str, clone: Path, sdist: Path, torch: str, *, isolated: 
         environment.pip("install", *flags, target)
 
         readme = (clone / "README.md").read_text()
-        environment.python("-c", readme.split("```python")[1].split("```")[0])
+        blocks = (part.split("```")[0] for part in readme.split("```python")[1:])
+        environment.python("-c", "".join(blocks))
         environment.python("-m", "torch_postops")
         environment.python("-c", COMPILED_CALL)
 

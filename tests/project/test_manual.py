@@ -36,8 +36,11 @@ def run_blocks(page):
     return names
 
 
-def test_the_readmes_example_gives_what_it_says():
+@pytest.mark.slow
+def test_the_readmes_examples_give_what_they_say():
+    torch.compiler.reset()
     names = run_blocks(README)
+    assert all(parameter.grad is not None for parameter in names["model"].parameters())
     x, bias, skip, y = (names[name] for name in ("x", "bias", "skip", "y"))
     assert torch.equal(y, torch.nn.functional.leaky_relu(x + bias[:, None, None], 0.2) + skip)
 
