@@ -72,9 +72,6 @@ _TRAINING = [
     Case("training", "llama", 4, 0.38, 1.25),
 ]
 
-# Few and small, because a processor without bfloat16 instructions takes seconds for each image.
-_AUTOCAST_BATCHES = {"mobilenet_v2": 2, "vit_tiny": 2}
-
 CASES = [
     *_TRAINING,
     Case("inference", "mobilenet_v2", 8, against_peers=(1.0, None)),
@@ -89,8 +86,7 @@ CASES = [
     Case("others", "unet", 4),
     Case("others", "hifigan", 1),
     *(
-        replace(case, table="autocast", batch=batch, less_kept=case.less_kept * 2 / 3, speedup=1.0)
+        replace(case, table="autocast", less_kept=case.less_kept * 2 / 3, speedup=1.0)
         for case in _TRAINING
-        if (batch := _AUTOCAST_BATCHES.get(case.model))
     ),
 ]

@@ -1,6 +1,7 @@
 """The conversion steps as objects, their refusals, and the functions and layers that take them."""
 
 import copy
+import itertools
 import math
 import pickle
 
@@ -100,6 +101,13 @@ def test_a_destination_has_the_results_dtype(compiled):
 
 def int8(*shape, device):
     return torch.randint(-128, 128, shape, dtype=torch.int8).to(device)
+
+
+def test_linear_on_int8_with_any_stride_on_a_dimension_of_size_1(device):
+    for rows, features, outputs in itertools.product([1, 3], [1, 70], [1, 33]):
+        x, weight = (int8(features, n, device=device).t() for n in (rows, outputs))
+        expected = (x.cpu().long() @ weight.cpu().long().t()).float()
+        assert_equal(tp.linear(x, weight, post_ops=[steps.dequantize(1.0)]).cpu(), expected)
 
 
 @pytest.mark.parametrize("has_instructions", [False, True])

@@ -88,7 +88,7 @@ def test_fake_quantisation(device, code, chains):
         "torch.fake_quantize_per_tensor_affine(h.clamp(max=0.1), 0.04, 0, -128, 127)",
         "torch.fake_quantize_per_tensor_affine(F.hardtanh(h, -0.1, 0.1).float(), 0.04, 0, -9, 9)",
         "torch.fake_quantize_per_channel_affine(w := s * 2, w, s.int(), 0, -8, 7)",
-        "F.batch_norm(w := s[None] * 2, s, w, s, s)",
+        "F.batch_norm(w := s[None] * 2, s, s, w, s)",
     ],
 )
 def test_what_a_chain_would_change(device, code):

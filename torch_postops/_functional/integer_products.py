@@ -16,7 +16,7 @@ def linear(input: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
     _check(input, weight, bias)
     rows = input.flatten(0, -2) if input.dim() > 1 else input[None]
     if _has_integer_kernel(rows, weight):
-        sums = pytorch.int8_matmul(rows.contiguous(), weight.contiguous().t())
+        sums = pytorch.int8_matmul(_dense(rows), _dense(weight).t())
     else:
         sums = _in_float32(rows, weight)
     if bias is not None:
@@ -31,7 +31,13 @@ def _has_integer_kernel(rows: Tensor, weight: Tensor) -> bool:
         return False
     if rows.is_cuda:  # These are the shapes that cuBLAS takes.
         return rows.shape[0] > 16 and weight.shape[0] % 8 == 0 and weight.shape[1] % 8 == 0
-    return rows.is_cpu and pytorch.CPU_MULTIPLIES_INT8
+    # With one feature, PyTorch takes the transposed weight for an untransposed one.
+    return rows.is_cpu and pytorch.CPU_MULTIPLIES_INT8 and weight.shape[1] > 1
+
+
+def _dense(matrix: Tensor) -> Tensor:
+    """The integer kernel believes even the stride of a dimension of size 1."""
+    return matrix.contiguous().view(-1).view(matrix.shape)
 
 
 def _in_float32(rows: Tensor, weight: Tensor) -> Tensor:
