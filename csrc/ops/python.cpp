@@ -128,6 +128,25 @@ PyObject* kept_for_backward(PyObject*, PyObject* const* args, Py_ssize_t count) 
   END_HANDLE_TH_ERRORS
 }
 
+// Bytes that differ where the values' kinds, dtypes or strides do. The backend compares them at
+// each call, which would take Python longer than a small layer.
+PyObject* layouts_of(PyObject*, PyObject* const* args, Py_ssize_t count) {
+  HANDLE_TH_ERRORS
+  c10::SmallVector<int64_t, 64> facts;
+  for (PyObject* value : c10::ArrayRef(args, count)) {
+    if (!THPVariable_CheckExact(value)) {
+      facts.push_back(-1);
+      continue;
+    }
+    const at::Tensor& tensor = THPVariable_Unpack(value);
+    facts.append({tensor.dim(), int64_t(tensor.scalar_type())});
+    facts.append(tensor.strides().begin(), tensor.strides().end());
+  }
+  return PyBytes_FromStringAndSize(reinterpret_cast<const char*>(facts.data()),
+                                   facts.size() * sizeof(int64_t));
+  END_HANDLE_TH_ERRORS
+}
+
 void check_encoded(const at::Tensor& input, const std::vector<int64_t>& codes,
                    const std::vector<double>& numbers, const std::vector<at::Tensor>& operands) {
   HANDLE_TH_ERRORS
@@ -146,6 +165,7 @@ PyMethodDef entries[] = {fast_call("relu", relu),
                          fast_call("leaky_relu", leaky_relu),
                          fast_call("fused_postops", fused_postops),
                          fast_call("kept_for_backward", kept_for_backward),
+                         fast_call("layouts_of", layouts_of),
                          {}};
 
 pybind11::list step_table() {

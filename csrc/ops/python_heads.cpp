@@ -41,8 +41,9 @@ bool read_option(handle given, size_t count, at::DimVector& numbers) {
   const bool is_listed = PyTuple_Check(one) || PyList_Check(one);
   const size_t size = is_listed ? PySequence_Fast_GET_SIZE(one) : 1;
   if (size != 1 && size != count) return false;
+  PyObject* const* items = is_listed ? PySequence_Fast_ITEMS(one) : &one;
   for (size_t d = 0; d < count; ++d) {
-    const auto number = exact_integer(is_listed ? PySequence_Fast_ITEMS(one)[d % size] : one);
+    const auto number = exact_integer(items[d % size]);
     if (!number) return false;
     numbers.push_back(*number);
   }

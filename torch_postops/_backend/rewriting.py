@@ -40,11 +40,13 @@ def rewrite(fusion: Fusion) -> FusedChain:
     read = [source for node in fusion.nodes for source in node.all_input_nodes]
     arguments: list[Any] = [fusion.source, *bias, *(n for n in read if n not in fusion.nodes)]
     places = {node: place for place, node in enumerate(dict.fromkeys(arguments))}
+    examples = [example(node) for node in places]
     chain = FusedChain(
         fusion.head and _norm_maker(fusion.head, places),
         [_step_maker(step, places) for step in fusion.steps],
         _unfused(fusion, places),
-        [(place, Expected(example(node))) for node, place in places.items() if is_tensor(node)],
+        Expected(examples[:1]),
+        Expected(examples[1:]),
         Watch(filter(None, map(spelling_of, fusion.nodes))),
         fusion.buffers,
         fusion.buffers.may_overwrite and "dropout" not in map(name_of, fusion.steps),
@@ -70,6 +72,9 @@ def _step_maker(step: Step, places: Mapping[Node, int]) -> Callable[[Sequence[An
     if not any(isinstance(value, (Node, Derived)) for value in (step._first, step._second)):
         return lambda arguments: step
     code, dim = step._code, step._dim
+    if isinstance(step._first, Node) and not isinstance(step._second, (Node, Derived, tuple, list)):
+        place, number = places[step._first], step._second
+        return lambda arguments: Step(code, arguments[place], number, dim)
     first, second = _getter(step._first, places), _getter(step._second, places)
     return lambda arguments: Step(code, first(arguments), second(arguments), dim)
 

@@ -1,8 +1,8 @@
 """What a rewritten graph calls in the place of a chain's nodes."""
 
 import logging
-from collections.abc import Callable, Sequence
-from contextlib import AbstractContextManager, nullcontext
+from collections.abc import Callable, Iterable, Sequence
+from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from typing import Any
 
@@ -24,25 +24,31 @@ from torch_postops.steps import Step
 _log = logging.getLogger("torch_postops")
 
 _INPUT = 1  # its bit, in a set of a chain's tensors
-_AS_IS = nullcontext()
 
 
 class Expected:
-    """What the safety rules took a tensor to be. Some operators' fake results differ from it."""
+    """What the safety rules took some values to be. Some operators' fake results differ from it."""
 
-    def __init__(self, example: Tensor) -> None:
-        self._dtype, self._order = example.dtype, _memory_order(example)
-        self._strides_seen: tuple[int, ...] | None = None
+    def __init__(self, examples: Iterable[object]) -> None:
+        self._tensors = [
+            (place, example.dtype, _memory_order(example))
+            for place, example in enumerate(examples)
+            if isinstance(example, Tensor)
+        ]
+        self._accepted: bytes | None = None
 
-    def why_not(self, tensor: Tensor) -> str | None:
-        if type(tensor) not in (Tensor, Parameter):
-            return "one of its tensors is a subclass, which may redefine any operator"
-        if tensor.dtype is not self._dtype:
-            return "one of its tensors has another dtype than Dynamo predicted"
-        if (strides := tensor.stride()) != self._strides_seen:
-            if _memory_order(tensor) != self._order:
+    def why_not(self, values: Sequence[Any]) -> str | None:
+        if (layouts := _C.layouts_of(*values)) == self._accepted:
+            return None
+        for place, dtype, order in self._tensors:
+            tensor = values[place]
+            if type(tensor) not in (Tensor, Parameter):
+                return "one of its tensors is a subclass, which may redefine any operator"
+            if tensor.dtype is not dtype:
+                return "one of its tensors has another dtype than Dynamo predicted"
+            if _memory_order(tensor) != order:
                 return "one of its tensors has other strides than Dynamo predicted"
-            self._strides_seen = strides
+        self._accepted = layouts
         return None
 
 
@@ -62,7 +68,8 @@ class FusedChain:
     norm_maker: Callable[[Sequence[Any]], Norm] | None  # from the arguments
     step_makers: Sequence[Callable[[Sequence[Any]], Step]]
     unfused: Callable[..., Tensor]  # the original nodes
-    expected: Sequence[tuple[int, Expected]]  # by the argument's place
+    expected_input: Expected
+    expected_others: Expected
     functions: Watch
     buffers: Buffers
     can_be_hosted: bool  # Its steps can be made without its input, which it may overwrite.
@@ -93,14 +100,11 @@ class FusedChain:
         self, host: Callable[[list[Step]], Tensor | None], others: Sequence[Any]
     ) -> Tensor | None:
         """`host` makes the input, and runs the steps on it. None means that nothing was done."""
-        arguments: Sequence[Any] = (None, *others)
-        for place, expected in self.expected[1:]:
-            if expected.why_not(arguments[place]):
-                return None
-        if self.functions.sees_a_change():
+        if self.expected_others.why_not(others) or self.functions.sees_a_change():
             return None
+        arguments = (None, *others)
         result = host([make(arguments) for make in self.step_makers])
-        if result is None or self.expected[0][1].why_not(result):
+        if result is None or self.expected_input.why_not((result,)):
             return None
         self.refusal = None
         return result
@@ -146,7 +150,8 @@ class FusedChain:
         return result
 
     def _saving(self, arguments: Sequence[Any]) -> AbstractContextManager[Any]:
-        return recipes.saving() if self.reads_recipes and recipes.are_among(arguments) else _AS_IS
+        reads_one = self.reads_recipes and recipes.are_among(arguments)
+        return recipes.saving() if reads_one else recipes.AS_IS
 
     def _ingredients(
         self, source: Tensor, chain: list[Step], kept: int, arguments: Sequence[Any]
@@ -171,9 +176,9 @@ class FusedChain:
         return only_ours
 
     def _why_not(self, arguments: Sequence[Any]) -> str | None:
-        for place, expected in self.expected:
-            if objection := expected.why_not(arguments[place]):
-                return objection
+        objection = self.expected_input.why_not(arguments[:1])
+        if objection := objection or self.expected_others.why_not(arguments[1:]):
+            return objection
         if self.buffers.must_overwrite and not has_destination(arguments[0]):
             return "it could not work in place, as eager does"
         return "one of its functions has been replaced" if self.functions.sees_a_change() else None

@@ -130,9 +130,11 @@ class Replay:
     def __init__(self, norm: Norm, input: Tensor, statistics: Tensor | None) -> None:
         self._norm, self._statistics = norm.again(None, None), statistics
         self._has_weight, self._has_bias = norm.weight is not None, norm.bias is not None
-        device = input.device.type
-        casts = torch.amp.is_autocast_available(device) and torch.is_autocast_enabled(device)
-        self._autocast = (device, torch.get_autocast_dtype(device)) if casts else None
+        self._autocast = None
+        if statistics is None:  # Otherwise our kernels made the result, and they ignore autocast.
+            device = input.device.type
+            if torch.amp.is_autocast_available(device) and torch.is_autocast_enabled(device):
+                self._autocast = device, torch.get_autocast_dtype(device)
 
     def __call__(self, input: Tensor, *parameters: Tensor, chain: Sequence[Step] = ()) -> Tensor:
         weight = parameters[0] if self._has_weight else None

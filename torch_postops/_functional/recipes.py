@@ -5,6 +5,7 @@ A recipe hangs on its result's storage, so it serves every view. An operator tha
 """
 
 from collections.abc import Callable, Iterable, Sequence
+from contextlib import nullcontext
 from typing import Any
 
 import torch
@@ -15,6 +16,8 @@ from torch_postops._platform import pytorch
 
 # Below this, a recipe's Python would take longer than the operators around it.
 LEAST_BYTES = 64 << 10
+
+AS_IS = nullcontext()
 
 _ATTRIBUTE = "_postops_recipe"
 
@@ -60,13 +63,13 @@ class Recipe:
 
     def value(self, for_reader: bool) -> Tensor:
         """Computed once for all the nodes that saved it, and dropped after the last."""
-        value = self._value
+        value, builds_graph = self._value, torch.is_grad_enabled()
         if value is None:
-            with torch.no_grad():
+            with torch.no_grad() if builds_graph else AS_IS:
                 value = self._compute(*[ingredient.get() for ingredient in self._ingredients])
         self._waiting -= for_reader
         # With `create_graph=True`, a later backward comes through the same nodes.
-        self._value = value if self._waiting > 0 or torch.is_grad_enabled() else None
+        self._value = value if self._waiting > 0 or builds_graph else None
         if self._waiting == 0:
             self._waiting = self._readers
         return value
@@ -79,12 +82,18 @@ class Recomputed:
 
     def __init__(self, recipe: Recipe, tensor: Tensor, is_reader: bool = False) -> None:
         self._recipe, self._is_reader, self.depth = recipe, is_reader, recipe.depth
-        self._geometry = tensor.shape, tensor.stride(), tensor.storage_offset()
+        self._geometry = _geometry_of(tensor)
         if is_reader:
             recipe.add_reader()
 
     def get(self) -> Tensor:
-        return self._recipe.value(self._is_reader).as_strided(*self._geometry)
+        value = self._recipe.value(self._is_reader)
+        # Mostly it is the whole result, and an operator costs more than this comparison.
+        return value if _geometry_of(value) == self._geometry else value.as_strided(*self._geometry)
+
+
+def _geometry_of(tensor: Tensor) -> tuple[torch.Size, tuple[int, ...], Any]:
+    return tensor.shape, tensor.stride(), tensor.storage_offset()
 
 
 Ingredient = Held | Recomputed
