@@ -49,13 +49,25 @@ void backward(const Pass& pass, int64_t begin, int64_t end, double* const* sums)
   (is_double ? run_blocks<double, false> : run_blocks<float, false>)(pass, begin, end, sums);
 }
 
+// Until the wide registers' upper halves are cleared, SSE code on the same thread can run several
+// times slower, and MKL uses SSE on AMD processors. The compiler does not clear them after a
+// function that takes vectors as arguments, as the actions do.
+template <auto kKernel, class... Arguments>
+void then_clear(Arguments... arguments) {
+  kKernel(arguments...);
+#ifdef __AVX__
+  _mm256_zeroupper();
+#endif
+}
+
 constexpr Kernel kernel_named(const char* instruction_set) {
   return {instruction_set,
-          forward,
-          backward,
-          kNormKernels,
-          {multiply, convolve, add_weight_grad},
-          draw};
+          then_clear<forward>,
+          then_clear<backward>,
+          {then_clear<norm_measure>, then_clear<norm_forward>, then_clear<norm_backward>,
+           then_clear<norm_finish_backward>},
+          {then_clear<multiply>, then_clear<convolve>, then_clear<add_weight_grad>},
+          then_clear<draw>};
 }
 
 }  // namespace

@@ -109,33 +109,36 @@ void norm_backward_as(const NormPass& norm, const Pass* chain, double* const* ch
   columns.flush();
 }
 
-constexpr NormKernels kNormKernels{
-    [](const NormPass& norm, int64_t begin, int64_t end, Slot* slots) {
-      with_stored_type(norm.dtype, [&](auto stored) {
-        NormLines<decltype(stored)>(norm).measure(begin, end, slots);
-      });
-    },
-    [](const NormPass& norm, const Pass* chain, void* result, int64_t begin, int64_t end) {
-      with_stored_type(norm.dtype, [&](auto stored) {
-        norm_forward_as(norm, chain, static_cast<decltype(stored)*>(result), begin, end);
-      });
-    },
-    [](const NormPass& norm, const Pass* chain, double* const* chain_sums, const void* grad,
-       void* input_grad, int64_t begin, int64_t end, Slot* slots) {
-      with_stored_type(norm.dtype, [&](auto stored) {
-        using S = decltype(stored);
-        norm_backward_as(norm, chain, chain_sums, static_cast<const S*>(grad),
-                         static_cast<S*>(input_grad), begin, end, slots);
-      });
-    },
-    [](const NormPass& norm, const void* factor, const void* grad, void* input_grad, int64_t begin,
-       int64_t end) {
-      with_stored_type(norm.dtype, [&](auto stored) {
-        using S = decltype(stored);
-        NormLines<S>(norm).finish_backward(factor, static_cast<const S*>(grad),
-                                           static_cast<S*>(input_grad), begin, end);
-      });
-    }};
+void norm_measure(const NormPass& norm, int64_t begin, int64_t end, Slot* slots) {
+  with_stored_type(norm.dtype, [&](auto stored) {
+    NormLines<decltype(stored)>(norm).measure(begin, end, slots);
+  });
+}
+
+void norm_forward(const NormPass& norm, const Pass* chain, void* result, int64_t begin,
+                  int64_t end) {
+  with_stored_type(norm.dtype, [&](auto stored) {
+    norm_forward_as(norm, chain, static_cast<decltype(stored)*>(result), begin, end);
+  });
+}
+
+void norm_backward(const NormPass& norm, const Pass* chain, double* const* chain_sums,
+                   const void* grad, void* input_grad, int64_t begin, int64_t end, Slot* slots) {
+  with_stored_type(norm.dtype, [&](auto stored) {
+    using S = decltype(stored);
+    norm_backward_as(norm, chain, chain_sums, static_cast<const S*>(grad),
+                     static_cast<S*>(input_grad), begin, end, slots);
+  });
+}
+
+void norm_finish_backward(const NormPass& norm, const void* factor, const void* grad,
+                          void* input_grad, int64_t begin, int64_t end) {
+  with_stored_type(norm.dtype, [&](auto stored) {
+    using S = decltype(stored);
+    NormLines<S>(norm).finish_backward(factor, static_cast<const S*>(grad),
+                                       static_cast<S*>(input_grad), begin, end);
+  });
+}
 
 }  // namespace
 }  // namespace postops::cpu
