@@ -41,7 +41,7 @@ export PYTHONPATH := $(CURDIR)$(if $(PYTHONPATH),:$(PYTHONPATH))
 
 # egg_info is what tells torch.compile of the backend.
 build: venv
-	@echo "Building the kernels: 3 to 4 minutes on two cores the first time, then only what changed"
+	@echo "Building the kernels: 2 to 4 minutes on two cores the first time, then only what changed"
 	@$(BIN)/python setup.py --quiet egg_info build_ext --inplace
 
 venv: $(TORCH_STAMP)
@@ -66,7 +66,7 @@ demo: $(STAMPS)/extra-examples build
 	@$(BIN)/python examples/train_digits.py
 
 test: $(STAMPS)/extra-test build
-	@echo "Testing: about 12 minutes on two cores"
+	@echo "Testing: 7 to 12 minutes on two cores"
 	@$(BIN)/python -m pytest tests -n 2
 	$(call under_lower_capabilities,Kernel tests,\
 	  $(BIN)/python -m pytest $(KERNEL_TESTS) --backend cpu -n 2)

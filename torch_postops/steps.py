@@ -364,7 +364,7 @@ def _check_scale(function: str, scale: Any) -> None:
             raise ValueError(
                 f"{function}: scale must be positive, from 2**-126 to 2**126, got {scale}"
             )
-    elif scale is not INPUT and not isinstance(scale, Proxy):
+    elif not isinstance(scale, (_Input, Proxy)):
         raise TypeError(
             f"{function}: scale must be a tensor or a real number, got {type(scale).__name__}"
         )

@@ -42,7 +42,7 @@ def _dense(matrix: Tensor) -> Tensor:
 
 def _in_float32(rows: Tensor, weight: Tensor) -> Tensor:
     device = rows.device.type
-    if torch.amp.is_autocast_available(device) and torch.is_autocast_enabled(device):
+    if pytorch.autocast_dtype(device) is not None:
         with torch.autocast(device, enabled=False):
             return _in_float32(rows, weight)
     pairs = zip(*(torch.split(matrix, _EXACT_DEPTH, 1) for matrix in (rows, weight)), strict=True)

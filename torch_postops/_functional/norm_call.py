@@ -133,8 +133,8 @@ class Replay:
         self._autocast = None
         if statistics is None:  # Otherwise our kernels made the result, and they ignore autocast.
             device = input.device.type
-            if torch.amp.is_autocast_available(device) and torch.is_autocast_enabled(device):
-                self._autocast = device, torch.get_autocast_dtype(device)
+            if dtype := pytorch.autocast_dtype(device):
+                self._autocast = device, dtype
 
     def __call__(self, input: Tensor, *parameters: Tensor, chain: Sequence[Step] = ()) -> Tensor:
         weight = parameters[0] if self._has_weight else None

@@ -20,6 +20,7 @@ from torch_postops._functional.lowering import Entry, PostOps
 from torch_postops._functional.own_products import Options
 from torch_postops._operators import dropout, quantization
 from torch_postops._operators.encoding import describe, is_tensor
+from torch_postops._platform import pytorch
 from torch_postops._platform.extension import _C
 from torch_postops.steps import Step
 
@@ -151,13 +152,9 @@ def _split_bias(
     """The part that PyTorch must add before it rounds a product to 16 bits, and our pass's part."""
     if bias is None or not (isinstance(input, Tensor) and isinstance(weight, Tensor)):
         return None, bias
-    device = input.device.type
-    casts = (
-        torch.amp.is_autocast_available(device)
-        and torch.is_autocast_enabled(device)
-        and torch.float64 not in (input.dtype, weight.dtype)
-    )
-    dtype = torch.get_autocast_dtype(device) if casts else input.dtype
+    lowered = pytorch.autocast_dtype(input.device.type)
+    casts = lowered is not None and torch.float64 not in (input.dtype, weight.dtype)
+    dtype: Any = lowered if casts else input.dtype
     if dtype not in (torch.float16, torch.bfloat16) or not _lies_over_product(bias, input, weight):
         return None, bias
     if bias.dtype == dtype or (casts and bias.dtype != torch.float64):

@@ -11,7 +11,7 @@ from torch_postops import steps
 from torch_postops._operators import symbolic
 from torch_postops._operators.encoding import is_number
 from torch_postops._platform.step_table import CODES, ROWS
-from torch_postops.steps import INPUT, Step
+from torch_postops.steps import Step
 
 _DEQUANTIZE, _SHIFT = CODES["dequantize"], CODES["shift_levels"]
 _RESULTS = {CODES[name]: dtype for dtype, name in (steps._CASTS | steps._QUANTIZED).items()}
@@ -27,7 +27,7 @@ def expanded(step: Step, derive: Callable[..., Any] = _now) -> list[Step]:
     zero_point, dim = step._second[0], step._dim
     if derive is _now:  # It may have taken the place of steps.INPUT.
         steps._check_scale(ROWS[step._code].function, scale)
-    if scale is INPUT:
+    if isinstance(scale, steps._Input):
         return [steps.mul(scale)]  # The encoding words the refusal.
     if derive is _now and torch.compiler.is_compiling():
         scale = symbolic.as_tensor(scale, torch.float64)

@@ -1,6 +1,6 @@
 """Every use of PyTorch's private Python API. Check this file against each new release.
 
-Tested on 2.13 and 2.14. Dynamo is imported inside the functions that need it, since that is slow.
+Tested on 2.11, 2.13 and 2.14. Dynamo is slow to import, so only the functions that need it do.
 """
 
 import contextlib
@@ -49,6 +49,15 @@ def in_selective_checkpoint() -> bool:
     return dispatch_mode_count() > 0 and any(
         type(mode).__module__ == "torch.utils.checkpoint"
         for mode in _get_current_dispatch_mode_stack()
+    )
+
+
+def autocast_dtype(device: str) -> torch.dtype | None:
+    """None where autocast is off, or does not exist for this type of device."""
+    # In PyTorch 2.11, Dynamo cannot trace the question.
+    exists = device in ("cpu", "cuda") or torch.amp.is_autocast_available(device)
+    return (
+        torch.get_autocast_dtype(device) if exists and torch.is_autocast_enabled(device) else None
     )
 
 
