@@ -27,6 +27,7 @@ def expanded(step: Step, derive: Callable[..., Any] = _now) -> list[Step]:
     zero_point, dim = step._second[0], step._dim
     if derive is _now:  # It may have taken the place of steps.INPUT.
         steps._check_scale(ROWS[step._code].function, scale)
+    # In PyTorch 2.11, Dynamo cannot trace `is` on a symbolic number.
     if isinstance(scale, steps._Input):
         return [steps.mul(scale)]  # The encoding words the refusal.
     if derive is _now and torch.compiler.is_compiling():
