@@ -8,6 +8,9 @@ HAS_DIM: int
 SATURATE: int
 FIRST_IS_INTEGER: int
 SECOND_IS_INTEGER: int
+FROM_FLOAT16: int
+FROM_BFLOAT16: int
+ROUNDS_NUMBERS: int
 
 MAX_ENTRIES: int
 MAX_STEPS: int
@@ -55,7 +58,7 @@ def product(
 def layouts_of(*values: object) -> bytes: ...
 def kept_for_backward(
     input: Tensor, post_ops: object, has_head: bool, /
-) -> tuple[int, int, bool]: ...
+) -> tuple[int, int, int, bool]: ...
 def check_chain(
     input: Tensor, codes: list[int], numbers: list[float], operands: list[Tensor], /
 ) -> None: ...

@@ -1,5 +1,7 @@
 """Layers that run on the fused kernels."""
 
+from collections.abc import Callable
+
 import torch
 from torch import Tensor
 from torch.fx import Proxy
@@ -91,6 +93,21 @@ class FusedPostOps(torch.nn.Module):
         if not self.training:
             chain = [steps.mul(1) if dropout.is_undrawn(entry) else entry for entry in chain]
         return fused_postops(input, chain, self.inplace)
+
+    def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> "FusedPostOps":
+        """Casts of the layer leave scales in float32, since 16 bits may not hold them."""
+        names = (name for place, name in self._owned if steps._is_quantizer(self._chain[place]))
+        scales = [getattr(self, name) for name in names]
+
+        def convert(tensor: Tensor) -> Tensor:
+            result = fn(tensor)
+            is_narrowed = result.itemsize < min(tensor.itemsize, 4)
+            if is_narrowed and any(tensor is scale for scale in scales):
+                return tensor.to(result.device, torch.float32)
+            return result
+
+        super()._apply(convert, recurse)  # type: ignore[no-untyped-call]
+        return self
 
     def extra_repr(self) -> str:
         chain = self._filled((steps.INPUT,) * len(self._inputs))

@@ -22,6 +22,14 @@ struct Call {
       : chain(chain), encoded(encoded), plan(chain, SaveCriteria::of(input, operands, inplace)) {}
 };
 
+// As in PyTorch, an elementwise derivative keeps the entries of a sparse gradient, and no others.
+void make_sparse_like(const at::Tensor& sparse, variable_list& grads) {
+  const at::Tensor entries = sparse.detach().coalesce();
+  for (at::Tensor& grad : grads) {
+    if (grad.defined() && grad.sizes() == sparse.sizes()) grad = grad.sparse_mask(entries);
+  }
+}
+
 struct FusedPostops : torch::autograd::Function<FusedPostops> {
   static variable_list forward(AutogradContext* ctx, const at::Tensor& input,
                                at::TensorList operands, Call* call) {
@@ -63,6 +71,9 @@ struct FusedPostops : torch::autograd::Function<FusedPostops> {
       if (const auto inputs = inputs_of_running_node<FusedPostops>(ctx)) {
         add_zero_curvature(steps_crossed(saved.chain, arriving), *inputs, grads);
       }
+    }
+    if (output_grads[0].defined() && output_grads[0].is_sparse()) {
+      make_sparse_like(output_grads[0], grads);
     }
     grads.emplace_back();  // for `call`
     return grads;

@@ -159,7 +159,13 @@ std::pair<at::Tensor, at::Tensor> differentiable_norm(const Norm& given, const C
     return {written.front(), written.back()};
   }
   const SavePlan plan(chain, SaveCriteria::behind_head(input, operands));
-  const Norm norm{given.kind, given.size, given.eps, savable(given.weight), savable(given.bias)};
+  // Where PyTorch's backward does not read them, the program is free to change them first.
+  const bool normalises_again = plan.kept_tensors() & 1;
+  const auto kept = [](const at::Tensor& parameter, bool copies) {
+    return copies && parameter.defined() ? parameter.clone() : savable(parameter);
+  };
+  const Norm norm{given.kind, given.size, given.eps, kept(given.weight, normalises_again),
+                  kept(given.bias, normalises_again || given.kind != NormKind::layer)};
   variable_list others = inputs_after(operands, norm);
   for (const int i : plan.operands) others[i] = savable(others[i]);
   NormCall call{norm, chain, encoded, operands.size(), plan, running};

@@ -12,8 +12,11 @@ class SharedGradients {
   SharedGradients(const SavedForward& forward, const at::Tensor& grad, Wanted wanted,
                   bool keeps_input_grad = true) {
     const Chain& chain = forward.chain;
-    const auto adds = [](const Step& step) {
-      return step.code == Code::add && step.second.real == 1;
+    const auto keeps_bits = [&](const Step& step) {
+      return step.rounding == Rounding::none || step.rounding == rounding_to(grad.scalar_type());
+    };
+    const auto adds = [&](const Step& step) {
+      return step.code == Code::add && step.second.real == 1 && keeps_bits(step);
     };
     const uint64_t whole = place(grad, grad.dim()).varies;
     const auto bit_of = [&](const Step& step) -> int64_t {
@@ -25,7 +28,7 @@ class SharedGradients {
     };
     const bool keeps_dtype =
         forward.geometry.input_dtype.value_or(grad.scalar_type()) == grad.scalar_type();
-    auto last = chain.rbegin() + gives_dtype(chain);
+    auto last = chain.rbegin() + (gives_dtype(chain) && keeps_bits(chain.back()));
     for (; last != chain.rend() && adds(*last); ++last) with_result_ |= bit_of(*last);
     if (last == chain.rend()) {
       with_result_ |= wanted.input() && keeps_dtype;

@@ -12,6 +12,12 @@ Number number_of(double real, int64_t whole, bool is_integer) {
   return {real, std::nullopt};
 }
 
+Number rounded(const Number& number, Rounding rounding) {
+  const float real = number.real;
+  return {rounding == Rounding::f16 ? float(c10::Half(real)) : float(c10::BFloat16(real)),
+          std::nullopt};
+}
+
 }  // namespace
 
 Chain decode(const char* op, Encoded encoded, size_t operand_count) {
@@ -32,12 +38,19 @@ Chain decode(const char* op, Encoded encoded, size_t operand_count) {
                       ": step ", k,
                       ": the code and flags must be ones that this release knows, got ", codes[0],
                       " and ", flags);
-    const Step step{Code(codes[0]),
-                    bool(flags & kSaturate),
-                    flags & kTensorOperand ? tensors++ : kNone,
-                    flags & kHasDim ? std::optional(codes[2]) : std::nullopt,
-                    number_of(numbers[0], codes[3], flags & kFirstIsInteger),
-                    number_of(numbers[1], codes[4], flags & kSecondIsInteger)};
+    Step step{Code(codes[0]),
+              bool(flags & kSaturate),
+              flags & kTensorOperand ? tensors++ : kNone,
+              flags & kHasDim ? std::optional(codes[2]) : std::nullopt,
+              number_of(numbers[0], codes[3], flags & kFirstIsInteger),
+              number_of(numbers[1], codes[4], flags & kSecondIsInteger),
+              flags & kFromFloat16    ? Rounding::f16
+              : flags & kFromBFloat16 ? Rounding::bf16
+                                      : Rounding::none};
+    if (flags & kRoundsNumbers && step.rounding != Rounding::none) {
+      step.first = rounded(step.first, step.rounding);
+      step.second = rounded(step.second, step.rounding);
+    }
     TORCH_CHECK_TYPE(step.operand == kNone || step.traits().binary, op, ": step ", k, " (",
                      step.traits().function, "): parameters must be numbers, got a tensor");
     chain.push_back(step);

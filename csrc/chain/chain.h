@@ -19,7 +19,11 @@ enum Flags : int64_t {
   kSaturate = 4,
   kFirstIsInteger = 8,
   kSecondIsInteger = 16,
-  kAllFlags = 31,
+  // The backend sets these where eager PyTorch would hold the step's input in 16 bits.
+  kFromFloat16 = 32,
+  kFromBFloat16 = 64,
+  kRoundsNumbers = 128,  // to the same 16 bits
+  kAllFlags = 255,
 };
 
 // Each of a chain's 32 entries may stand for five steps, as `fake_quantize` does.
@@ -42,6 +46,7 @@ struct Step {
   int operand;  // an index into the operands, or kNone
   std::optional<int64_t> dim;
   Number first, second;
+  Rounding rounding = Rounding::none;  // of the value that enters the step, and of its gradient
 
   const Traits& traits() const { return traits_of(code); }
 };
@@ -98,6 +103,17 @@ inline at::ScalarType scalar_type_of(DType dtype) {
   constexpr at::ScalarType kTypes[] = {at::kFloat, at::kDouble, at::kHalf, at::kBFloat16, at::kChar,
                                        at::kShort, at::kInt,    at::kLong, at::kByte};
   return kTypes[int(dtype)];
+}
+
+inline at::ScalarType scalar_type_of(Rounding rounding) {
+  constexpr at::ScalarType kTypes[] = {at::kFloat, at::kHalf, at::kBFloat16};
+  return kTypes[int(rounding)];
+}
+
+inline Rounding rounding_to(at::ScalarType dtype) {
+  return dtype == at::kHalf       ? Rounding::f16
+         : dtype == at::kBFloat16 ? Rounding::bf16
+                                  : Rounding::none;
 }
 
 inline bool dequantizes(const Chain& chain) {

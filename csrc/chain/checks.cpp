@@ -187,6 +187,11 @@ void check_chain(const char* op, const Chain& chain, const at::Tensor& input,
     const Position at{op, k, chain[k]};
     check_role(at, chain.size(), input.scalar_type());
     check_parameters(at, dtypes.value);
+    TORCH_CHECK_TYPE(at.step.rounding == Rounding::none ||
+                         (dtypes.computed == at::kFloat &&
+                          (at.step.rounding == rounding_to(dtypes.value) || converts(chain))),
+                     at, "it cannot round to ", name_of(scalar_type_of(at.step.rounding)),
+                     " in a chain of ", name_of(dtypes.value));
     if (at.step.operand == kNone) continue;
     check_operand_type(at, operands[at.step.operand], input, dtypes);
     check_operand_shape(at, operands[at.step.operand], input);

@@ -226,9 +226,15 @@ at::Tensor cast(const at::Tensor& tensor, at::ScalarType dtype) {
 
 }  // namespace
 
-at::Tensor plain_step(const Step& step, const at::Tensor& value, const at::Tensor& operand,
+at::Tensor plain_rounding(const Step& step, const at::Tensor& value) {
+  if (step.rounding == Rounding::none) return value;
+  return value.to(scalar_type_of(step.rounding)).to(value.scalar_type());
+}
+
+at::Tensor plain_step(const Step& step, const at::Tensor& entering, const at::Tensor& operand,
                       Derivatives derivatives) {
   const NoAutocast no_autocast;
+  const at::Tensor value = plain_rounding(step, entering);
   if (step.code == Code::dequantize && !value.is_floating_point()) {
     return dequantized(step, value, operand);
   }

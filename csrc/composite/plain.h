@@ -13,8 +13,11 @@ enum class Derivatives { possible, never };
 at::Tensor plain_chain(const Chain& chain, const at::Tensor& input, at::TensorList operands,
                        Derivatives derivatives);
 
-// One step on `value`, which has the computed type. `operand` broadcasts, or is undefined.
-at::Tensor plain_step(const Step& step, const at::Tensor& value, const at::Tensor& operand,
+// The step's rounding, of the value that enters it or of that value's gradient.
+at::Tensor plain_rounding(const Step& step, const at::Tensor& value);
+
+// One step on a value of the computed type. `operand` broadcasts, or is undefined.
+at::Tensor plain_step(const Step& step, const at::Tensor& entering, const at::Tensor& operand,
                       Derivatives derivatives = Derivatives::possible);
 
 }  // namespace postops

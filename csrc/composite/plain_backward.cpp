@@ -69,7 +69,7 @@ class Reader {
     for (int j = forward_.plan.snapshots[index]; j < k; ++j) {
       value = plain_step(forward_.chain[j], value, operand_of(forward_.chain[j]));
     }
-    return value;
+    return saved_output_of(k) ? value : plain_rounding(forward_.chain[k], value);
   }
 
   at::Tensor mask(int plane) const {
@@ -149,7 +149,8 @@ std::vector<at::Tensor> plain_backward(const SavedForward& forward, at::TensorLi
       grads[1 + step.operand] =
           sum_to_operand(operand_grad(step.code, x), forward.geometry, step.operand);
     }
-    if (k > first || wanted.input()) grad = value_grad(step.code, x, reader.saved_output_of(k));
+    if (k > first || wanted.input())
+      grad = plain_rounding(step, value_grad(step.code, x, reader.saved_output_of(k)));
   }
   if (wanted.input()) {
     collect(0);

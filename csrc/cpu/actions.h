@@ -99,6 +99,24 @@ struct Fetch {
   }
 };
 
+// Rounds the tile as storing it in 16 bits would.
+template <Rounding kRounding>
+struct RoundTo {
+  static POSTOPS_INLINE void run(const Action<float>&, uint32_t, Tile<float>& tile) {
+    if constexpr (kRounding == Rounding::bf16) {
+      unrolled<kTileVectors>([&](int i) {
+        tile[i] = Floats::of(Floats::Native(bfloat16_bits(tile[i]) & 0xffff0000));
+      });
+    } else {
+      unrolled<kTileVectors / 2>([&](int i) {
+        const Words halves = pack_float16(tile[2 * i], tile[2 * i + 1]);
+        tile[2 * i] = read_float16(&halves);
+        tile[2 * i + 1] = read_float16(reinterpret_cast<const char*>(&halves) + kVectorBytes / 2);
+      });
+    }
+  }
+};
+
 // The source of an operand that is a number.
 struct NoTensor {};
 

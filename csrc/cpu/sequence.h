@@ -20,6 +20,7 @@ class Sequence {
     load(kSource);
     for (int k = 0; k < program_.count; ++k) {
       const Instruction& step = program_.steps[k];
+      round(step.value_rounding);
       if (step.snapshot != kNone) store(step.snapshot);
       evaluate(step, /*records=*/step.mask != kNone);
     }
@@ -37,6 +38,7 @@ class Sequence {
     for (int k = program_.count - 1; k >= program_.first; --k) {
       const bool continues = k > program_.first || program_.result != kNone;
       differentiate(program_.steps[k], values[k], continues);
+      if (continues) round(program_.steps[k].grad_rounding);
     }
     if (program_.result != kNone) return store</*kLast=*/true>(program_.result);
     append<Nothing, /*kLast=*/true>();
@@ -52,9 +54,10 @@ class Sequence {
   template <class F>
   static constexpr bool kIsCast = F::kRole == Role::gives_dtype && !F::kBinary;
 
-  // Backward needs the most. To recompute, a step can load a snapshot, be evaluated and store its
-  // value. Then it can fetch its operand and take two gradients. The gradient is loaded and stored.
-  static constexpr int kMaxActions = (3 + 3) * kMaxPassSteps + 2;
+  // Backward needs the most. To recompute, a step can load a snapshot, round it, be evaluated and
+  // store its value. Then it can fetch its operand, take two gradients and round one. The gradient
+  // is loaded and stored.
+  static constexpr int kMaxActions = (4 + 4) * kMaxPassSteps + 2;
 
   // Memory for one tile, and a stream over it.
   struct Scratch {
@@ -134,6 +137,13 @@ class Sequence {
     with_any_elements(*stream, [&](auto sink) { append<Store<decltype(sink)>, kLast>(stream); });
   }
 
+  void round([[maybe_unused]] Rounding rounding) {
+    if constexpr (std::is_same_v<T, float>) {
+      if (rounding == Rounding::f16) append<RoundTo<Rounding::f16>>();
+      if (rounding == Rounding::bf16) append<RoundTo<Rounding::bf16>>();
+    }
+  }
+
   void evaluate(const Instruction& step, bool records) {
     const Stream* operand = step.operand == kNone ? nullptr : stream_of(step.operand);
     visit(step.code, [&](auto formula) {
@@ -181,15 +191,22 @@ class Sequence {
     for (int k = program_.first; k < program_.count; ++k) {
       const Instruction& step = program_.steps[k];
       if (step.snapshot == kNone) continue;
-      if (step.replay_from >= k && is_computed(stages_[step.snapshot].stream())) {
+      const bool is_ready =
+          step.from_output || (step.replay_from == k && step.value_rounding == Rounding::none);
+      if (is_ready && is_computed(stages_[step.snapshot].stream())) {
         values[k] = stream_of(step.snapshot);
         continue;
       }
       if (loaded != step.snapshot) {
         load(loaded = step.snapshot);
         reached = step.replay_from;
+        // Forward has rounded any later snapshot.
+        if (reached == 0) round(program_.steps[0].value_rounding);
       }
-      for (; reached < k; ++reached) evaluate(program_.steps[reached], /*records=*/false);
+      for (; reached < k; ++reached) {
+        evaluate(program_.steps[reached], /*records=*/false);
+        round(program_.steps[reached + 1].value_rounding);
+      }
       append<Store<Elements<T>>>(values[k] = values_[k].open());
     }
   }

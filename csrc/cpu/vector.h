@@ -282,7 +282,8 @@ POSTOPS_INLINE Words pack_float16(Floats first, Floats second) {
 
 [[gnu::noinline]] Floats read_float16(const void* address) {
   Floats x = 0;
-  for (int i = 0; i < kLanes<float>; ++i) x.native[i] = static_cast<const c10::Half*>(address)[i];
+  for (int i = 0; i < kLanes<float>; ++i)
+    x.native[i] = read<c10::Half>(static_cast<const c10::Half*>(address) + i);
   return x;
 }
 [[gnu::noinline]] Words pack_float16(Floats first, Floats second) {
@@ -320,14 +321,16 @@ POSTOPS_INLINE Floats read_bfloat16(const void* address) {
   return Floats::of(Floats::Native(read_halfwords(address) << 16));
 }
 
+// To nearest, ties to even, in the high halves. Rounding could carry a NaN's payload into its
+// exponent.
+POSTOPS_INLINE Words bfloat16_bits(Floats x) {
+  const Words bits = Words(x.native);
+  const Floats rounded = Floats::of(Floats::Native(bits + 0x7fff + (bits >> 16 & 1)));
+  return Words(select(x != x, Floats(NAN), rounded).native);
+}
+
 POSTOPS_INLINE Words pack_bfloat16(Floats first, Floats second) {
-  // To nearest, ties to even. Rounding could carry a NaN's payload into its exponent.
-  const auto round = [](Floats x) {
-    const Words bits = Words(x.native);
-    const Floats rounded = Floats::of(Floats::Native(bits + 0x7fff + (bits >> 16 & 1)));
-    return Words(select(x != x, Floats(NAN), rounded).native);
-  };
-  return high_halves(round(first), round(second));
+  return high_halves(bfloat16_bits(first), bfloat16_bits(second));
 }
 
 }  // namespace

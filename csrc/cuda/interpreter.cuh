@@ -8,6 +8,7 @@
 //   load_gradient                    the source of a backward pass, before any load_mask
 //   load_operand                     a view of any dtype that the engine takes
 //   store_operand_grad               such a view, or a sum
+//   round                            rounds values as storing them in 16 bits would
 //   Bits, set_bit, get_bit           one mask bit for each value of the tile
 //   store_mask, load_mask            those bits in a plane
 #pragma once
@@ -84,6 +85,7 @@ POSTOPS_INLINE void run_forward(const Program& program, Tile& tile) {
   for (int k = 0; k < program.count; ++k) {
     const Instruction& step = program.steps[k];
     if constexpr (kRecords) {
+      Tile::round(step.value_rounding, v);
       if (step.snapshot != kNone) tile.store(step.snapshot, v);
     }
     run_step<kRecords>(step, tile, v);
@@ -153,7 +155,10 @@ POSTOPS_INLINE void run_backward(const Program& program, Tile& tile) {
     if constexpr (kValues) {
       if (step.snapshot != kNone) {
         tile.load(step.snapshot, v);
-        for (int j = step.replay_from; j < k; ++j) run_step<false>(program.steps[j], tile, v);
+        for (int j = step.replay_from; j <= k; ++j) {
+          Tile::round(program.steps[j].value_rounding, v);
+          if (j < k) run_step<false>(program.steps[j], tile, v);
+        }
       }
     }
     if (step.grad_reads_operand || step.operand_grad != kNone) {
@@ -161,6 +166,7 @@ POSTOPS_INLINE void run_backward(const Program& program, Tile& tile) {
     } else {
       differentiate<kValues, false>(step, tile, v, g);
     }
+    Tile::round(step.grad_rounding, g);
   }
   if (program.result != kNone) tile.store(program.result, g);
 }

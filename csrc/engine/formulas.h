@@ -40,6 +40,8 @@ struct Formula {
   static constexpr bool kHalves = true;       // it takes the 16-bit floats
   static constexpr bool kSaturates = false;   // has exact(v, o, b), in a type that cannot overflow
   static constexpr bool kFromOutput = false;  // has output_grad(), where v is the step's result
+  // It only copies, negates or zeroes its value or its gradient, so 16 bits stay 16 bits.
+  static constexpr bool kExactValue = false, kExactGrad = false;
   static constexpr int kMaskBits = 0;
   static constexpr unsigned kGradReads = kValue;
   static constexpr unsigned kOperandGradReads = kNothing;
@@ -55,6 +57,7 @@ struct Piecewise : Formula {
 // infinite gradient into NaN.
 
 struct Relu : Piecewise {
+  static constexpr bool kExactValue = true, kExactGrad = true;
   POSTOPS_FORMULA(value) { return at_least(x.v, V(0)); }
   POSTOPS_FORMULA(bit0) { return x.v <= 0; }  // false for NaN, whose gradient passes
   POSTOPS_FORMULA(grad) { return select(x.bit0, V(0), x.g); }
@@ -68,6 +71,7 @@ struct LeakyRelu : Piecewise {
 };
 
 struct Bounded : Piecewise {
+  static constexpr bool kExactGrad = true;
   POSTOPS_FORMULA(grad) { return select(x.bit0, x.g, V(0)); }
 };
 
@@ -88,6 +92,7 @@ struct ClampMax : Bounded {
 };
 
 struct Abs : Piecewise {
+  static constexpr bool kExactValue = true, kExactGrad = true;
   static constexpr int kMaskBits = 2;
   POSTOPS_FORMULA(value) { return select(x.v <= 0, 0 - x.v, x.v); }  // 0 - v makes -0.0 positive
   POSTOPS_FORMULA(bit0) { return x.v > 0; }
@@ -103,7 +108,7 @@ struct Elu : Formula {
 };
 
 struct Hardsigmoid : Bounded {
-  static constexpr bool kIntegers = false;
+  static constexpr bool kIntegers = false, kExactGrad = false;
   POSTOPS_FORMULA(value) { return at_most(at_least(x.v + 3, V(0)), V(6)) * (1.0 / 6); }
   POSTOPS_FORMULA(bit0) { return (x.v > -3) & (x.v < 3); }
   POSTOPS_FORMULA(grad) { return Bounded::grad(x) * (1.0 / 6); }
@@ -252,6 +257,7 @@ struct Binary : Formula {
   static POSTOPS_INLINE W exact(W v, W o, [[maybe_unused]] W b)
 
 struct Add : Binary {
+  static constexpr bool kExactGrad = true;
   POSTOPS_FORMULA(value) { return fma(x.o, x.b, x.v); }
   POSTOPS_EXACT { return v + b * o; }
   POSTOPS_FORMULA(grad) { return x.g; }
@@ -259,6 +265,7 @@ struct Add : Binary {
 };
 
 struct Sub : Binary {
+  static constexpr bool kExactGrad = true;
   POSTOPS_FORMULA(value) { return x.v - x.o; }
   POSTOPS_EXACT { return v - o; }
   POSTOPS_FORMULA(grad) { return x.g; }
@@ -266,6 +273,7 @@ struct Sub : Binary {
 };
 
 struct SubReverse : Binary {
+  static constexpr bool kExactGrad = true;
   POSTOPS_FORMULA(value) { return x.o - x.v; }
   POSTOPS_EXACT { return o - v; }
   POSTOPS_FORMULA(grad) { return -x.g; }
@@ -344,6 +352,7 @@ struct Masked : Binary {
 };
 
 struct MaskedFill : Masked {
+  static constexpr bool kExactGrad = true;
   POSTOPS_FORMULA(value) { return select(x.o > 0, x.b, x.v); }
   POSTOPS_FORMULA(grad) { return select(x.bit0, V(0), x.g); }
 };

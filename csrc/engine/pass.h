@@ -63,6 +63,8 @@ struct Instruction {
   bool from_output = false;  // the snapshot is this step's result
   bool grad_reads_operand = false;
   int8_t operand_grad = kNone;  // a view
+  // For the value that enters the step, before any snapshot, and for that value's gradient.
+  Rounding value_rounding = Rounding::none, grad_rounding = Rounding::none;
   Parameter a, b;
 };
 

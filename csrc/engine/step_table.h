@@ -102,7 +102,7 @@ struct Traits {
   Backend backend;
   Role role;
   DType result;
-  bool binary, takes_mask, integers, halves, saturates, from_output;
+  bool binary, takes_mask, integers, halves, saturates, from_output, exact_value, exact_grad;
   int mask_bits;
   unsigned grad_reads, operand_grad_reads;
 };
@@ -125,6 +125,8 @@ inline constexpr Traits kStepTraits[] = {
    F::kHalves,                                                                   \
    F::kSaturates,                                                                \
    F::kFromOutput,                                                               \
+   F::kExactValue,                                                               \
+   F::kExactGrad,                                                                \
    F::kMaskBits,                                                                 \
    F::kGradReads,                                                                \
    F::kOperandGradReads},

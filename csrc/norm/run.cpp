@@ -295,7 +295,7 @@ std::vector<at::Tensor> norm(const Norm& norm, const NormShape& shape, const Cha
   if (measures)
     statistics = empty_on_cpu({2, shape.statistics}, {shape.statistics, 1}, at::kDouble);
   std::vector<at::Tensor> written =
-      with_recorded_tensors(plan, fresh_like(input), input.scalar_type());
+      with_recorded_tensors(chain, plan, fresh_like(input), input.scalar_type());
   const at::Tensor& out = written[0];
   with_traversals(norm, shape, input, statistics, [&](auto&& traversals) {
     if (measures) traversals.measure(running);

@@ -102,9 +102,10 @@ PyObject* fused_postops(PyObject*, PyObject* const* args, Py_ssize_t count) {
   END_HANDLE_TH_ERRORS
 }
 
-// What a call of one pass that is not in place would save: all such tensors, and those of them that
-// only recomputing needs, and whether it saves its result. Bit 0 is the input, and bit 1 + i is
-// operand i. The third argument says whether the chain follows a normalisation that is recorded.
+// What a call of one pass that is not in place would save: all such tensors, those that
+// only recomputing needs, those that it needs at all, and whether it saves its result. Bit 0 is the
+// input, and bit 1 + i is operand i. The third argument says whether the chain follows a
+// normalisation that is recorded.
 PyObject* kept_for_backward(PyObject*, PyObject* const* args, Py_ssize_t count) {
   HANDLE_TH_ERRORS
   Encoder encoder;
@@ -113,7 +114,7 @@ PyObject* kept_for_backward(PyObject*, PyObject* const* args, Py_ssize_t count) 
   }
   const at::Tensor& input = THPVariable_Unpack(args[0]);
   const at::TensorList operands = encoder.operands;
-  long kept = 0, read = 0;
+  long kept = 0, read = 0, replayed = 0;
   bool keeps_result = false;
   const bool has_head = args[2] == Py_True;
   if (has_head || needs_grad(input, operands)) {
@@ -121,10 +122,11 @@ PyObject* kept_for_backward(PyObject*, PyObject* const* args, Py_ssize_t count) 
     const SavePlan plan(chain, has_head ? SaveCriteria::behind_head(input, operands)
                                         : SaveCriteria::of(input, operands, /*inplace=*/false));
     kept = plan.kept_tensors();
+    replayed = plan.replayed_tensors;
     read = plan.criteria.wanted.tensors_read(chain);
     keeps_result = !plan.snapshots.empty() && plan.snapshots.back() == int(chain.size());
   }
-  return Py_BuildValue("llN", kept, kept & ~read, PyBool_FromLong(keeps_result));
+  return Py_BuildValue("lllN", kept, kept & ~read, replayed, PyBool_FromLong(keeps_result));
   END_HANDLE_TH_ERRORS
 }
 
@@ -198,6 +200,9 @@ PYBIND11_MODULE(_C, module) {
   module.attr("SATURATE") = int64_t(kSaturate);
   module.attr("FIRST_IS_INTEGER") = int64_t(kFirstIsInteger);
   module.attr("SECOND_IS_INTEGER") = int64_t(kSecondIsInteger);
+  module.attr("FROM_FLOAT16") = int64_t(kFromFloat16);
+  module.attr("FROM_BFLOAT16") = int64_t(kFromBFloat16);
+  module.attr("ROUNDS_NUMBERS") = int64_t(kRoundsNumbers);
   module.attr("MAX_ENTRIES") = kMaxEntries;
   module.attr("MAX_STEPS") = kMaxSteps;
   module.attr("MAX_PASS_STEPS") = kMaxPassSteps;

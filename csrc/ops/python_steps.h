@@ -13,7 +13,7 @@ namespace postops {
 // Where a steps.Step keeps its fields. Looking each up by name would cost a tenth of a small call.
 struct StepLayout {
   PyTypeObject* type = nullptr;
-  Py_ssize_t code, first, second, dim, saturate;
+  Py_ssize_t code, first, second, dim, saturate, rounding;
 
   static StepLayout of(pybind11::type type) {
     const auto offset = [&](const char* name) {
@@ -26,7 +26,8 @@ struct StepLayout {
             offset("_first"),
             offset("_second"),
             offset("_dim"),
-            offset("_saturate")};
+            offset("_saturate"),
+            offset("_rounding")};
   }
 };
 inline StepLayout step_layout;
@@ -72,11 +73,14 @@ struct Encoder : ChainBuilder {
     const auto second = exact_number(field(step_layout.second));
     const auto dim = exact_integer(field(step_layout.dim));
     const bool dim_fits = dim || field(step_layout.dim) == Py_None;
-    if (!code || !first || !second || !dim_fits || !PyBool_Check(saturate)) return false;
+    const auto rounding = exact_integer(field(step_layout.rounding));
+    if (!rounding || !code || !first || !second || !dim_fits || !PyBool_Check(saturate))
+      return false;
     if (*code == int64_t(Code::dropout) && !is_tensor) return false;  // Python draws the mask.
-    const int64_t flags =
-        is_tensor * kTensorOperand | dim.has_value() * kHasDim | (saturate == Py_True) * kSaturate |
-        first->whole.has_value() * kFirstIsInteger | second->whole.has_value() * kSecondIsInteger;
+    const int64_t flags = is_tensor * kTensorOperand | dim.has_value() * kHasDim |
+                          (saturate == Py_True) * kSaturate |
+                          first->whole.has_value() * kFirstIsInteger |
+                          second->whole.has_value() * kSecondIsInteger | *rounding;
     codes.append(
         {*code, flags, dim.value_or(0), first->whole.value_or(0), second->whole.value_or(0)});
     numbers.append({first->real, second->real});

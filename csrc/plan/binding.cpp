@@ -17,7 +17,8 @@ void bind_recording(Planner& planner, const SavePlan& plan, at::TensorList writt
   auto next = written.begin();
   if (plan.mask_planes > 0) planner.bind_masks(*next++);
   for (const int position : plan.snapshots) {
-    if (plan.is_hidden(position)) program.steps[position].snapshot = planner.write(*next++);
+    if (plan.is_hidden(position))
+      program.steps[position].snapshot = planner.write_snapshot(*next++);
   }
   for (int k = 0; k < program.count; ++k) program.steps[k].mask = plan.steps[k].mask;
 }
@@ -39,7 +40,8 @@ void bind_backward(Planner& planner, const SavedForward& forward, Wanted wanted,
     instruction.mask = plan.steps[k].mask;
     if (!(reads & kValue)) continue;
     const int index = plan.steps[k].snapshot;
-    if (views[index] == kNone) views[index] = planner.read(saved[plan.saved_snapshot(index)]);
+    if (views[index] == kNone)
+      views[index] = planner.read_snapshot(saved[plan.saved_snapshot(index)]);
     instruction.snapshot = views[index];
     instruction.replay_from = plan.snapshots[index];
     instruction.from_output = instruction.replay_from > k;

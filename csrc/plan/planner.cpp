@@ -29,6 +29,25 @@ bool same_addresses(const Layout& x, const Layout& y) {
          std::equal(x.stride, x.stride + x.rank, y.stride);
 }
 
+// Leaves out the roundings of what has been rounded already.
+void plan_roundings(const Chain& chain, at::ScalarType input, Program& program) {
+  Rounding rounded = rounding_to(input);
+  for (size_t k = 0; k < chain.size(); ++k) {
+    const Rounding rounding = chain[k].rounding;
+    // The first step's input may come from a normalisation, in float32 whatever its dtype.
+    if (rounding != rounded || k == 0) program.steps[k].value_rounding = rounding;
+    rounded = chain[k].traits().exact_value ? rounding : Rounding::none;
+  }
+  rounded = rounding_to(Dtypes(chain, input).result);
+  for (int k = int(chain.size()) - 1; k >= 0; --k) {
+    const Rounding rounding = chain[k].rounding;
+    const bool stays_rounded = chain[k].traits().exact_grad && rounding == rounded;
+    const bool store_rounds = k == 0 && rounding == rounding_to(input);
+    if (!stays_rounded && !store_rounds) program.steps[k].grad_rounding = rounding;
+    rounded = rounding;
+  }
+}
+
 const Engine& engine_of(const at::Tensor& tensor) {
   const Engine* engine = engine_for(tensor.device().type());
   TORCH_CHECK_NOT_IMPLEMENTED(engine, "torch_postops was built without kernels for ",
@@ -86,6 +105,7 @@ Planner::Planner(const Chain& chain, const at::Tensor& source, at::ScalarType in
       instruction.a = parameter_of({NAN, std::nullopt}, dtype_);
     }
   }
+  if (computed_type(dtype_) == at::kFloat) plan_roundings(chain, input, pass_.program);
   read(source, whole_, /*as_it_is=*/dequantizes(chain) && dtype_ == at::kFloat);
 }
 
@@ -140,7 +160,22 @@ int8_t Planner::add_view(const at::Tensor& tensor, const Layout& layout, bool wr
   return pass_.view_count++;
 }
 
-int8_t Planner::read(const at::Tensor& tensor) { return read(tensor, whole_); }
+// Only the float32 kernels take snapshots of another dtype than their source's.
+void Planner::make_room_for(const at::Tensor& snapshot) {
+  if (snapshot.scalar_type() == dtype_) return;
+  dtype_ = computed_type(dtype_);
+  pass_.dtype = dtype_of(dtype_);
+}
+
+int8_t Planner::read_snapshot(const at::Tensor& snapshot) {
+  make_room_for(snapshot);
+  return read(snapshot, whole_);
+}
+
+int8_t Planner::write_snapshot(const at::Tensor& snapshot) {
+  make_room_for(snapshot);
+  return write(snapshot);
+}
 
 int8_t Planner::read(const at::Tensor& tensor, const Placement& placement, bool as_it_is) {
   const std::optional<Layout> layout = layout_of(tensor, placement);

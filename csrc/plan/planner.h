@@ -19,7 +19,8 @@ class Planner {
   Program& program() { return pass_.program; }
 
   // These return the new view. An operand's gradient is summed where the operand broadcasts.
-  int8_t read(const at::Tensor& tensor);
+  int8_t read_snapshot(const at::Tensor& snapshot);
+  int8_t write_snapshot(const at::Tensor& snapshot);
   int8_t write(const at::Tensor& tensor);
   int8_t write_operand_grad(const at::Tensor& grad, const Placement& placement);
 
@@ -42,6 +43,7 @@ class Planner {
   // Nothing, where the tensor needs more dimensions than a Layout has.
   std::optional<Layout> layout_of(const at::Tensor& tensor, const Placement& placement) const;
   bool would_be_overwritten(const at::Tensor& tensor, const Layout& layout) const;
+  void make_room_for(const at::Tensor& snapshot);
   bool engines_take(at::ScalarType dtype) const;
   at::Tensor empty_dense(at::ScalarType dtype) const;
   at::Tensor substitute_for(const at::Tensor& target, const Placement& placement);

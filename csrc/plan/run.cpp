@@ -25,8 +25,8 @@ void forward(const Chain& chain, const at::Tensor& input, at::TensorList operand
 
 }  // namespace
 
-std::vector<at::Tensor> with_recorded_tensors(const SavePlan& plan, const at::Tensor& out,
-                                              at::ScalarType snapshot_dtype) {
+std::vector<at::Tensor> with_recorded_tensors(const Chain& chain, const SavePlan& plan,
+                                              const at::Tensor& out, at::ScalarType input) {
   std::vector<at::Tensor> written;
   written.reserve(2 + plan.snapshots.size());
   written.push_back(out);
@@ -35,7 +35,8 @@ std::vector<at::Tensor> with_recorded_tensors(const SavePlan& plan, const at::Te
                                      out.options().dtype(at::kByte)));
   }
   for (const int position : plan.snapshots) {
-    if (plan.is_hidden(position)) written.push_back(fresh_like(out, snapshot_dtype));
+    if (plan.is_hidden(position))
+      written.push_back(fresh_like(out, hidden_snapshot_dtype(chain, position, input)));
   }
   return written;
 }
@@ -72,8 +73,7 @@ void chain_into(const Chain& chain, const at::Tensor& input, at::TensorList oper
 
 std::vector<at::Tensor> record(const Chain& chain, const SavePlan& plan, const at::Tensor& input,
                                at::TensorList operands, const at::Tensor& out, const Host* host) {
-  std::vector<at::Tensor> written =
-      with_recorded_tensors(plan, out, hidden_snapshot_dtype(chain, input.scalar_type()));
+  std::vector<at::Tensor> written = with_recorded_tensors(chain, plan, out, input.scalar_type());
   forward(chain, input, operands, out, out.is_same(input), host, &plan,
           at::TensorList(written).slice(1));
   return written;

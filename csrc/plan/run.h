@@ -11,8 +11,8 @@ namespace postops::run {
 using Host = c10::function_ref<void(const Pass*)>;
 
 // `out`, and then fresh tensors for the masks, if there are any, and for the hidden snapshots.
-std::vector<at::Tensor> with_recorded_tensors(const SavePlan& plan, const at::Tensor& out,
-                                              at::ScalarType snapshot_dtype);
+std::vector<at::Tensor> with_recorded_tensors(const Chain& chain, const SavePlan& plan,
+                                              const at::Tensor& out, at::ScalarType input);
 
 std::vector<at::Tensor> fresh_gradients(const Geometry& geometry, const at::Tensor& grad,
                                         Wanted wanted);

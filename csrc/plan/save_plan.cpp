@@ -10,6 +10,16 @@ namespace {
 constexpr int kLargeShift = 8;
 constexpr int kInplaceShift = 16;
 constexpr int kFloat64Shift = 17;
+constexpr int kFloat16Shift = 18;
+
+// A bit for each operand of the steps from `begin` up to `end`.
+int64_t operands_between(const Chain& chain, int begin, int end) {
+  int64_t operands = 0;
+  for (int k = begin; k < end; ++k) {
+    if (chain[k].operand != kNone) operands |= 1 << chain[k].operand;
+  }
+  return operands;
+}
 
 }  // namespace
 
@@ -44,8 +54,8 @@ int64_t Wanted::tensors_read(const Chain& chain) const {
 }
 
 SaveCriteria SaveCriteria::of(const at::Tensor& input, at::TensorList operands, bool inplace) {
-  SaveCriteria criteria{Wanted::of(input, operands), 0, inplace,
-                        input.scalar_type() == at::kDouble};
+  SaveCriteria criteria{Wanted::of(input, operands), 0, inplace, input.scalar_type() == at::kDouble,
+                        input.scalar_type() == at::kHalf};
   const auto count = [](const at::Tensor& t) { return size_hint(t.sym_numel()).value_or(0); };
   for (size_t i = 0; i < operands.size(); ++i) {
     if (count(operands[i]) > count(input) / 8) criteria.large_operands |= 1 << i;
@@ -63,12 +73,13 @@ SaveCriteria SaveCriteria::unpack(int64_t packed) {
   return {{packed & 0xff},
           packed >> kLargeShift & 0xff,
           bool(packed >> kInplaceShift & 1),
-          bool(packed >> kFloat64Shift & 1)};
+          bool(packed >> kFloat64Shift & 1),
+          bool(packed >> kFloat16Shift & 1)};
 }
 
 int64_t SaveCriteria::pack() const {
   return wanted.bits | large_operands << kLargeShift | int64_t(inplace) << kInplaceShift |
-         int64_t(is_float64) << kFloat64Shift;
+         int64_t(is_float64) << kFloat64Shift | int64_t(is_float16) << kFloat16Shift;
 }
 
 SavePlan::SavePlan(const Chain& chain, const SaveCriteria& criteria)
@@ -89,23 +100,30 @@ SavePlan::SavePlan(const Chain& chain, const SaveCriteria& criteria)
   const int last = length_ - 1 - widens;
   for (int k = first; k < length_; ++k) {
     if (!(criteria.wanted.reads(chain, k) & kValue)) continue;
+    // A root of float32 can be too small for float16, and its derivative divides by it.
+    const bool may_vanish = criteria.is_float16 && chain[k].code == Code::sqrt && k > 0 &&
+                            chain[k].rounding == Rounding::none;
     // The next layer keeps the output anyway.
-    if (snapshots.empty() && k == last && chain[k].traits().from_output) {
+    if (snapshots.empty() && k == last && chain[k].traits().from_output && !may_vanish) {
       snapshots.push_back(length_);
     } else {
       // Recompute from the last snapshot, or from the input, which costs forward nothing. But
       // start anew where that would keep a large operand alive.
-      const int from = snapshots.empty() ? 0 : snapshots.back();
-      int64_t replayed = 0;
-      for (int j = from; j < k; ++j) {
-        if (chain[j].operand != kNone) replayed |= 1 << chain[j].operand;
+      const auto keeps_more = [&](int from) {
+        return operands_between(chain, from, k) & criteria.large_operands & ~kept;
+      };
+      if (keeps_more(snapshots.empty() ? 0 : snapshots.back())) {
+        // A rounded value takes half the bytes.
+        int from = k;
+        while (chain[from].rounding == Rounding::none && !keeps_more(from - 1)) --from;
+        snapshots.push_back(chain[from].rounding == Rounding::none ? k : from);
+      } else if (snapshots.empty()) {
+        snapshots.push_back(0);
       }
-      if (replayed & criteria.large_operands & ~kept) {
-        snapshots.push_back(k);
-      } else {
-        if (snapshots.empty()) snapshots.push_back(0);
-        kept |= replayed;
-      }
+      const int64_t replayed = operands_between(chain, snapshots.back(), k);
+      const bool replays_input = snapshots.back() == 0 && (k > 0 || chain[k].traits().from_output);
+      kept |= replayed;
+      replayed_tensors |= replayed << 1 | replays_input;
     }
     steps[k].snapshot = snapshots.size() - 1;
   }

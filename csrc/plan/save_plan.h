@@ -36,7 +36,7 @@ struct SaveCriteria {
   Wanted wanted;
   int64_t large_operands;  // a bit for each operand that is a good part of the input's size
   bool inplace;
-  bool is_float64 = false;  // the input
+  bool is_float64 = false, is_float16 = false;  // the input
 
   static SaveCriteria of(const at::Tensor& input, at::TensorList operands, bool inplace);
   // For a chain after a normalisation, whose backward always needs the chain's input's gradient.
@@ -45,9 +45,13 @@ struct SaveCriteria {
   int64_t pack() const;
 };
 
-// Beside a cast, 16 bits could be too few for the values that the program had in 32.
-inline at::ScalarType hidden_snapshot_dtype(const Chain& chain, at::ScalarType input) {
-  return gives_dtype(chain) ? Dtypes(chain, input).computed : input;
+// That of a snapshot which forward writes. A value that is not rounded on its way can lie outside
+// float16's range, and beside a cast the program had it in 32 bits.
+inline at::ScalarType hidden_snapshot_dtype(const Chain& chain, int position,
+                                            at::ScalarType input) {
+  if (position == 0) return input;
+  if (chain[position].rounding != Rounding::none) return scalar_type_of(chain[position].rounding);
+  return gives_dtype(chain) || input == at::kHalf ? Dtypes(chain, input).computed : input;
 }
 
 // Saved tensors come in this order: the masks if there are any, the snapshots, the operands.
@@ -60,6 +64,8 @@ struct SavePlan {
   c10::SmallVector<int, kMaxPassSteps> snapshots;
   c10::SmallVector<int, kMaxPassOperands> operands;
   int mask_planes = 0;
+  // The caller's tensors from which backward computes values again, as bits like those of Wanted.
+  int64_t replayed_tensors = 0;
 
   struct ForStep {
     int8_t mask = kNone;      // its first plane

@@ -56,9 +56,10 @@ void SavedForward::check(const at::Tensor& grad) const {
   const at::ScalarType input = geometry.input_dtype.value_or(grad.scalar_type());
   for (size_t i = 0; i < plan.snapshots.size(); ++i) {
     const int position = plan.snapshots[i];
-    const at::ScalarType dtype = plan.is_hidden(position) ? hidden_snapshot_dtype(chain, input)
-                                 : position == 0          ? input
-                                                          : grad.scalar_type();
+    const at::ScalarType dtype = plan.is_hidden(position)
+                                     ? hidden_snapshot_dtype(chain, position, input)
+                                 : position == 0 ? input
+                                                 : grad.scalar_type();
     check_one(saved[plan.saved_snapshot(i)], grad.sym_sizes(), dtype, grad.device());
   }
   for (const int i : plan.operands) {

@@ -208,7 +208,8 @@ def test_sparse_incoming_gradient(device):
     table = torch.tensor([[-1.0, 2.0], [3.0, -4.0]], device=device, requires_grad=True)
     rows = torch.tensor([1, 1], device=device)
     torch.nn.functional.embedding(rows, tp.leaky_relu(table, 0.5), sparse=True).sum().backward()
-    assert table.grad.tolist() == [[0, 0], [2, 1]]
+    assert table.grad.is_sparse
+    assert table.grad.to_dense().tolist() == [[0, 0], [2, 1]]
 
 
 def test_inference_tensors_are_not_saved_to_recompute_from(device):
@@ -255,3 +256,26 @@ def test_second_derivative_where_two_pieces_meet(device, step, function):
         return torch.autograd.grad(slope.sum(), x)
 
     torch.testing.assert_close(curvature(tp.fused_postops(x, [step])), curvature(function(x)))
+
+
+@pytest.mark.parametrize("inplace", [False, True])
+@pytest.mark.parametrize(
+    ("value", "chain", "formula"),
+    [
+        (
+            300,
+            lambda r: [steps.mul(r), steps.add(r), steps.sqrt(), steps.mul(0.001)],
+            lambda x, r: (x * r + r).sqrt() * 0.001,
+        ),
+        (0.25, lambda r: [steps.mul(1e-16), steps.sqrt()], lambda x, r: (x * 1e-16).sqrt()),
+    ],
+    ids=["overflow", "underflow"],
+)
+def test_a_value_on_the_way_may_leave_the_range_of_float16(device, inplace, value, chain, formula):
+    x, r = (torch.full([70], value).to(device, torch.float16).requires_grad_() for _ in range(2))
+    y = tp.fused_postops(x * 1, chain(r), inplace)
+    upstream = torch.full_like(y, 1000)
+    ours = torch.autograd.grad(y, [x, r], upstream, allow_unused=True)
+    exact = formula(x.double(), r.double())
+    expected = torch.autograd.grad(exact, [x, r], upstream.double(), allow_unused=True)
+    torch.testing.assert_close(ours, expected)

@@ -158,3 +158,13 @@ def test_relu_takes_nested_tensors_as_its_namesake_does(layout, inplace):
     rows = [torch.randn(2, 3), torch.randn(4, 3)]
     y = tp.nn.ReLU(inplace)(torch.nested.nested_tensor(rows, layout=layout))
     assert_equal(list(y.unbind()), [row.relu() for row in rows])
+
+
+@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16])
+def test_casting_a_layer_keeps_its_scales(device, dtype):
+    scale, bias = torch.full([3], 1.01e-8), torch.ones(3)
+    chain = [steps.dequantize(scale, dim=1), steps.add(bias, dim=1)]
+    layer = torch.nn.Sequential(FusedPostOps(chain)).to(device, dtype)
+    assert [buffer.dtype for buffer in layer.buffers()] == [torch.float32, dtype]
+    x = torch.full([2, 3], 10**8, dtype=torch.int32, device=device)
+    torch.testing.assert_close(layer(x), torch.full_like(x, 2.01, dtype=torch.float32))

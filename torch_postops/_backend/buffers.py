@@ -36,8 +36,7 @@ def plan(links: Sequence[Link], chain: Sequence[Step], effects: Effects) -> Buff
     ]
     bits = sum(is_exposed << bit for bit, is_exposed in enumerate(exposed))
     if first.head is not None:
-        # A normalisation that casts its input keeps the copy.
-        return Buffers(False, False, bits, eager_drops_input=first.rounds, batch_norm_steps=0)
+        return Buffers(False, False, bits, first.widens_input, batch_norm_steps=0)
     keeps_dtype = not any(link.casts for link in links)
     return Buffers(
         keeps_dtype and may_overwrite(first, effects),

@@ -46,6 +46,7 @@ class Call:
     args: tuple[Any, ...]
     kwargs: Mapping[str, Any]
     inplace: bool
+    is_operator: bool = False  # It is spelled with a symbol, such as `*`.
 
     @property
     def first(self) -> Any:
@@ -83,10 +84,14 @@ def is_plain(tensor: object) -> bool:
     )
 
 
+def tensors_of(value: Any) -> list[Tensor]:
+    """The dense tensors among some nodes' examples."""
+    return [tensor for tensor in pytorch.tree_leaves(map_arg(value, example)) if is_plain(tensor)]
+
+
 def storages_of(value: Any) -> list[UntypedStorage]:
     """Those of some nodes' examples. Real tensors may share memory where these do not."""
-    examples = pytorch.tree_leaves(map_arg(value, example))
-    return [tensor.untyped_storage() for tensor in examples if is_plain(tensor)]
+    return [tensor.untyped_storage() for tensor in tensors_of(value)]
 
 
 def same_sizes(these: Sequence[Any], those: Sequence[Any]) -> bool:
@@ -150,4 +155,4 @@ def _read_operator(name: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> 
         # `total += x` makes a new tensor where `total` is a number.
         inplace = name[0] == "i" and is_tensor(args[0])
         name, args = name[1:], args[::-1] if name[0] == "r" else args
-    return Call(_SYNONYMS.get(name, name), args, kwargs, inplace)
+    return Call(_SYNONYMS.get(name, name), args, kwargs, inplace, is_operator=True)

@@ -10,12 +10,14 @@ from torch_postops._backend.buffers import Buffers
 from torch_postops._backend.calls import example, replaced_call
 from torch_postops._backend.effects import Effects
 from torch_postops._backend.lifetimes import Lifetimes
-from torch_postops._backend.links import Link, steps_of, tensor_operand
+from torch_postops._backend.links import Link, tensor_operand
 from torch_postops._backend.matching import is_candidate, match_bias, match_call, match_formulas
 from torch_postops._backend.options import Options
 from torch_postops._backend.patterns import CASTS, with_our_generator
+from torch_postops._backend.ranges import Range, ranges_of
 from torch_postops._backend.recomputation import is_worth_a_recipe
 from torch_postops._backend.report import Entry, source_line
+from torch_postops._backend.rounding import steps_of
 from torch_postops._functional.norm_call import Norm
 from torch_postops._platform.extension import _C
 from torch_postops.steps import Step
@@ -32,6 +34,8 @@ class Fusion:
     takes_bias: bool  # the first step adds it, and the source no longer does
     entry: Entry
     buffers: Buffers
+    ranges: Sequence[tuple[Node, Range]]  # of the numbers that change from call to call
+    needs_recipe: bool  # Without one, it would gain nothing.
 
 
 class Search:
@@ -120,7 +124,9 @@ class Search:
             chain, names, takes_bias = (bias, *chain), ["bias", *names], True
         if len(names) == 1 and first.name in CASTS:
             return None
-        if len(names) == 1 and not first.pays_alone and not self._saves_memory(first, nodes[-1]):
+        # Eager's mask of a dropout has the tensor's dtype.
+        needs_recipe = len(names) == 1 and not first.pays_alone and not first.draws
+        if needs_recipe and not self._may_get_recipe(first, nodes[-1]):
             cut = self._cuts.get(nodes[-1]) or self._cuts.get(nodes[0])
             reason = "alone, it would gain nothing" + (f", and {cut}" if cut else "")
             self._leave(first.name, nodes[0], reason)
@@ -129,12 +135,12 @@ class Search:
         plan = buffers.plan(links, chain, effects)
         if self._options.fast_dropout:
             chain = tuple(map(with_our_generator, chain))
-        return Fusion(first.value, nodes, first.head, chain, takes_bias, entry, plan)
+        ranges = [pair for link in links for pair in ranges_of(link) if isinstance(pair[0], Node)]
+        return Fusion(
+            first.value, nodes, first.head, chain, takes_bias, entry, plan, ranges, needs_recipe
+        )
 
-    def _saves_memory(self, link: Link, result: Node) -> bool:
-        """For a link that is no faster alone."""
-        if link.draws:
-            return True  # Eager's mask has the tensor's dtype.
+    def _may_get_recipe(self, link: Link, result: Node) -> bool:
         # These keep their input, from which the next layer can have the result again.
         operand = example(tensor_operand(link.steps[0])) if link.name == "mul" else None
         keeps_input = link.head is not None or getattr(operand, "requires_grad", False)

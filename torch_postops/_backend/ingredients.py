@@ -24,10 +24,19 @@ def tensors_of(source: Tensor, chain: Sequence[Step]) -> list[Tensor]:
     return [source, *(operand for operand in operands if isinstance(operand, Tensor))]
 
 
-def gather(tensors: Sequence[Tensor], kept: int, exposed: int) -> list[Ingredient] | None:
+def may_change_unseen(tensor: Tensor, source: Tensor) -> bool:
+    """As parameters and running statistics do. Whatever is small is taken for one of those."""
+    return tensor.nbytes <= source.nbytes * _SMALL or recipes.is_trainable(tensor)
+
+
+def gather(
+    tensors: Sequence[Tensor], kept: int, exposed: int, norm: Norm | None
+) -> list[Ingredient] | None:
     """Call it before the chain runs, since that may overwrite its input."""
     size = tensors[0].nbytes
     spare = size * _OWN_SHARE
+    if norm is not None:
+        spare -= sum(tensor.nbytes for tensor in (norm.weight, norm.bias) if tensor is not None)
     ingredients: list[Ingredient] = []
     for bit, tensor in enumerate(tensors):
         if (recipe := recipes.find(tensor)) is not None:
@@ -37,7 +46,7 @@ def gather(tensors: Sequence[Tensor], kept: int, exposed: int) -> list[Ingredien
             continue
         is_kept, is_exposed = kept >> bit & 1, exposed >> bit & 1
         # With a copy, a later write has no effect, even one through `.data`.
-        copies = is_exposed and (not is_kept or tensor.nbytes <= size * _SMALL)
+        copies = is_exposed and (not is_kept or may_change_unseen(tensor, tensors[0]))
         if copies or not is_kept:
             spare -= tensor.nbytes
         if spare < 0 or (tensor.is_inference() and not copies):

@@ -1,56 +1,69 @@
 """The rule that keeps a chain from raising the peak of memory.
 
 A chain runs at its last node, so until then it holds tensors that eager PyTorch has already freed.
-Eager holds the running value instead. Sizes and storages are those of Dynamo's examples, which is
-enough where only memory is at stake.
+Eager holds the running value instead. This finds views by comparing the storages of Dynamo's
+example tensors. A mistake can only cost memory or time, never a wrong result.
+
+The rule reads which dimensions a tensor has, and never their sizes. A checkpoint may recompute
+through a graph that was compiled for other sizes, which must then make the same chains.
 """
 
 import math
 from collections.abc import Collection, Iterable
 
-from torch import UntypedStorage
+from torch import Tensor, UntypedStorage
 from torch.fx import Graph, Node
 
-from torch_postops._backend.calls import example, storages_of
-from torch_postops._platform import pytorch
-
-# Biases, gates and statistics stay below this fraction of the running value, and do not count.
-_SMALL = 1 / 8
+from torch_postops._backend.calls import example, same_sizes, storages_of, tensors_of
 
 
 class Lifetimes:
     def __init__(self, graph: Graph) -> None:
         self._position = {node: position for position, node in enumerate(graph.nodes)}
         self._last_use: dict[UntypedStorage, float] = {}
-        # For each node that allocates, its largest tensor: a reduction may need as much to work in.
-        self._demand: dict[Node, float] = {}
+        self._owners: dict[UntypedStorage, Tensor] = {}  # the first tensor in each
+        # What each node that allocates reads and makes: a reduction may need as much to work in.
+        self._demand: dict[Node, list[UntypedStorage]] = {}
         for node, position in self._position.items():
-            read = [storage for source in node.all_input_nodes for storage in storages_of(source)]
-            made = [storage for storage in storages_of(node) if storage not in self._last_use]
+            read = storages_of(node.all_input_nodes)
+            made = {t.untyped_storage(): t for t in tensors_of(node)}
+            made = {storage: t for storage, t in made.items() if storage not in self._owners}
+            self._owners |= made
             is_callers = node.op in ("placeholder", "get_attr")
-            for storage in read + made:
+            for storage in [*read, *made]:
                 until = math.inf if is_callers else position
                 self._last_use[storage] = max(self._last_use.get(storage, 0), until)
             if made and not is_callers:
-                self._demand[node] = max(_bytes(storage.nbytes()) for storage in read + made)
+                self._demand[node] = [*read, *made]
 
     def held_between(self, tensors: Iterable[Node], value: Node, nodes: Collection[Node]) -> float:
         """What a chain of `tensors` holds at the last allocation between `value` and `nodes`.
 
         It counts what eager has freed by then, and the buffer of `value`, whose size is the unit.
         """
-        size: float = _bytes(example(value).numel()) * example(value).itemsize
+
+        def size_of(storages: Iterable[UntypedStorage]) -> float:
+            return sum(_relative_size(self._owners[s], example(value)) for s in storages)
+
         node = max(nodes, key=self._position.__getitem__)
-        while node is not value and (node in nodes or self._demand.get(node, 0) <= size * _SMALL):
+        while node is not value and (node in nodes or not size_of(self._demand.get(node, ()))):
             node = node.prev
-        if node is value or size == 0:
+        if node is value:
             return 0
-        storages = {storage for tensor in tensors for storage in storages_of(tensor)}
-        freed = [_bytes(s.nbytes()) for s in storages if self._last_use[s] < self._position[node]]
-        holds_value = not storages.isdisjoint(storages_of(value))
-        return holds_value + sum(count for count in freed if count > size * _SMALL) / size
+        storages = set(storages_of(list(tensors)))
+        freed = (s for s in storages if self._last_use[s] < self._position[node])
+        return (not storages.isdisjoint(storages_of(value))) + size_of(freed)
 
 
-def _bytes(count: int) -> float:
-    hint = pytorch.size_hint(count)
-    return math.inf if hint is None else hint
+def _relative_size(tensor: Tensor, value: Tensor) -> float:
+    """Biases, gates and statistics count as nothing, and what may be larger as infinite."""
+    if same_sizes([tensor.numel()], [value.numel()]):
+        return tensor.itemsize / value.itemsize
+    unmatched = list(value.shape)
+    for size in tensor.shape:
+        if not same_sizes([size], [1]):
+            places = [place for place, other in enumerate(unmatched) if same_sizes([size], [other])]
+            if not places:
+                return math.inf
+            del unmatched[places[0]]
+    return 0

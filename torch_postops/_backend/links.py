@@ -1,6 +1,5 @@
 """A link is a piece of a graph that can become part of a chain."""
 
-from collections.abc import Sequence
 from dataclasses import dataclass
 
 from torch import Tensor
@@ -11,7 +10,7 @@ from torch_postops._backend.patterns import Derived
 from torch_postops._functional import lowering
 from torch_postops._functional.norm_call import Norm
 from torch_postops._platform.step_table import ROWS
-from torch_postops.steps import Step, to
+from torch_postops.steps import Step
 
 
 @dataclass(frozen=True)
@@ -25,7 +24,7 @@ class Link:
     pays_alone: bool
     standard_layout: bool = False
     head: Norm | None = None  # with nodes for its tensors. Only a chain's first link has one.
-    rounds: bool = False  # The program asks for that, so the chain ends here.
+    widens_input: bool = False  # Eager normalises a float32 copy of it.
 
     @property
     def does_nothing(self) -> bool:
@@ -42,14 +41,6 @@ class Link:
     @property
     def moves_statistics(self) -> bool:
         return self.head is not None and self.head.running_mean is not None
-
-
-def steps_of(links: Sequence[Link]) -> tuple[Step, ...]:
-    """Values stay in float32 along a chain, so one cast at its end stands for all."""
-    chain = tuple(step for link in links for step in link.steps)
-    if any(link.casts for link in links):
-        return (*chain, to(example(links[-1].nodes[-1]).dtype))
-    return chain
 
 
 def tensor_operand(step: Step) -> Node | Derived | None:

@@ -22,6 +22,7 @@ from torch_postops._backend.patterns import (
     Pattern,
 )
 from torch_postops._backend.polynomial import NotPolynomial, Polynomial, X
+from torch_postops._backend.rounding import as_eager_computes
 from torch_postops._backend.written_rms import match_written_rms
 from torch_postops._functional.norm_call import Norm
 from torch_postops.steps import Step
@@ -58,6 +59,8 @@ def match_call(node: Node, call: Call) -> Iterator[Link | str]:
         if not is_tensor(value):
             continue
         built = pattern.build(**arguments)
+        if isinstance(built, list) and len(built) == 1 and _is_16_bit(node):
+            built = as_eager_computes(built[0], call, example(node))
         if isinstance(built, str):
             yield built
             continue
@@ -66,10 +69,11 @@ def match_call(node: Node, call: Call) -> Iterator[Link | str]:
         # Off the CPU, a normalisation stays on PyTorch's kernel.
         pays_alone &= head is None or example(value).is_cpu
         pays_alone |= call.name not in CASTS and _casts_a_copy(node)
-        result: Any = example(node)
-        rounds = is_tensor(node) and result.dtype != example(value).dtype and result.itemsize == 2
-        layout = pattern.standard_layout
-        yield Link(call.name, value, (node,), chain, pays_alone, layout, head, rounds)
+        yield Link(call.name, value, (node,), chain, pays_alone, pattern.standard_layout, head)
+
+
+def _is_16_bit(node: Node) -> bool:
+    return is_tensor(node) and example(node).dtype in (torch.float16, torch.bfloat16)
 
 
 def _casts_a_copy(node: Node) -> bool:

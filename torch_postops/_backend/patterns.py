@@ -127,7 +127,7 @@ def _dropout(input: Any, p: Any = 0.5, training: Any = True) -> list[Step] | str
 @functools.lru_cache(maxsize=64)
 def _dropout_scale(dtype: torch.dtype, p: float) -> float:
     """Rounded as eager's is."""
-    return torch.ones((), dtype=dtype, device="cpu").div_(1 - p).item() if p < 1 else 0.0
+    return torch.ones((), dtype=dtype, device="cpu").div_(1 - p).item()
 
 
 def with_our_generator(step: Step) -> Step:
@@ -135,13 +135,6 @@ def with_our_generator(step: Step) -> Step:
     if step._code != dropout.CODE or not isinstance(mask, Derived):
         return step
     return step._with_first(Derived(dropout.keep_mask, mask.args))
-
-
-def _masked_fill(input: Any, mask: Any, value: Any) -> list[Step] | str:
-    is_float = example(input).is_floating_point() and isinstance(value, (int, float))
-    if is_float and math.inf > abs(value) > torch.finfo(example(input).dtype).max:
-        return "its value overflows"
-    return [steps.masked_fill(mask, value)]
 
 
 def _fake_quantize_per_tensor(
@@ -214,7 +207,7 @@ PATTERNS = (
     Pattern("layer_norm", _layer_norm),
     Pattern("rms_norm", _rms_norm, use="alone"),
     Pattern("dropout", _dropout),
-    Pattern("masked_fill", _masked_fill),
+    Pattern("masked_fill", lambda input, mask, value: [steps.masked_fill(mask, value)]),
     Pattern("fake_quantize_per_tensor_affine", _fake_quantize_per_tensor, use="alone"),
     Pattern("fake_quantize_per_channel_affine", _fake_quantize, use="alone"),
     # A chain with casts ends with one step that gives the last dtype.

@@ -3,12 +3,14 @@
 Only memory and time are at stake here, so the examples' storages may tell what is a view.
 """
 
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
+import torch
 from torch import Tensor
 from torch.fx import Graph, Node
+from torch.fx.experimental.symbolic_shapes import statically_known_true
 
 from torch_postops._backend.calls import example, is_plain, read_call, storages_of
 from torch_postops._backend.patterns import PRODUCTS
@@ -49,9 +51,10 @@ def plan(graph: Graph) -> None:
 
 
 def _is_large_and_trained(node: Node) -> bool:
+    """A size that changes is judged at each call, since a checkpoint may switch between graphs."""
     tensor: Tensor = example(node)
-    count = pytorch.size_hint(tensor.numel()) or 0
-    return tensor.requires_grad and count * tensor.itemsize >= recipes.LEAST_BYTES
+    is_small = statically_known_true(tensor.numel() * tensor.itemsize < recipes.LEAST_BYTES)
+    return tensor.requires_grad and not is_small
 
 
 def _readers(node: Node) -> Mapping[Node, set[Node]] | None:
@@ -98,16 +101,26 @@ def _is_kept(source: Any, chain: Node) -> bool:
         return False
     if _name(source) == "softmax" and tensor.requires_grad:
         return True
-    # Autocast would keep a copy instead.
-    return any(
-        _keeps_input(reader) and getattr(example(reader), "dtype", None) == tensor.dtype
-        for reader in _taking_first(source)
-        if reader is not chain
-    )
+    return any(_keeps_as_it_is(reader, source) for reader in source.users if reader is not chain)
 
 
-def _taking_first(node: Node) -> Iterator[Node]:
-    return (user for user in node.users if user.args and user.args[0] is node)
+def _keeps_as_it_is(reader: Node, source: Node) -> bool:
+    """A wrong yes would make backward raise after a write that eager allows."""
+    if not _is_trained(reader) or not reader.args or reader.args[0] is not source:
+        return False
+    tensor, name = example(source), _name(reader) or ""
+    # Autocast keeps a copy, and so do some operators for other layouts.
+    if getattr(example(reader), "dtype", None) != tensor.dtype:
+        return False
+    if name.startswith("conv") and name in PRODUCTS:
+        return len(reader.args) < 5 or not isinstance(reader.args[4], str)  # "same" may pad a copy
+    if not pytorch.is_laid_out_as(tensor, memory_format=torch.contiguous_format):
+        return False
+    if name in ("linear", "mm", "bmm", "matmul") and len(reader.args) > 1:
+        other = example(reader.args[1])
+        is_broadcast = name == "matmul" and other.dim() > 2
+        return other.requires_grad and not is_broadcast
+    return name in _KEEP_THEIR_INPUT - PRODUCTS - {"rms_norm", "scaled_dot_product_attention"}
 
 
 def _let_save_recipes(reader: Node, views: set[Node]) -> None:

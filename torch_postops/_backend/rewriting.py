@@ -50,6 +50,8 @@ def rewrite(fusion: Fusion) -> FusedChain:
         Watch(filter(None, map(spelling_of, fusion.nodes))),
         fusion.buffers,
         fusion.buffers.may_overwrite and "dropout" not in map(name_of, fusion.steps),
+        [(places[number], allowed) for number, allowed in fusion.ranges],
+        fusion.needs_recipe,
     )
     # The last node stays the same object, since other chains have it as an input or an operand.
     last.op, last.target = "call_function", chain
@@ -71,12 +73,12 @@ def _norm_maker(norm: Norm, places: Mapping[Node, int]) -> Callable[[Sequence[An
 def _step_maker(step: Step, places: Mapping[Node, int]) -> Callable[[Sequence[Any]], Step]:
     if not any(isinstance(value, (Node, Derived)) for value in (step._first, step._second)):
         return lambda arguments: step
-    code, dim = step._code, step._dim
+    code, rest = step._code, (step._dim, False, step._rounding)
     if isinstance(step._first, Node) and not isinstance(step._second, (Node, Derived, tuple, list)):
         place, number = places[step._first], step._second
-        return lambda arguments: Step(code, arguments[place], number, dim)
+        return lambda arguments: Step(code, arguments[place], number, *rest)
     first, second = _getter(step._first, places), _getter(step._second, places)
-    return lambda arguments: Step(code, first(arguments), second(arguments), dim)
+    return lambda arguments: Step(code, first(arguments), second(arguments), *rest)
 
 
 def _getter(value: object, places: Mapping[Node, int]) -> Callable[[Sequence[Any]], Any]:

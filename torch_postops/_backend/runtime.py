@@ -11,11 +11,12 @@ from torch.nn import Parameter
 
 from torch_postops._backend import ingredients
 from torch_postops._backend.buffers import Buffers
+from torch_postops._backend.ranges import Range
 from torch_postops._backend.replacements import Watch
 from torch_postops._functional import lowering, recipes
 from torch_postops._functional.chains import fused_postops
 from torch_postops._functional.dead_buffers import as_destination, has_destination
-from torch_postops._functional.norm_call import Kind, Norm, needs_grad, then_chain
+from torch_postops._functional.norm_call import Norm, needs_grad, then_chain
 from torch_postops._functional.recipes import Ingredient
 from torch_postops._platform import pytorch
 from torch_postops._platform.extension import _C
@@ -73,6 +74,8 @@ class FusedChain:
     functions: Watch
     buffers: Buffers
     can_be_hosted: bool  # Its steps can be made without its input, which it may overwrite.
+    ranges: Sequence[tuple[int, Range]]  # for the arguments that are numbers, by their places
+    needs_recipe: bool  # Without one, it would gain nothing.
     refusal: str | None = None  # why the last call ran unfused
     reads_recipes: bool = False  # An argument may have one.
     # Where the result is to get a recipe: the places of the arguments that other nodes keep.
@@ -103,6 +106,8 @@ class FusedChain:
         if self.expected_others.why_not(others) or self.functions.sees_a_change():
             return None
         arguments = (None, *others)
+        if self._is_out_of_range(arguments):
+            return None
         result = host([make(arguments) for make in self.step_makers])
         if result is None or self.expected_input.why_not((result,)):
             return None
@@ -111,14 +116,15 @@ class FusedChain:
 
     def _run_chain(self, chain: list[Step], arguments: Sequence[Any]) -> Tensor:
         source, buffers = arguments[0], self.buffers
-        kept, only_ours, keeps_result = _C.kept_for_backward(source, chain, False)
+        kept, only_ours, replayed, keeps_result = _C.kept_for_backward(source, chain, False)
         # A dispatch mode may have kept the buffer, as selective checkpointing does. It must not
         # decide whether we fuse, since a checkpoint has to recompute what forward saved.
         is_dead = buffers.may_overwrite and not kept & _INPUT and not pytorch.dispatch_mode_count()
         destination = as_destination(source) if is_dead else None
         if kept & buffers.exposed:
-            copied = buffers.exposed & self._dropped_by_eager(kept, only_ours, source, chain)
-            source, chain = _with_copies(copied, source, chain)
+            copied = self._dropped_by_eager(kept, only_ours, source, chain)
+            copied |= replayed & _changing_unseen(source, chain)
+            source, chain = _with_copies(buffers.exposed & copied, source, chain)
         found = None if keeps_result else self._ingredients(source, chain, kept, arguments)
         with self._saving(arguments):
             if destination is None:
@@ -133,15 +139,13 @@ class FusedChain:
     def _run_norm(self, norm: Norm, chain: list[Step], arguments: Sequence[Any]) -> Tensor:
         source, buffers = arguments[0], self.buffers
         is_trained = needs_grad(source, norm.weight, norm.bias)
-        kept, only_ours, keeps_result = _C.kept_for_backward(source, chain, is_trained)
+        kept, only_ours, replayed, keeps_result = _C.kept_for_backward(source, chain, is_trained)
         copied = only_ours & ~_INPUT | (is_trained and buffers.eager_drops_input)
+        copied |= (replayed | kept & _INPUT) & _changing_unseen(source, chain)
         source, chain = _with_copies(copied & buffers.exposed, source, chain)
         found = None
         if is_trained and not keeps_result:
-            found = self._ingredients(source, chain, kept | _INPUT, arguments)
-        if is_trained and norm.bias is not None and norm.kind is not Kind.LAYER:
-            # Eager does not keep it, so the program may overwrite it.
-            norm = norm._replace(bias=norm.bias.clone())
+            found = self._ingredients(source, chain, kept | _INPUT, arguments, norm)
         with self._saving(arguments):
             fused = norm.on_kernels(source, chain)
             result, statistics = fused or (then_chain(norm, source, chain), None)
@@ -154,7 +158,12 @@ class FusedChain:
         return recipes.saving() if reads_one else recipes.AS_IS
 
     def _ingredients(
-        self, source: Tensor, chain: list[Step], kept: int, arguments: Sequence[Any]
+        self,
+        source: Tensor,
+        chain: list[Step],
+        kept: int,
+        arguments: Sequence[Any],
+        norm: Norm | None = None,
     ) -> list[Ingredient] | None:
         if self._kept_by_others is None or not recipes.are_possible(source):
             return None
@@ -164,7 +173,7 @@ class FusedChain:
                 kept |= (tensor is arguments[place]) << bit
         if self.buffers.must_overwrite:
             kept &= ~_INPUT
-        return ingredients.gather(tensors, kept, self.buffers.exposed)
+        return ingredients.gather(tensors, kept, self.buffers.exposed, norm)
 
     def _dropped_by_eager(self, kept: int, only_ours: int, source: Tensor, chain: list[Any]) -> int:
         if self.buffers.eager_drops_input:
@@ -179,15 +188,28 @@ class FusedChain:
         objection = self.expected_input.why_not(arguments[:1])
         if objection := objection or self.expected_others.why_not(arguments[1:]):
             return objection
+        if self.needs_recipe and not recipes.are_possible(arguments[0]):
+            return "alone, it would gain nothing"
+        if self._is_out_of_range(arguments):
+            return "one of its numbers is a special case in PyTorch"
         if self.buffers.must_overwrite and not has_destination(arguments[0]):
             return "it could not work in place, as eager does"
         return "one of its functions has been replaced" if self.functions.sees_a_change() else None
+
+    def _is_out_of_range(self, arguments: Sequence[Any]) -> bool:
+        return any(not allowed.holds(arguments[place]) for place, allowed in self.ranges)
 
     def _run_unfused(self, objection: str, arguments: Sequence[Any]) -> Tensor:
         if objection != self.refusal:
             _log.info("a fused chain ran unfused: %s", objection)
         self.refusal = objection
-        return self.unfused(*arguments)
+        with self._saving(arguments):
+            return self.unfused(*arguments)
+
+
+def _changing_unseen(source: Tensor, chain: list[Step]) -> int:
+    tensors = enumerate(ingredients.tensors_of(source, chain))
+    return sum(ingredients.may_change_unseen(tensor, source) << bit for bit, tensor in tensors)
 
 
 def _with_copies(bits: int, source: Tensor, chain: list[Any]) -> tuple[Tensor, list[Step]]:

@@ -13,9 +13,11 @@ from torch.fx.experimental.symbolic_shapes import (
 
 from torch_postops._backend.calls import example, is_plain, is_tensor, same_sizes
 from torch_postops._backend.effects import Effects
-from torch_postops._backend.links import Link, name_of, steps_of, tensor_operand, tensors_in
+from torch_postops._backend.links import Link, name_of, tensor_operand, tensors_in
 from torch_postops._backend.matching import is_cpu_float64
 from torch_postops._backend.patterns import CASTS, Derived
+from torch_postops._backend.ranges import ranges_of
+from torch_postops._backend.rounding import rounds_twice, steps_of
 from torch_postops._platform import pytorch
 from torch_postops._platform.extension import _C
 from torch_postops.steps import Step
@@ -54,6 +56,8 @@ def why_not_link(link: Link, effects: Effects) -> str | None:
         return "it takes the running value twice"
     if link.standard_layout and not _has_standard_layout(example(link.value)):
         return "its result would have other strides"
+    if any(type(n) in (int, float) and not allowed.holds(n) for n, allowed in ranges_of(link)):
+        return "a parameter overflows the dtype"
     return _why_not_result(link, example(link.value), example(result)) or next(
         filter(None, (why_not_step(step, example(result)) for step in link.steps)), None
     )
@@ -93,8 +97,8 @@ def why_not_join(links: Sequence[Link], link: Link, effects: Effects) -> str | N
         return "a value on the way has another reader"
     if not effects.is_quiet_between(links[0].nodes[0], link.nodes[-1]):
         return "something in between may write a tensor or change a mode"
-    if links[-1].rounds:
-        return "the program rounds the value on the way"
+    if rounds_twice(links, link):
+        return "the program rounds the value twice on the way"
     if example(link.value).dtype != example(links[0].value).dtype and any(
         map(effects.lends_its_dtype, (link.value, *link.nodes[:-1]))
     ):

@@ -2,7 +2,7 @@
 
     x.float() * rsqrt(mean(x.float() ** 2, -1, keepdim=True) + eps), times a weight, cast back
 
-The casts and the weight are optional. A cast that rounds ends the match.
+The casts and the weight are optional. A cast that rounds ends the match, and the chain follows.
 """
 
 from collections.abc import Iterator, Mapping
@@ -68,7 +68,7 @@ class _Matcher:
             width = None  # It is read from the input at each call.
         head = Norm(Kind.RMS, width and (width,), eps, weight, is_written_out=True)
         ordered = tuple(sorted(nodes))
-        return Link("rms_norm", x, ordered, (), True, head=head, rounds=dtype != computed)
+        return Link("rms_norm", x, ordered, (), True, head=head, widens_input=dtype != computed)
 
     def _call(self, node: object, *names: str) -> Call | None:
         call = self._calls.get(node) if isinstance(node, Node) else None

@@ -105,7 +105,9 @@ def then_chain(norm: Norm, input: Tensor, chain: Sequence[Step]) -> Tensor:
     tensors = [tensor for tensor in (input, norm.weight, norm.bias) if tensor is not None]
     is_plain = all(type(t) in lowering.PLAIN_TYPES and not t.is_inference() for t in tensors)
     is_trained = norm.measures and normalised.requires_grad
-    if not (is_plain and is_trained and recipes.are_possible(normalised)):
+    is_cheap = sum(t.nbytes for t in tensors[1:]) <= input.nbytes / 2
+    is_safe = is_plain and not recipes.is_trainable(input)
+    if not (is_safe and is_trained and is_cheap and recipes.are_possible(normalised)):
         return lowering.run_steps(normalised, chain)
     again = Replay(norm, input, None if alone is None else alone[1])
     # A later write to the weight or the bias then has no effect, as in PyTorch's own chain.
@@ -130,11 +132,7 @@ class Replay:
     def __init__(self, norm: Norm, input: Tensor, statistics: Tensor | None) -> None:
         self._norm, self._statistics = norm.again(None, None), statistics
         self._has_weight, self._has_bias = norm.weight is not None, norm.bias is not None
-        self._autocast = None
-        if statistics is None:  # Otherwise our kernels made the result, and they ignore autocast.
-            device = input.device.type
-            if dtype := pytorch.autocast_dtype(device):
-                self._autocast = device, dtype
+        self._autocast = pytorch.autocast_dtype(input.device.type)
 
     def __call__(self, input: Tensor, *parameters: Tensor, chain: Sequence[Step] = ()) -> Tensor:
         weight = parameters[0] if self._has_weight else None
@@ -142,11 +140,9 @@ class Replay:
         found = self._statistics is not None and norm.on_kernels(input, chain, self._statistics)
         if found:
             return found[0]
-        if self._autocast is None:
+        # Backward may run under another autocast than forward did.
+        with torch.autocast(input.device.type, self._autocast, enabled=self._autocast is not None):
             normalised = norm.by_pytorch(input)
-        else:
-            with torch.autocast(*self._autocast):
-                normalised = norm.by_pytorch(input)
         return lowering.run_steps(normalised, chain, inplace=True) if chain else normalised
 
 

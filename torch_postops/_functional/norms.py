@@ -136,7 +136,9 @@ def _evaluate(norm: Norm, input: Tensor, chain: list[Step]) -> Tensor:
 def evaluation_scale(variance: Any, weight: Tensor | None, eps: Any) -> Tensor:
     numerator = 1 if weight is None else weight
     chain = [steps.add(eps), steps.sqrt(), steps.div(numerator, reverse=True)]
-    return fused_postops(variance.float() if variance.itemsize < 4 else variance, chain)
+    # A batch norm in training may move the variance before backward reads it.
+    dtype = torch.promote_types(variance.dtype, torch.float32)
+    return fused_postops(variance.to(dtype, copy=needs_grad(weight)), chain)
 
 
 def evaluation_steps(mean: Any, scale: Any, bias: Any) -> list[Step]:

@@ -99,6 +99,12 @@ def _geometry_of(tensor: Tensor) -> tuple[torch.Size, tuple[int, ...], Any]:
 Ingredient = Held | Recomputed
 
 
+def is_trainable(tensor: Tensor) -> bool:
+    """A parameter or a view of one, which `.data` and fused optimisers write unseen."""
+    base = tensor if tensor._base is None else tensor._base
+    return base.is_leaf and base.requires_grad
+
+
 def are_possible(result: Tensor) -> bool:
     """Whether to make a recipe for a tensor like this. The user's own hooks come first."""
     return result.nbytes >= LEAST_BYTES and _may_set_hooks()

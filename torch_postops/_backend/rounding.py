@@ -1,0 +1,85 @@
+"""Makes a chain round its 16-bit values, and their gradients, wherever eager PyTorch does.
+
+A chain computes in float32. A step can be told to round the value that enters it, which stands for
+eager's 16-bit tensor at that place. A cast in the middle of a chain is just such a rounding.
+"""
+
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+
+from torch_postops import steps
+from torch_postops._backend.calls import Call, example, is_tensor
+from torch_postops._backend.links import Link, name_of
+from torch_postops._backend.patterns import Derived
+from torch_postops._platform.extension import _C
+from torch_postops.steps import Step
+
+_FLAGS = {torch.float16: _C.FROM_FLOAT16, torch.bfloat16: _C.FROM_BFLOAT16}
+
+_ARITHMETIC = ("add", "sub", "sub_reverse", "mul", "div", "div_reverse")
+_CLAMPS = ("clamp", "clamp_min", "clamp_max")
+
+
+def steps_of(links: Sequence[Link]) -> tuple[Step, ...]:
+    """One cast at the chain's end gives the last dtype."""
+    chain: list[Step] = []
+    pending = 0
+    for position, link in enumerate(links):
+        if position > 0:
+            pending = _flag_of(link.value) or pending
+        if link.steps:
+            chain += [_flagged(link.steps[0], pending), *link.steps[1:]]
+            pending = 0
+    result = links[-1].nodes[-1]
+    if any(link.casts for link in links):
+        cast = steps.to(example(result).dtype)
+        chain.append(cast if pending == _flag_of(result) else _flagged(cast, pending))
+    return tuple(chain)
+
+
+def rounds_twice(links: Sequence[Link], link: Link) -> bool:
+    """Whether joining would put both 16-bit dtypes between two steps, which can round once."""
+    flags = {_flag_of(link.value)}
+    for earlier in reversed(links[1:]):
+        if earlier.steps:
+            break
+        flags.add(_flag_of(earlier.value))
+    return len(flags - {0}) > 1
+
+
+def as_eager_computes(step: Step, call: Call, result: Tensor) -> list[Step] | str:
+    """The only step of a call with a 16-bit result. Eager rounds some of its arguments first."""
+    name, operand = name_of(step), step._first
+    flag = _FLAGS[result.dtype]
+    if name == "add" and step._second not in (1, -1):
+        return "in 16 bits, PyTorch's own roundings with an alpha vary"
+    if name == "div_reverse" and call.is_operator and not is_tensor(operand):
+        # This is how Tensor.__rtruediv__ computes.
+        return [steps.div(1, reverse=True), _flagged(steps.mul(operand), flag)]
+    if name in _ARITHMETIC and _reads_in_float32(name, operand, call, result):
+        return [step]
+    if isinstance(tensor := example(operand), Tensor):
+        if tensor.dtype in (result.dtype, torch.bool):
+            return [step]
+        cast: Tensor = Derived(Tensor.to, (operand, result.dtype))  # type: ignore[assignment]
+        return [step._with_first(cast)]
+    return [_flagged(step, flag | _C.ROUNDS_NUMBERS) if name in _ARITHMETIC + _CLAMPS else step]
+
+
+def _reads_in_float32(name: str, operand: object, call: Call, result: Tensor) -> bool:
+    tensor = example(operand)
+    if not result.is_cpu:
+        return not isinstance(tensor, Tensor) or tensor.is_cpu
+    # `2 * x` is `x.mul(2)`, and `-x` has no operand.
+    comes_first = call.first is operand and (is_tensor(operand) or not call.is_operator)
+    return name in ("mul", "div") and not comes_first
+
+
+def _flag_of(node: object) -> int:
+    return _FLAGS.get(example(node).dtype, 0)
+
+
+def _flagged(step: Step, flags: int) -> Step:
+    return Step(step._code, step._first, step._second, step._dim, False, step._rounding | flags)
