@@ -1,12 +1,10 @@
-"""`torch.export`: tracing, lowering, saving, and loading what an earlier release saved."""
+"""`torch.export`: tracing, lowering and saving. Old files are in test_saved_programs.py."""
 
 import io
-import re
-import zipfile
 
 import pytest
 import torch
-from support import forms, our_nodes, saved_program, with_gradients
+from support import forms, our_nodes, with_gradients
 from torch.testing import assert_close
 
 pytestmark = pytest.mark.slow
@@ -65,28 +63,3 @@ def test_module_exported_without_gradients_trains(device, name):
     with torch.no_grad():
         module = exported(ours, device).module()
     assert_close(*(with_gradients(m(*inputs), inputs) for m in (module, theirs)))
-
-
-@pytest.fixture(scope="module")
-def old_program():
-    return torch.export.load(saved_program.PATH)
-
-
-def test_old_program_gives_the_right_values(old_program):
-    inputs = saved_program.inputs(batch=7)
-    assert_close(old_program.module()(*inputs), saved_program.expected(*inputs))
-
-
-def test_old_program_holds_every_code_flag_and_overload_of_its_release(old_program):
-    chains = [node.args[1] for node in our_nodes(old_program) if "fused" in node.target.__name__]
-    assert {code for chain in chains for code in chain[::5]} == set(range(1, 34))
-    for flag in (1, 2, 4, 8, 16):
-        assert any(flags & flag for chain in chains for flags in chain[1::5])
-    assert len(our_operators(old_program)) == 9
-
-
-def test_old_program_names_no_source_file():
-    with zipfile.ZipFile(saved_program.PATH) as archive:
-        assert not [
-            name for name in archive.namelist() if re.search(rb"\.py\b", archive.read(name))
-        ]

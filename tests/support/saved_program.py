@@ -1,4 +1,4 @@
-"""The exported program that lies in data/, for every later release to load.
+"""The program that version 0.1.0 exported to data/, for every later release to load.
 
 Run this file, on the oldest supported PyTorch, to save a program that is missing. It never replaces
 a file: the old bytes are the test.
@@ -101,12 +101,16 @@ def inputs(batch):
     return x, skip, torch.tensor([-100, -3, 20, 100], dtype=torch.int8), torch.arange(-2, 5)
 
 
-if __name__ == "__main__" and not PATH.exists():
-    batch = {0: torch.export.Dim("batch", min=2, max=64)}
-    program = torch.export.export(Program(), inputs(2), dynamic_shapes=(batch, batch, None, None))
+def save_without_paths(program, path):
     program.example_inputs = None
     for node in program.graph.nodes:
         # These hold the paths of the machine that traced.
         for key in ("stack_trace", "from_node"):
             node.meta.pop(key, None)
-    torch.export.save(program, PATH)
+    torch.export.save(program, path)
+
+
+if __name__ == "__main__" and not PATH.exists():
+    batch = {0: torch.export.Dim("batch", min=2, max=64)}
+    program = torch.export.export(Program(), inputs(2), dynamic_shapes=(batch, batch, None, None))
+    save_without_paths(program, PATH)
