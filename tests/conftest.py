@@ -173,8 +173,18 @@ def own_aidge_registries(monkeypatch):
 
 
 @pytest.fixture
-def own_products_everywhere(monkeypatch):
+def own_products_everywhere():
     """Whatever the shape and the processor."""
-    from torch_postops._functional import own_products
+    from support import switches
 
-    monkeypatch.setattr(own_products, "MUST_PAY", False)
+    with switches.own_products_everywhere():
+        yield
+
+
+@pytest.fixture
+def recomputation_everywhere():
+    """However small the tensor."""
+    from support import switches
+
+    with switches.recomputation_everywhere():
+        yield

@@ -12,14 +12,14 @@ EXACT = {"rtol": 0, "atol": 0}
 
 # `h` is bfloat16, and `s` float32. On small whole numbers, no rounding tells the orders apart.
 CASTS = {
-    "s + h.relu()": ["relu, add, to_float32"],
-    "(h * 2 + s).relu()": ["mul, add, relu, to_float32"],
+    "s + h.relu()": ["relu, add"],
+    "(h * 2 + s).relu()": ["mul, add, relu"],
     "h + s": ["add"],
-    "h.float().abs()": ["abs, to_float32"],
-    "(s * 2).relu().to(torch.bfloat16)": ["mul, relu, to_bfloat16"],
-    "(h.float() * 2).type_as(h)": ["mul, to_bfloat16"],
-    "(s / 3).half().abs() * 2": ["div, to_float16", "abs, mul"],
-    "(h.relu() + s).bfloat16()": ["relu, add, to_float32"],
+    "h.float().abs()": ["float, abs"],
+    "(s * 2).relu().to(torch.bfloat16)": ["mul, relu, to"],
+    "(h.float() * 2).type_as(h)": ["float, mul, type_as"],
+    "(s / 3).half().abs() * 2": ["div, half", "abs, mul"],
+    "(h.relu() + s).bfloat16()": ["relu, add"],
     "(s * 2).double().relu()": [],
     "h.float()": [],
 }
@@ -32,13 +32,13 @@ def test_casts(device, code):
     h = small_integers(6, 40, device=device, dtype=torch.bfloat16, grad=True)
     s = small_integers(6, 40, device=device, grad=True)
     log = check(eval(f"lambda h, s: {code}"), [h, s], afterwards=None)
-    assert log.chains == CASTS[code]
+    assert log.operators == CASTS[code]
 
 
 def test_the_input_of_a_cast_may_be_overwritten_before_backward(device):
     h = randn(50, device=device, dtype=torch.bfloat16, grad=True)
     log = check(lambda h: F.gelu(h.float()), [h], afterwards=lambda tensors: tensors[1].zero_())
-    assert log.chains == ["gelu, to_float32"]
+    assert log.operators == ["float, gelu"]
 
 
 def test_a_residual_under_autocast():
@@ -47,7 +47,7 @@ def test_a_residual_under_autocast():
             return stream + F.dropout(F.linear(stream, weight), 0.5)
 
     leaves = [small_integers(*shape, device="cpu", grad=True) for shape in [(9, 8), (8, 8)]]
-    assert check(block, leaves, tolerance=EXACT).chains == ["dropout, add, to_float32"]
+    assert check(block, leaves, tolerance=EXACT).operators == ["dropout, add"]
 
 
 @pytest.mark.parametrize(

@@ -6,7 +6,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 from support import assert_equal, each_dtype, each_layout, randn
-from support.backend_support import check, logged, through_backend
+from support.backend_support import check, count_fresh_buffers, logged, through_backend
 from torch import nn
 from transformers.models.gemma.modeling_gemma import GemmaRMSNorm
 from transformers.models.llama.modeling_llama import LlamaRMSNorm
@@ -147,7 +147,7 @@ def test_a_seed_gives_eagers_dropout(layout, dtype, inplace):
     x = layout(randn(2, 3, 9, 9, device="cpu", dtype=dtype)).requires_grad_()
     exactly = {"rtol": 0, "atol": 0}
     log = check(lambda x: F.dropout(x * 2, 0.3, inplace=inplace), [x], tolerance=exactly)
-    assert log.chains == ["mul, dropout"]
+    assert log.operators == ["mul, dropout"]
 
 
 @pytest.mark.parametrize(
@@ -160,7 +160,7 @@ def test_a_seed_gives_eagers_dropout(layout, dtype, inplace):
     ],
 )
 def test_draws_keep_their_order(function, chains):
-    assert check(function, [randn(9, 9, device="cpu", grad=True)]).chains == chains
+    assert check(function, [randn(9, 9, device="cpu", grad=True)]).operators == chains
 
 
 def test_fast_dropout():
@@ -187,5 +187,6 @@ def test_masked_attention_scores(device):
         future = torch.ones(6, 6, dtype=torch.bool, device=q.device).triu(1)
         return (q @ q.mT * 0.5).masked_fill(future, -torch.inf).softmax(-1)
 
-    log = check(function, [randn(2, 6, 4, device=device, grad=True)])
-    assert log.fused == ["mul, masked_fill in place"]
+    q = randn(32, 6, 4, device=device, grad=True)
+    assert check(function, [q]).operators == ["mul, masked_fill"]
+    assert count_fresh_buffers(function, [q], (q @ q.mT).nbytes) == 0

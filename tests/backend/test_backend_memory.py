@@ -4,7 +4,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 from support import peak_bytes, randn
-from support.backend_support import check, logged, through_backend
+from support.backend_support import check, count_fresh_buffers, logged, through_backend
 
 pytestmark = pytest.mark.slow
 
@@ -67,7 +67,7 @@ def test_the_peak_does_not_rise(function, training):
     compiled = through_backend(function)
     with logged() as log:
         torch.testing.assert_close(compiled(*inputs), function(*inputs), rtol=1e-4, atol=1e-3)
-    assert log.chains
+    assert log.operators
     # A mask is a thirty-second of its tensor, and each of the seven rounds may keep one.
     masks = training * 7 * x.nbytes // 32
     ours, eagers = (peak_bytes(lambda f=f: f(*inputs)) for f in (compiled, function))
@@ -79,7 +79,8 @@ def test_a_chain_waits_for_another_product_where_that_costs_nothing(device):
         return F.silu(x @ gate) * (x @ up)
 
     inputs = [randn(8, 8, device=device) for _ in range(3)]
-    assert check(gated, inputs).fused == ["silu, mul in place"]
+    assert check(gated, inputs).operators == ["silu, mul"]
+    assert count_fresh_buffers(gated, inputs, inputs[0].nbytes) == 0
 
 
 @pytest.mark.parametrize("dynamic", [False, True])
@@ -91,7 +92,7 @@ def test_an_operand_that_is_overwritten_later(device, rows, dynamic):
         return h
 
     inputs = [randn(*shape, device=device, grad=True) for shape in [(rows, 4), (4, 4)]]
-    assert "gelu" in check(function, inputs, dynamic=dynamic).chains[0]
+    assert "gelu" in check(function, inputs, dynamic=dynamic).operators[0]
 
 
 def test_what_is_kept_follows_the_sizes_of_each_call(device):

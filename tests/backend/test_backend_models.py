@@ -10,6 +10,7 @@ import torch
 import torch.nn.functional as F
 from support import channels_last, each_dtype, randn
 from support.backend_support import check, logged, through_backend
+from support.profiling import profiled
 from torch import nn
 
 import torch_postops as tp
@@ -52,22 +53,29 @@ def images(device, batch=2, side=5, dtype=torch.float64):
 
 @pytest.mark.parametrize("layout", [torch.Tensor.contiguous, channels_last])
 def test_inference(device, twins, layout):
-    x = layout(images(device))
-    with torch.inference_mode(), logged() as log:
-        torch.testing.assert_close(*(model.eval()(x) for model in twins))
-    assert sorted(log.fused) == [
-        "gelu in place",
-        "sub, mul, add in place",
-        "sub, mul, add, add, relu in place",
-        "sub, mul, add, hardtanh in place",
+    x = layout(images(device, batch=64))
+    with torch.inference_mode():
+        with logged() as log:
+            torch.testing.assert_close(*(model.eval()(x) for model in twins))
+        with profiled() as profile:
+            twins[1](x)
+    assert sorted(log.operators) == [
+        "batch_norm",
+        "batch_norm, add, relu",
+        "batch_norm, hardtanh",
+        "gelu",
     ]
+    # All four work in place. The GELU's tensor is the smallest of them.
+    assert profile.count_our_buffers(least_bytes=64 * 8 * x.itemsize) == 0
 
 
 def test_the_kernels_run(device, twins):
-    with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU]) as profile:
-        twins[1].eval().requires_grad_(False)(images(device))
-    names = {event.name for event in profile.events()}
-    assert "torch_postops::_chain_out" in names
+    model = twins[1].eval().requires_grad_(False)
+    model(images(device))
+    with profiled() as profile:
+        model(images(device))
+    assert len(profile.our_operators) >= 4
+    assert not {"aten::batch_norm", "aten::relu_", "aten::gelu"} & set(profile.operators)
 
 
 def test_weights_are_read_live_through_training_evaluation_and_loading(device, twins):
@@ -94,7 +102,7 @@ def test_dynamic_shapes_compile_once(device):
         x = images(device, batch, side)
         with logged() as log, torch.compiler.set_stance("fail_on_recompile"):
             torch.testing.assert_close(model(x), eager(x))
-        assert len(log.chains) == 4
+        assert len(log.operators) == 4
 
 
 def test_sizes_and_changing_numbers_as_operands(device):
@@ -107,7 +115,7 @@ def test_sizes_and_changing_numbers_as_operands(device):
         for length, slope in [(3, 0.5), (8, 0.25), (5, -2.0)]:
             x = randn(length, device=device)
             torch.testing.assert_close(compiled(x, slope), function(x, slope))
-    assert set(log.chains) == {"add, leaky_relu, div"}
+    assert set(log.operators) == {"add, leaky_relu, div"}
 
 
 def test_graph_breaks(device):
@@ -117,7 +125,7 @@ def test_graph_breaks(device):
         return (v * 2).tanh(), v
 
     log = check(function, [randn(9, device=device, grad=True)], fullgraph=False)
-    assert log.fused == ["add, relu", "mul, tanh"]
+    assert log.operators == ["add, relu", "mul, tanh"]
 
 
 @pytest.mark.parametrize("training", [False, True])
@@ -127,7 +135,7 @@ def test_autocast(device, training):
         exact = copy.deepcopy(model).double()(x.double())
     with torch.autocast(device.type, torch.bfloat16), logged() as log:
         eager, fused = model(x), through_backend(model)(x)
-    assert log.chains
+    assert log.operators
     assert fused.dtype == eager.dtype == torch.bfloat16
     assert (fused - exact).norm() < 2 * (eager - exact).norm()
     fused.sum().backward()
@@ -197,7 +205,7 @@ def test_func_transforms_inside(device):
         return slope, torch.vmap(lambda weight: (x @ x + weight).relu())(weights)
 
     log = check(function, [randn(4, 4, device=device), randn(3, 4, 4, device=device)])
-    assert log.chains == []
+    assert log.operators == []
 
 
 def test_a_model_that_calls_the_library_itself(device):
@@ -205,7 +213,7 @@ def test_a_model_that_calls_the_library_itself(device):
         return tp.fused_postops(x * 2 + 1, [steps.add(bias), steps.relu()], inplace=True)
 
     inputs = [randn(3, 4, device=device, grad=True), randn(4, device=device, grad=True)]
-    assert check(function, inputs).chains == ["mul, add"]
+    assert check(function, inputs).operators == ["mul, add"]
 
 
 def test_the_entry_point_needs_no_import_compiler_or_aot_autograd():

@@ -17,7 +17,7 @@ pytestmark = pytest.mark.slow
 KINKS = [-6, -3, -1, -0.5, 0, 0.5, 1, 3, 6, 20]
 ROOT = math.sqrt(2 / math.pi)
 
-# What follows `v = x + 1`, and the steps that it should become. `o` is a second tensor.
+# What follows `v = x + 1`, and its name in the report. `o` is a second tensor.
 SPELLINGS = {
     "F.relu(v)": "relu",
     "F.relu(v, True)": "relu",
@@ -35,7 +35,7 @@ SPELLINGS = {
     "F.hardswish(v)": "hardswish",
     "F.hardsigmoid(v)": "hardsigmoid",
     "F.gelu(v)": "gelu",
-    "F.gelu(v, approximate='tanh')": "gelu_tanh",
+    "F.gelu(v, approximate='tanh')": "gelu",
     "F.silu(v, inplace=True)": "silu",
     "F.mish(v)": "mish",
     "F.softplus(v, 2, 6)": "softplus",
@@ -49,7 +49,7 @@ SPELLINGS = {
     "v * v": "square",
     "v.sqrt()": "sqrt",
     "torch.exp(v)": "exp",
-    "-v": "mul",
+    "-v": "neg",
     "v + o": "add",
     "o + v": "add",
     "2 + v": "add",
@@ -58,26 +58,26 @@ SPELLINGS = {
     "operator.iadd(0, v)": "add",
     "torch.add(v, other=o, alpha=-2)": "add",
     "v - o": "sub",
-    "v.sub_(o, alpha=3)": "add",
-    "o - v": "sub_reverse",
-    "v.__rsub__(other=o)": "sub_reverse",
-    "v.__rtruediv__(other=o)": "div_reverse",
+    "v.sub_(o, alpha=3)": "sub",
+    "o - v": "sub",
+    "v.__rsub__(other=o)": "sub",
+    "v.__rtruediv__(other=o)": "div",
     "v.__sub__(other=o)": "sub",
-    "1 - v": "sub_reverse",
-    "torch.rsub(v, o)": "sub_reverse",
+    "1 - v": "sub",
+    "torch.rsub(v, o)": "rsub",
     "o[0] * v": "mul",
     "v.multiply(0.3)": "mul",
     "operator.imul(v, o)": "mul",
     "v / 3": "div",
     "v.div_(o, rounding_mode=None)": "div",
-    "o / v": "div_reverse",
+    "o / v": "div",
     "torch.minimum(v, o)": "minimum",
-    "o.min(v)": "minimum",
-    "torch.max(v, o)": "maximum",
+    "o.min(v)": "min",
+    "torch.max(v, o)": "max",
     "o.maximum(v)": "maximum",
-    "F.batch_norm(v, o[0].detach(), o[1].detach() ** 2, o[2], o[3])": "sub, mul, add",
-    "F.batch_norm(v, o[0].detach(), o[1].detach() ** 2, eps=0.1)": "sub, mul",
-    "torch.batch_norm(v, o[0], None, *o[2:4].detach() ** 2, False, 0.1, 0.1, False)": "sub, mul",
+    "F.batch_norm(v, o[0].detach(), o[1].detach() ** 2, o[2], o[3])": "batch_norm",
+    "F.batch_norm(v, o[0].detach(), o[1].detach() ** 2, eps=0.1)": "batch_norm",
+    "torch.batch_norm(v, o[0], None, *o[2:4].detach() ** 2, False, 0.1, 0.1, False)": "batch_norm",
     "F.dropout(v, 0.5, False).relu()": "relu",
     "F.dropout(v, 0.0, True).relu()": "relu",
     "v.to(o.device, o.dtype).type_as(o).relu()": "relu",
@@ -92,9 +92,9 @@ SPELLINGS = {
 CLAMPS = {
     "v.clamp(-1, 3)": "clamp",
     "v.clamp(3, -1)": "clamp",
-    "torch.clip(v, min=0)": "clamp_min",
+    "torch.clip(v, min=0)": "clamp",
     "v.clamp_min_(0.5)": "clamp_min",
-    "torch.clamp(v, None, 1)": "clamp_max",
+    "torch.clamp(v, None, 1)": "clamp",
     "v.clamp_max(6)": "clamp_max",
 }
 IN_FLOAT32 = {"v.float().relu()": "relu", "v.log()": "log"}
@@ -116,29 +116,29 @@ def on_every_kink(device, grad):
 @pytest.mark.parametrize("spelling", SPELLINGS)
 def test_spelling(device, spelling):
     log = check(function_of(spelling), on_every_kink(device, grad=True))
-    assert log.chains == [f"add, {SPELLINGS[spelling]}"]
+    assert log.operators == [f"add, {SPELLINGS[spelling]}"]
 
 
 @pytest.mark.parametrize("spelling", CLAMPS)
 def test_clamp_is_fused_only_where_its_kink_agrees(device, spelling):
     chains = [f"add, {CLAMPS[spelling]}"]
-    assert check(function_of(spelling), on_every_kink(device, grad=False)).chains == chains
+    assert check(function_of(spelling), on_every_kink(device, grad=False)).operators == chains
     bound = torch.zeros((), requires_grad=True)
     (slope,) = torch.autograd.grad(bound.clamp(0, 1), bound)
     log = check(function_of(spelling), on_every_kink(device, grad=True))
-    assert log.chains == ([] if slope else chains)
+    assert log.operators == ([] if slope else chains)
 
 
 @pytest.mark.parametrize("spelling", IN_FLOAT32)
 def test_spelling_in_float32(device, spelling):
     log = check(function_of(spelling), [randn(5, device=device, grad=True)] * 2)
-    assert log.chains == [f"add, {IN_FLOAT32[spelling]}"]
+    assert log.operators == [f"add, {IN_FLOAT32[spelling]}"]
 
 
 @pytest.mark.parametrize("function", [F.elu, F.silu, F.softplus, torch.sigmoid, torch.tanh])
 def test_a_lone_float64_function_that_is_no_faster_stays(function):
     x = torch.randn(9)
-    assert check(lambda x: function(x), [x]).chains == [function.__name__]
+    assert check(lambda x: function(x), [x]).operators == [function.__name__]
     assert check(lambda x: function(x), [x.double()]).reasons == ["alone, it would gain nothing"]
 
 
@@ -169,12 +169,12 @@ def test_every_pattern_has_a_spelling():
 )
 def test_a_near_miss_is_not_taken_for_an_activation(device, spelling):
     log = check(function_of(spelling), on_every_kink(device, grad=True))
-    assert not any(name in chain for chain in log.chains for name in ("gelu", "silu", "swish"))
+    assert not any(name in chain for chain in log.operators for name in ("gelu", "silu", "swish"))
 
 
 def test_constants_that_float32_cannot_tell_apart_match(device):
     function = function_of("v * 0.5 * (1 + torch.tanh(0.79788456 * v * (1 + 0.044715 * v * v)))")
-    assert check(function, [randn(5, 9, device=device)] * 2).chains == ["add, gelu_tanh"]
+    assert check(function, [randn(5, 9, device=device)] * 2).operators == ["add, gelu_tanh"]
 
 
 @pytest.mark.parametrize("grad", [False, True])
@@ -203,7 +203,7 @@ def test_a_lookup_does_not_cut_a_chain(device):
     def function(x, table):
         return (x + 1).add(F.embedding(torch.arange(4, device=device), table))
 
-    assert check(function, [randn(4, 4, device=device)] * 2).chains == ["add, add"]
+    assert check(function, [randn(4, 4, device=device)] * 2).operators == ["add, add"]
 
 
 def test_a_long_chain_is_cut_into_passes(device):
@@ -213,10 +213,10 @@ def test_a_long_chain_is_cut_into_passes(device):
         return x
 
     log = check(function, [randn(4, 5, device=device, grad=True) for _ in range(7)])
-    assert [chain.count("add") for chain in log.chains] == [4, 2]
+    assert [chain.count("add") for chain in log.operators] == [4, 2]
 
 
 def test_a_lone_step_is_fused_only_if_that_pays(device):
     log = check(lambda x: (x.relu(), x + 1, F.leaky_relu(x)), [randn(9, device=device)])
-    assert log.chains == ["leaky_relu"]
+    assert log.operators == ["leaky_relu"]
     assert sum("would gain nothing" in reason for reason in log.reasons) == 2

@@ -1,12 +1,13 @@
 """Seeded random programs, with aliasing and mutation, mean the same through the backend."""
 
+import contextlib
+
 import pytest
 import torch
 import torch.nn.functional as F
+from support import switches
 from support.backend_support import check, observe
 from torch.utils.checkpoint import checkpoint
-
-from torch_postops._functional import recipes
 
 pytestmark = pytest.mark.slow
 
@@ -104,7 +105,7 @@ def check_one(rng, device):
     return check(*case, fullgraph=False, dynamic=rng.random() < 0.15)
 
 
-def test_random_program(device, rng, monkeypatch):
+def test_random_program(device, rng):
     """Some programs have nothing to fuse, so each seed goes on until one has."""
-    monkeypatch.setattr(recipes, "LEAST_BYTES", rng.choice([1, 1, 2**20]))
-    assert any(check_one(rng, device).chains for _ in range(10))
+    with switches.recomputation_everywhere() if rng.random() < 2 / 3 else contextlib.nullcontext():
+        assert any(check_one(rng, device).operators for _ in range(10))

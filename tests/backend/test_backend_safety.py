@@ -10,7 +10,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 from support import channels_last, randn
-from support.backend_support import check, logged, through_backend
+from support.backend_support import check, count_fresh_buffers, logged, through_backend
 from torch.utils.checkpoint import checkpoint
 
 from torch_postops._backend import postops
@@ -18,8 +18,8 @@ from torch_postops._backend import postops
 pytestmark = pytest.mark.slow
 
 
-def squares(device, count=2, grad=True):
-    return [randn(4, 4, device=device, dtype=torch.float64, grad=grad) for _ in range(count)]
+def squares(device, count=2, grad=True, side=4):
+    return [randn(side, side, device=device, dtype=torch.float64, grad=grad) for _ in range(count)]
 
 
 def another_reader(x, y):
@@ -298,7 +298,9 @@ def test_left_alone(device, function):
     if function is reversed_bounds and torch.__version__ < "2.13":
         pytest.skip("Dynamo refuses these bounds before any backend runs")
     log = check(function, squares(device))
-    assert log.chains == []
+    # The normalisation that writes is taken by itself, on the CPU.
+    takes_the_writer = function is a_write_by_batch_norm and device.type == "cpu"
+    assert log.operators == ["batch_norm"] * takes_the_writer
     assert [reason for reason in log.reasons if LEFT_ALONE[function] in reason], log.reasons
 
 
@@ -314,7 +316,7 @@ def test_whole_numbers_after_a_product_stop_no_chain_before_it(device):
         h = (x + 1).relu()
         return (h @ y).argmax(1), h.isnan(), torch.ones_like(h, dtype=torch.bool)
 
-    assert check(function, squares(device)).chains == ["add, relu"]
+    assert check(function, squares(device)).operators == ["add, relu"]
 
 
 @pytest.mark.parametrize("dynamic", [False, True])
@@ -324,7 +326,7 @@ def test_real_strides_that_differ_from_dynamos(device, dynamic):
 
     a, b = (randn(2, 3, 4, 5, device=device, grad=True) for _ in range(2))
     log = check(function, [a, channels_last(b)], dynamic=dynamic)
-    assert log.chains or "other strides than Dynamo predicted" in log.reasons[0]
+    assert log.operators or "other strides than Dynamo predicted" in log.reasons[0]
 
 
 def doubled(function):
@@ -352,7 +354,7 @@ def test_a_replaced_function_still_runs(device, owner, name, function, when):
     if when == "after":
         with logged() as log:
             compiled(*inputs)
-        assert log.chains
+        assert log.operators
     try:
         with mock.patch.object(owner, name, doubled(getattr(owner, name))):
             # Dynamo lists PyTorch's functions once, and takes the replacement for one of them.
@@ -382,16 +384,16 @@ def test_a_run_of_writes_takes_linear_work():
 
 
 def test_a_hook_on_a_value_still_runs(device):
-    assert check(a_hook, squares(device), fullgraph=False).chains == []
+    assert check(a_hook, squares(device), fullgraph=False).operators == []
 
 
 def test_a_reader_inside_a_formula(device):
     inputs = [x.float() for x in squares(device)]
-    assert check(a_reader_inside_a_formula, inputs).chains == ["sigmoid"]
+    assert check(a_reader_inside_a_formula, inputs).operators == ["sigmoid"]
 
 
 def test_a_write_inside_a_formula(device):
-    assert "silu" not in check(a_write_inside_a_formula, squares(device, grad=False)).chains
+    assert "silu" not in check(a_write_inside_a_formula, squares(device, grad=False)).operators
 
 
 def test_arguments_may_share_memory_on_a_later_call(device):
@@ -421,26 +423,29 @@ def test_the_caller_may_overwrite_what_eager_does_not_keep(device, function, cha
         for tensor in tensors[2:] if "silu" in chain else tensors:
             tensor.zero_()
 
-    assert check(function, squares(device), afterwards=overwrite).chains == [chain]
+    assert check(function, squares(device), afterwards=overwrite).operators == [chain]
 
 
 @pytest.mark.parametrize(
-    ("function", "grad", "fused"),
+    ("function", "grad", "chain", "fresh_buffers"),
     [
-        (lambda x, y: F.gelu(x @ y + 1), False, "add, gelu in place"),
-        (lambda x, y: F.gelu(x @ y + 1), True, "add, gelu"),
-        (lambda x, y: (x @ y + y).relu(), True, "add, relu in place"),
-        (lambda x, y: (x @ y + y).tanh(), True, "add, tanh in place"),
-        (lambda x, y: (x @ y + 1).tanh().exp(), True, "add, tanh, exp"),
-        (lambda x, y: (torch.reshape(a=x, shape=(16,)) + 1).relu(), False, "add, relu"),
-        (lambda x, y: (x + y).relu(), False, "add, relu"),
-        (lambda x, y: (x.t() + 1).relu(), False, "add, relu"),
-        (lambda x, y: ((v := x @ y) + 1).relu() @ v, False, "add, relu"),
-        (lambda x, y: (x.softmax(0) + 1).relu(), True, "add, relu"),
+        (lambda x, y: F.gelu(x @ y + 1), False, "add, gelu", 0),
+        (lambda x, y: F.gelu(x @ y + 1), True, "add, gelu", 1),
+        (lambda x, y: (x @ y + y).relu(), True, "add, relu", 0),
+        (lambda x, y: (x @ y + y).tanh(), True, "add, tanh", 0),
+        (lambda x, y: (x @ y + 1).tanh().exp(), True, "add, tanh, exp", 1),
+        (lambda x, y: (torch.reshape(a=x, shape=(-1,)) + 1).relu(), False, "add, relu", 1),
+        (lambda x, y: (x + y).relu(), False, "add, relu", 1),
+        (lambda x, y: (x.t() + 1).relu(), False, "add, relu", 1),
+        (lambda x, y: ((v := x @ y) + 1).relu() @ v, False, "add, relu", 1),
+        (lambda x, y: (x.softmax(0) + 1).relu(), True, "add, relu", 1),
     ],
 )
-def test_in_place_only_on_a_dead_buffer(device, function, grad, fused):
-    assert check(function, squares(device, grad=grad)).fused == [fused]
+def test_in_place_only_on_a_dead_buffer(device, function, grad, chain, fresh_buffers):
+    # Large enough to tell a buffer from a mask, after CUDA's allocator has rounded both up.
+    inputs = squares(device, grad=grad, side=16)
+    assert check(function, inputs).operators == [chain]
+    assert count_fresh_buffers(function, inputs, inputs[0].nbytes) == fresh_buffers
 
 
 def test_an_input_without_a_gradient_may_be_overwritten(device):
@@ -450,7 +455,7 @@ def test_an_input_without_a_gradient_may_be_overwritten(device):
         return v
 
     inputs = [*squares(device, 1, grad=False), *squares(device, 1)]
-    assert check(function, inputs).chains == ["gelu, mul"]
+    assert check(function, inputs).operators == ["gelu, mul"]
 
 
 def test_an_input_that_eager_keeps_is_not_copied(device):
@@ -470,7 +475,9 @@ def test_a_write_to_another_branchs_own_buffer_does_not_cut_a_chain(device):
         v += skip
         return v.relu_()
 
-    assert check(function, squares(device)).fused == ["add, add, relu in place"]
+    inputs = squares(device, side=16)
+    assert check(function, inputs).operators == ["add, add, relu"]
+    assert count_fresh_buffers(function, inputs, inputs[0].nbytes) == 0
 
 
 def test_the_bias_stays_in_a_product_that_has_another_reader(device):
@@ -478,7 +485,7 @@ def test_the_bias_stays_in_a_product_that_has_another_reader(device):
         v = F.linear(x, y, y[0])
         return F.gelu(v), v
 
-    assert check(function, squares(device)).chains == ["gelu"]
+    assert check(function, squares(device)).operators == ["gelu"]
 
 
 def test_a_result_from_no_grad_can_be_trained_in_place(device):

@@ -11,8 +11,6 @@ from support.backend_support import logged
 from torch import nn
 from torch.nn.parallel import DistributedDataParallel
 
-from torch_postops._functional import recipes
-
 pytestmark = [pytest.mark.slow, pytest.mark.filterwarnings("ignore:`gradient_checkpointing")]
 
 WORDS, WIDTH = 50, 32
@@ -122,8 +120,8 @@ def relative_error(found, expected):
         (t5, "dropout"),
     ],
 )
+@pytest.mark.usefixtures("recomputation_everywhere")
 def test_training_matches_eager(request, monkeypatch, build, features):
-    monkeypatch.setattr(recipes, "LEAST_BYTES", 1)
     model, make_batch = build(0.2 if "dropout" in features else 0.0)
     if "checkpointing" in features or "reentrant" in features:
         model.gradient_checkpointing_enable({"use_reentrant": "reentrant" in features})

@@ -8,8 +8,9 @@ import weakref
 import pytest
 import torch
 import torch.nn.functional as F
-from support import OpLog, channels_last, kept_bytes
+from support import channels_last, kept_bytes
 from support.backend_support import through_backend
+from support.profiling import profiled
 from torch import nn
 from torch.utils.checkpoint import checkpoint
 
@@ -84,6 +85,11 @@ def loss_of(model, x):
 
 def gradients(loss, model, x, **options):
     return torch.autograd.grad(loss, [x, *model.parameters()], **options)
+
+
+def count_recomputations(profile):
+    """In a backward that has none of our products."""
+    return sum("backward" not in name for name in profile.our_operators)
 
 
 @each_network
@@ -186,18 +192,18 @@ def test_several_readers_share_one_recomputation():
 
     loss = sum(through_backend(function)(torch.randn(512, 64, requires_grad=True))).sum()
     for _ in range(2):
-        with OpLog() as log:
+        with profiled() as profile:
             loss.backward(retain_graph=True)
-        assert log.names("torch_postops").count("_chain") == 1
+        assert count_recomputations(profile) == 1
 
 
 def test_a_result_that_leaves_the_graph_is_not_computed_again():
     weight = torch.randn(64, 64, requires_grad=True)
     function = through_backend(lambda x: ((h := F.gelu(x)) @ weight, h[0]))
     y, _ = function(torch.randn(512, 64, requires_grad=True))
-    with OpLog() as log:
+    with profiled() as profile:
         y.sum().backward()
-    assert "_chain" not in log.names("torch_postops")
+    assert count_recomputations(profile) == 0
 
 
 @each_network

@@ -1,26 +1,18 @@
 """Runs a function eagerly and through `backend="postops"`, and compares all that a caller sees."""
 
 import contextlib
-from unittest import mock
 
 import torch
 
-from torch_postops._backend import graphs, runtime
-from torch_postops._backend.links import name_of
+from support.profiling import profiled
+from torch_postops._backend import graphs
 
 
 class Log:
+    """The report of every graph that ran, as `tp.explain` would give it."""
+
     def __init__(self, report):
         self.report = report
-        self.fused = []  # the steps of each chain that ran, and whether it ran in place
-
-    def run(self, source, chain, inplace=False, *, fused_postops=runtime.fused_postops):
-        self.fused.append(", ".join(map(name_of, chain)) + " in place" * inplace)
-        return fused_postops(source, chain, inplace)
-
-    @property
-    def chains(self):
-        return [chain.removesuffix(" in place") for chain in self.fused]
 
     @property
     def operators(self):
@@ -34,9 +26,7 @@ class Log:
 @contextlib.contextmanager
 def logged():
     with graphs.reporting() as report:
-        log = Log(report)
-        with mock.patch.object(runtime, "fused_postops", log.run):
-            yield log
+        yield Log(report)
 
 
 def through_backend(function, **options):
@@ -78,8 +68,21 @@ def weights_for(y):
 def check(function, leaves, prepare=None, afterwards=None, tolerance=None, **options):
     """Asserts that the backend changes nothing, and returns its log."""
     expected_facts, expected = observe(function, leaves, prepare, afterwards)
-    with logged() as log:
+    with logged() as log, profiled() as profile:
         facts, values = observe(through_backend(function, **options), leaves, prepare, afterwards)
     assert facts == expected_facts
     torch.testing.assert_close(values, expected, equal_nan=True, **tolerance or {})
+    # The report must not claim a chain that PyTorch ran. A lone normalisation may be PyTorch's.
+    has_steps = any("," in chain or not chain.endswith("_norm") for chain in log.operators)
+    assert profile.our_operators or not has_steps
     return log
+
+
+def count_fresh_buffers(function, inputs, least_bytes):
+    """How many the backend's own calls allocate in forward. A chain in place needs none."""
+    compiled = through_backend(function)
+    compiled(*inputs)
+    with profiled() as profile:
+        compiled(*inputs)
+    assert profile.our_operators
+    return profile.count_our_buffers(least_bytes)

@@ -1,0 +1,15 @@
+"""The package's private switches that tests turn. No other test file knows where they are."""
+
+from unittest import mock
+
+from torch_postops._functional import own_products, recipes
+
+
+def recomputation_everywhere():
+    """A context in which no result is too small to be recomputed. Compile and call inside it."""
+    return mock.patch.object(recipes, "LEAST_BYTES", 1)
+
+
+def own_products_everywhere():
+    """A context in which our kernels take every product that they can, even where they lose."""
+    return mock.patch.object(own_products, "MUST_PAY", False)
