@@ -6,6 +6,7 @@ CUDA device code stands in for the CPU engine; it is slow, so only `kernel` test
 
 import argparse
 import contextlib
+import math
 import os
 import shutil
 import tempfile
@@ -44,6 +45,7 @@ def pytest_addoption(parser):
 
 
 def pytest_configure(config):
+    config.addinivalue_line("markers", "share_of_cases(fraction): for a property that is costly")
     # Keeps the tests out of the user's own cache.
     cache = tempfile.mkdtemp(prefix="postops-inductor-")
     os.environ["TORCHINDUCTOR_CACHE_DIR"] = cache
@@ -69,13 +71,14 @@ def pytest_generate_tests(metafunc):
     if "seed" not in metafunc.fixturenames:
         metafunc.parametrize("backend", backends)
         return
+    marker = metafunc.definition.get_closest_marker("share_of_cases")
+    share = marker.args[0] if marker else 1
     cases = []
     for name in backends:
         # One skip for each property says enough about a missing GPU.
         absent = name == "cuda" and not torch.cuda.is_available()
-        cases += [
-            (name, seed) for seed in range(1 if absent else case_count(metafunc.config, name))
-        ]
+        count = 1 if absent else math.ceil(share * case_count(metafunc.config, name))
+        cases += [(name, seed) for seed in range(count)]
     metafunc.parametrize(("backend", "seed"), cases)
 
 

@@ -1,111 +1,158 @@
-"""Seeded random programs, with aliasing and mutation, mean the same through the backend."""
+"""Seeded random programs mean the same through the backend. A failure prints its program."""
 
 import contextlib
 
 import pytest
 import torch
-import torch.nn.functional as F
-from support import switches
-from support.backend_support import check, observe
-from torch.utils.checkpoint import checkpoint
+from support import aliasing_programs, assert_equal, assert_relu_bits, switches
+from support.backend_support import check, logged
+from support.layer_programs import random_16_bit_arithmetic, random_layers
+from support.program_runs import Reference, Runner, UnsuitableError
 
 pytestmark = pytest.mark.slow
 
-# `{v}` is mostly the latest value, `{o}` any value, and `{n}` a number.
-ELEMENTWISE = [
-    *("F.relu({v})", "F.leaky_relu({v}, {n})", "F.hardtanh({v})", "F.relu6({v})", "{v}.abs()"),
-    *("F.gelu({v})", "F.silu({v})", "{v}.tanh()", "{v}.sigmoid()", "F.elu({v})", "-{v}"),
-    *("{v}.clamp(-1, 2)", "{v} * {v}.sigmoid()", "{v} * {v}", "F.dropout({v}, 0.5, False)"),
-    *("{v} + {o}", "{o} + {v}", "{v} - {o}", "{o} - {v}", "{v} * {o}", "{o} * {v}"),
-    *("{v} + {n}", "{n} - {v}", "{v} * {n}", "{v} / 4", "{v} + row", "{v} * row", "column + {v}"),
-    *("torch.maximum({v}, {o})", "torch.min(row, {v})", "F.prelu({v}, row)", "{v} / {v}.size(0)"),
-    *("F.batch_norm({v}, mean, variance, row, row)", "{v}.to({o})", "{v}.type_as(row)"),
-    *("F.dropout({v}, 0.0, True)", "F.mish({v})", "F.softplus({v})", "F.hardswish({v})"),
-    *("{v} / variance", "{n} / {v}.exp()", "{v} * row[0]", "{v}.sub({o}, alpha={n})"),
-    "torch.batch_norm({v}, row, None, mean, variance, False, 0.1, 1e-5, False)",
-    *("F.layer_norm({v}, [4], row, row)", "F.rms_norm({v}, [4], row, 0.1)", "F.dropout({v}, 0.25)"),
-    *("F.batch_norm({v}, mean, variance, row, row, True)", "F.group_norm({v}, 1, row, row)"),
-    "row * ({v} * torch.rsqrt({v}.pow(2).mean(-1, keepdim=True) + 0.1))",
-    "{v}.masked_fill(torch.arange(4, device=row.device) > 1, {n})",
-]
-IN_PLACE = [
-    *("{v}.relu_()", "{v}.add_({o})", "{o}.add_({v})", "{v}.mul_({n})", "{v}.sub_(row)"),
-    *("F.hardtanh({v}, inplace=True)", "F.silu({v}, True)", "{v}.tanh_()", "{o}.mul_(2)"),
-]
-OTHERS = [
-    *("{v} @ {o} / 4", "{v} @ {o}", "F.linear({v}, {o}, row)", "{v}.softmax(0)", "{v}.clone()"),
-    *("{v}.t()", "{v}.view_as({v})", "{v}.contiguous()", "{v}.reshape(4, 4)", "{v}.detach()"),
-    *("{v}[0].expand(4, 4)", "{v}.transpose(0, 1)", "F.dropout({v}, 0.5, True)"),
-    "F.batch_norm({v}, mean, variance, training=True)",
-    *("{v}.t().roll(1, 0)", "checkpoint(noisy, {v}, {o}, use_reentrant=False)"),
-]
-STATEMENTS = [
-    *("row.mul_(2)", "{o}[1] = {n}", "{o}.t_()", "mean.add_(1)", "column[0].zero_()"),
-    *("{v}.add_(row)", "{v}.relu_()", "{v}.mul_({o})", "{v} += {o}", "{o}[0].add_(row)"),
-]
+SMALL_BATCH = 2  # Too small for a recomputation to pay.
 
 
-def noisy(v, o):
-    return F.dropout(F.silu(v + o), 0.5)
+def test_views_and_writes(device, rng):
+    """Some programs have nothing to fuse, so each seed goes on until one has."""
+
+    def check_one():
+        source, case = aliasing_programs.draw(rng, device)
+        print(source)
+        return check(*case, fullgraph=False, dynamic=rng.random() < 0.15)
+
+    with switches.recomputation_everywhere() if rng.random() < 2 / 3 else contextlib.nullcontext():
+        assert any(check_one().operators for _ in range(10))
 
 
-def random_program(rng):
-    values, lines = ["a", "b", "c"], []
-    for index in range(rng.randint(3, 12)):
-        kind = rng.choices([ELEMENTWISE, IN_PLACE, OTHERS, STATEMENTS], [12, 3, 4, 3])[0]
-        v = values[-1] if rng.random() < 0.8 else rng.choice(values)
-        code = rng.choice(kind).format(v=v, o=rng.choice(values), n=rng.choice([0.5, -2, 1, 3.0]))
-        if kind is not STATEMENTS:
-            values.append(f"v{index}")
-            code = f"{values[-1]} = {code}"
-        lines += ["with torch.no_grad():", f"    {code}"] if rng.random() < 0.04 else [code]
-    returned = [values[-1], *(value for value in values[3:-1] if rng.random() < 0.1)]
-    lines.append(f"return {', '.join(returned)}")
-    return "\n    ".join(["def program(a, b, c, row, column, mean, variance):", *lines])
+def draw_layers(rng, device, batches_of, trains=True, checkpointed=False):
+    """A program that eager can judge, and its reference for each list of batches."""
+    for _ in range(100):
+        program = random_layers(rng, trains)
+        with contextlib.suppress(UnsuitableError):
+            references = [Reference(program, device, b, checkpointed) for b in batches_of(program)]
+            if not trains or any(name.startswith("gradient") for name in references[0].eager):
+                print(program)
+                return program, *references
+    pytest.fail("the generator makes no suitable program")
 
 
-def random_case(rng, device):
-    source = random_program(rng)
-    names = {"torch": torch, "F": F, "checkpoint": checkpoint, "noisy": noisy}
-    exec(source, names)
-    training = rng.random() < 0.6
-    leaves = [
-        torch.randn(shape, dtype=torch.float64).to(device) for shape in [(4, 4)] * 3 + [4, (4, 1)]
-    ]
-    for leaf in leaves:
-        leaf.requires_grad_(training and rng.random() < 0.55)
-    leaves += [torch.rand(4, dtype=torch.float64).add(0.5).to(device) for _ in range(2)]
-    alias = rng.choice([None, None, None, "same", "transposed"])
-    victims = rng.sample(range(12), rng.randint(0, 5))
-
-    def prepare(a, b, *others):
-        return [a, {None: b, "same": a.view(4, 4), "transposed": a.t()}[alias], *others]
-
-    def afterwards(tensors):
-        for victim in victims:
-            if victim < len(tensors):
-                tensors[victim].mul_(3)
-
-    return source, (names["program"], leaves, prepare, afterwards)
+@pytest.mark.share_of_cases(0.5)
+def test_values_gradients_and_peak(device, rng):
+    trains = rng.random() < 0.8
+    program, reference = draw_layers(rng, device, lambda p: [[p.large_batch]], trains)
+    ours, batch = Runner(program, device).compile(), program.large_batch
+    reference.check(ours.observe([batch]))
+    if device.type == "cpu":
+        # Masks and statistics are ours alone. One more value, even of 16 bits, is twice this.
+        allowance = program.inputs(batch)[0].numel()
+        assert ours.peak_bytes(batch) <= Runner(program, device).peak_bytes(batch) + allowance
 
 
-def runs_eagerly(case):
+def tracked_write(*names):
+    return lambda tensors: [tensors[name].mul_(-3).add_(1) for name in names]
+
+
+def write_through_data(name):
+    return lambda tensors: tensors[name].data.mul_(-3).add_(1)
+
+
+def replacement_of_data(name):
+    return lambda tensors: setattr(tensors[name], "data", tensors[name].data * -3 + 1)
+
+
+def allows(runner, write):
     try:
-        observe(*case)
-    except RuntimeError:  # Overlapping writes, or a write to what backward needs.
+        runner.observe([SMALL_BATCH], write)
+    except RuntimeError:
         return False
     return True
 
 
-def check_one(rng, device):
-    source, case = random_case(rng, device)
-    while not runs_eagerly(case):
-        source, case = random_case(rng, device)
-    print(source)
-    return check(*case, fullgraph=False, dynamic=rng.random() < 0.15)
+@pytest.mark.share_of_cases(0.5)
+@pytest.mark.usefixtures("recomputation_everywhere", "own_products_everywhere")
+def test_writes_between_forward_and_backward(device, rng):
+    """Each gradient that a write leaves as it was in eager, it leaves as it was for us."""
+    program, reference = draw_layers(rng, device, lambda _: [[SMALL_BATCH]])
+    eager, ours = Runner(program, device), Runner(program, device).compile()
+    unwritten = ours.observe([SMALL_BATCH])
+    reference.check(unwritten)
+
+    reachable = program.tensors | reference.eager
+    names = [n for n, t in reachable.items() if t.is_floating_point() and "gradient" not in n]
+    allowed = [name for name in names if allows(eager, tracked_write(name))]
+    writes = {f"a tracked write to {allowed}": tracked_write(*allowed)}
+    for name in (name for name, tensor in program.tensors.items() if tensor.requires_grad):
+        writes[f"a write to {name}.data"] = write_through_data(name)
+        writes[f"an assignment to {name}.data"] = replacement_of_data(name)
+    for description, write in writes.items():
+        print(description)
+        eagers, found = (runner.observe([SMALL_BATCH], write) for runner in (eager, ours))
+        for name, tensor in eagers.items():
+            if torch.equal(tensor, reference.eager[name]):
+                assert_equal(found[name], unwritten[name], f"{name}, after {description}")
 
 
-def test_random_program(device, rng):
+@pytest.mark.share_of_cases(0.1)
+def test_changing_sizes(device, rng):
+    """The second size compiles again with dynamic shapes, and the third reuses that graph."""
+
+    def batches_of(program):
+        batches[:] = rng.sample([SMALL_BATCH, 3, program.large_batch], 3)
+        return [[batch] for batch in batches]
+
+    batches = []
+    program, *references = draw_layers(rng, device, batches_of)
+    ours = Runner(program, device).compile()
+    for batch, reference in zip(batches, references, strict=True):
+        reference.check(ours.observe([batch]))
+
+
+@pytest.mark.share_of_cases(0.1)
+def test_two_sizes_under_a_checkpoint(device, rng):
+    """The first size is recomputed by the graph that was compiled for the second."""
+
+    def batches_of(program):
+        return [[SMALL_BATCH, program.large_batch][::order]]
+
+    order = rng.choice([1, -1])
+    program, reference = draw_layers(rng, device, batches_of, checkpointed=True)
+    ours = Runner(program, device).compile()
+    reference.check(ours.observe(*batches_of(program), checkpointed=True))
+
+
+@pytest.mark.share_of_cases(0.1)
+def test_what_is_kept_does_not_depend_on_the_size_that_was_compiled(device, rng):
+    if device.type != "cpu":
+        pytest.skip("reads the CPU's allocator")
+    program, _ = draw_layers(rng, device, lambda _: [[SMALL_BATCH]])
+    batches, kept = [SMALL_BATCH + 1, program.large_batch], []
+    for first in batches:
+        ours = Runner(program, device).compile(dynamic=True)
+        ours.observe([first])
+        kept.append([ours.kept_bytes(batch) for batch in batches])
+    assert kept[0] == kept[1]
+
+
+def test_16_bit_arithmetic_has_eagers_bits(backend, device, rng):
     """Some programs have nothing to fuse, so each seed goes on until one has."""
-    with switches.recomputation_everywhere() if rng.random() < 2 / 3 else contextlib.nullcontext():
-        assert any(check_one(rng, device).operators for _ in range(10))
+
+    def check_one():
+        program = random_16_bit_arithmetic(rng)
+        eager = Runner(program, device)
+        if not allows(eager, write=None):
+            return False
+        print(program)
+        expected = eager.observe([SMALL_BATCH])
+        with logged() as log:
+            found = Runner(program, device).compile().observe([SMALL_BATCH])
+        for name in (name for name in expected if name.startswith("result")):
+            # PyTorch leaves open which of two zeros is the larger.
+            if "imum" in program.source:
+                assert_equal(found[name], expected[name])
+            else:
+                assert_relu_bits(found[name], expected[name], backend)
+        return log.operators
+
+    assert any(check_one() for _ in range(10))
