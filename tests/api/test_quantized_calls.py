@@ -10,6 +10,7 @@ import torch
 import torch.nn.functional as F
 from support import assert_equal, bare_signature, freshly_compiled, randn, small_integers
 from torch.testing import assert_close
+from torch.utils._python_dispatch import TorchDispatchMode
 
 import torch_postops as tp
 from torch_postops import steps
@@ -124,6 +125,38 @@ def test_linear_on_int8(device, shape, has_instructions, monkeypatch):
         assert_equal(tp.linear(x, weight, bias, post_ops=chain), expected)
     y = tp.linear(x, weight, bias, post_ops=[*chain, steps.quantize(0.5, -9)])
     assert_equal(y, ((expected * 2).round() - 9).clamp(max=127).to(torch.int8))
+
+
+@pytest.mark.parametrize("compiled", [False, True])
+def test_linear_on_int8_at_an_odd_address(device, compiled, monkeypatch):
+    def function(x, weight):
+        return tp.linear(x, weight, post_ops=[steps.dequantize(1.0)])
+
+    class AsStrictAsCublas(TorchDispatchMode):
+        products = 0
+
+        def __torch_dispatch__(self, op, types, args=(), kwargs=None):
+            if op is torch.ops.aten._int_mm.default:
+                assert [matrix.data_ptr() % 4 for matrix in args] == [0, 0]
+                self.products += 1
+            return op(*args, **(kwargs or {}))
+
+    def strictly(run):
+        def checked(*args):
+            with mode:
+                return run(*args)
+
+        return checked
+
+    monkeypatch.setattr(pytorch, "CPU_MULTIPLIES_INT8", True)
+    mode = AsStrictAsCublas()
+    x, weight = (int8(1 + n * 16, device=device)[1:].view(n, 16) for n in (32, 8))
+    if compiled:
+        found = freshly_compiled(function, lambda graph, _: strictly(graph))(x, weight)
+    else:
+        found = strictly(function)(x, weight)
+    assert mode.products == 1
+    assert_equal(found.cpu(), (x.cpu().long() @ weight.cpu().long().t()).float())
 
 
 def test_linear_sums_past_float32s_whole_numbers(device):

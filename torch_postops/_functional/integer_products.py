@@ -11,12 +11,15 @@ from torch_postops._platform import pytorch
 # bfloat16 too, so a lowered `float32_matmul_precision` changes nothing.
 _EXACT_DEPTH = 1024
 
+# cuBLAS refuses an int8 matrix whose address is no multiple of this.
+_CUBLAS_ALIGNMENT = 4
+
 
 def linear(input: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
     _check(input, weight, bias)
     rows = input.flatten(0, -2) if input.dim() > 1 else input[None]
     if _has_integer_kernel(rows, weight):
-        sums = pytorch.int8_matmul(_dense(rows), _dense(weight).t())
+        sums = pytorch.int8_matmul(_dense_and_aligned(rows), _dense_and_aligned(weight).t())
     else:
         sums = _in_float32(rows, weight)
     if bias is not None:
@@ -35,9 +38,21 @@ def _has_integer_kernel(rows: Tensor, weight: Tensor) -> bool:
     return rows.is_cpu and pytorch.CPU_MULTIPLIES_INT8 and weight.shape[1] > 1
 
 
-def _dense(matrix: Tensor) -> Tensor:
+def _dense_and_aligned(matrix: Tensor) -> Tensor:
     """The integer kernel believes even the stride of a dimension of size 1."""
-    return matrix.contiguous().view(-1).view(matrix.shape)
+    aligned: Tensor = torch.ops.torch_postops._aligned(matrix.contiguous().view(-1))
+    return aligned.view(matrix.shape)
+
+
+def _aligned(flat: Tensor) -> Tensor:
+    # A compiler's stand-in has no address, and a storage is aligned.
+    start = flat.data_ptr() if type(flat) in PLAIN_TYPES else flat.storage_offset()
+    return flat.clone() if start % _CUBLAS_ALIGNMENT else flat
+
+
+# As an operator, it sees the real tensor in a graph from Dynamo, which cannot ask for an address.
+torch.library.define("torch_postops::_aligned", "(Tensor(a) flat) -> Tensor(a)")
+torch.library.impl("torch_postops::_aligned", "CompositeImplicitAutograd", _aligned)
 
 
 def _in_float32(rows: Tensor, weight: Tensor) -> Tensor:
