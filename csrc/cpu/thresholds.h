@@ -72,6 +72,12 @@ constexpr int64_t kNarrowestColumns = 256;
 constexpr int64_t kLinesPerSlot = 128;
 // After this many lines, the columns' sums move to float64.
 constexpr int64_t kMaxLinesInComputedType = 160;
+// Narrower rows do not earn back what each row costs, which is of no account for a few.
+constexpr int64_t kNarrowestRow = 64;
+constexpr int64_t kNarrowestTrainedRow = 32;
+constexpr int64_t kFewRows = 512;
+// Working memory up to this size is of no account, however small the input.
+constexpr int64_t kSmallNormScratchBytes = 128 << 10;
 
 // Products.
 
@@ -93,10 +99,17 @@ constexpr int64_t kTallestBand = 1536;
 // So much of a result is written before the chain runs over it.
 constexpr int64_t kHotFloats = 8 << 10;
 constexpr int64_t kMostPartialProducts = 64;
+// Partial totals up to this size are of no account, however small the result.
+constexpr int64_t kSmallPartialFloats = 64 << 10;
 // The pixels in a depthwise convolution's rectangle, and the addresses that are listed for them.
 constexpr int64_t kFewestStencilPixels = 64;
 constexpr int64_t kMostStencilPixels = 1024;
 constexpr int64_t kStencilAddresses = 8 << 10;
+// The pixels that a rectangle reads, which a stride multiplies, and a dilation spreads out.
+constexpr int64_t kMostStridedPixels = 4 * kMostStencilPixels;
+constexpr int64_t kMostDilatedPixels = 16 * kMostStencilPixels;
+// A larger kernel pays for some shapes only.
+constexpr int64_t kMostTapsOfSmallKernel = 64;
 
 constexpr std::pair<const char*, int64_t> kThresholds[] = {
     {"bytes_per_thread", kBytesPerThread},

@@ -4,6 +4,7 @@
 
 #include <cmath>
 #include <numeric>
+#include <utility>
 
 #include "cpu/engine.h"
 #include "cpu/instruction_sets.h"
@@ -18,7 +19,10 @@ namespace postops::run {
 namespace {
 
 using cpu::Slot;
-using Doubles = std::vector<double>;
+
+struct SumPair {
+  double first, second;
+};
 
 const cpu::NormKernels& kernels() { return cpu::best_kernel().norm; }
 
@@ -32,19 +36,29 @@ void for_each_element(const at::Tensor& tensor, Function function) {
   });
 }
 
-Doubles values_of(const at::Tensor& parameter, int64_t count, double otherwise) {
-  Doubles values(count, otherwise);
-  if (!parameter.defined()) return values;
-  for_each_element(parameter.dim() == 1 ? parameter : parameter.contiguous(),
-                   [&](int64_t i, auto& element) { values[i] = element; });
-  return values;
-}
+// A weight or a bias as an array of T, which is the tensor's own memory where possible.
+template <class T>
+class ParameterValues {
+ public:
+  ParameterValues(const at::Tensor& parameter, int64_t count, T otherwise) {
+    if (parameter.defined() && parameter.is_contiguous() &&
+        parameter.scalar_type() == c10::CppTypeToScalarType<T>()) {
+      data_ = parameter.const_data_ptr<T>();
+      return;
+    }
+    copy_ = Scratch<T>(count, otherwise), data_ = copy_.data();
+    if (!parameter.defined()) return;
+    for_each_element(parameter.dim() == 1 ? parameter : parameter.contiguous(),
+                     [&](int64_t i, auto& element) { copy_[i] = element; });
+  }
 
-at::Tensor tensor_like(const at::Tensor& parameter, const Doubles& values) {
-  at::Tensor tensor = parameter.new_empty(parameter.sizes());
-  for_each_element(tensor, [&](int64_t i, auto& element) { element = values[i]; });
-  return tensor;
-}
+  const T* data() const { return data_; }
+  double operator[](int64_t index) const { return data_[index]; }
+
+ private:
+  Scratch<T> copy_;
+  const T* data_;
+};
 
 // T is the computed type.
 template <class T>
@@ -56,8 +70,8 @@ class Traversals {
         shape_(shape),
         numel_(input.numel()),
         parameters_(norm.has_rows() ? shape.width : shape.channels),
-        weight_(values_of(norm.weight, parameters_, 1)),
-        bias_(values_of(norm.bias, parameters_, -0.0)),
+        weight_(norm.weight, parameters_, 1),
+        bias_(norm.bias, parameters_, -0.0),
         mean_(static_cast<double*>(statistics.data_ptr())),
         inverse_deviation_(mean_ + shape.statistics),
         pass_{shape.sets,
@@ -72,29 +86,27 @@ class Traversals {
               inverse_deviation_,
               norm.kind != NormKind::rms,
               /*measures=*/false,
-              norm.eps} {
-    if (!norm.has_rows()) cell_of_ = cells_of_coefficients(shape);
-  }
+              norm.eps} {}
 
   void measure(const RunningStatistics& running) {
     pass_.measures = true;
     if (norm_.has_rows()) return;  // They are measured in the same traversal that normalises them.
-    Slots slots(shape_, numel_, chunk_from(cpu::kMinChunk, /*has_chain=*/false));
+    const NormShape measured = shape_.as_measured();
+    cpu::NormPass pass = pass_;
+    pass.set_length = measured.set_length, pass.distinct_sets = measured.distinct_sets;
+    const Slots slots(measured, numel_, chunk_from(cpu::kMinChunk, /*has_chain=*/false));
     for_each_chunk(slots.chunk(), [&](int64_t begin, int64_t end) {
-      kernels().measure(pass_, begin, end, slots.from(begin));
+      kernels().measure(pass, begin, end, slots.from(begin));
     });
     const double count = numel_ / shape_.statistics;
-    std::vector<int64_t> statistic_of(cell_of_);
-    if (cells_per_statistic() > 1) {
-      for (int64_t& index : statistic_of) index /= cells_per_statistic();
-    }
-    Doubles squares(shape_.statistics);
+    const int64_t each = measured.cells / measured.statistics;
+    const Scratch<double> squares(shape_.statistics);
     std::fill_n(mean_, shape_.statistics, 0.0);
-    slots.for_each([&](int64_t i, const Slot& s) { mean_[statistic_of[i]] += s.count * s.first; });
+    slots.for_each(each, [&](int64_t i, const Slot& s) { mean_[i] += s.count * s.first; });
     for (int64_t i = 0; i < shape_.statistics; ++i) mean_[i] /= count;
-    slots.for_each([&](int64_t i, const Slot& s) {
-      const double distance = s.first - mean_[statistic_of[i]];
-      squares[statistic_of[i]] += s.second + s.count * distance * distance;
+    slots.for_each(each, [&](int64_t i, const Slot& s) {
+      const double distance = s.first - mean_[i];
+      squares[i] += s.second + s.count * distance * distance;
     });
     for (int64_t i = 0; i < shape_.statistics; ++i) {
       inverse_deviation_[i] = 1 / std::sqrt(squares[i] / count + norm_.eps);
@@ -115,9 +127,9 @@ class Traversals {
     });
   }
 
-  // With a chain, `grad` is where that writes.
-  void backward(const Pass* chain, c10::ArrayRef<at::TensorBase> chain_sums, const void* grad,
-                void* input_grad) {
+  // With a chain, `grad` is where that writes. Returns the gradients of the weight and the bias.
+  std::vector<at::Tensor> backward(const Pass* chain, c10::ArrayRef<at::TensorBase> chain_sums,
+                                   const void* grad, void* input_grad) {
     set_forward_coefficients();
     const bool has_slots = !norm_.has_rows() || norm_.weight.defined() || norm_.bias.defined();
     std::optional<Slots> slots;
@@ -137,20 +149,31 @@ class Traversals {
       for_each_chunk(plan_chunks(cpu::kMinChunk),
                      [&](int64_t begin, int64_t end) { run_chunk(nullptr, begin, end, nullptr); });
     }
-    if (!slots) return;
-    weight_grad_.resize(parameters_), bias_grad_.resize(parameters_);
-    if (!norm_.has_rows()) return finish_backward(*slots, grad, input_grad);
-    slots->for_each(
-        [&](int64_t i, const Slot& s) { bias_grad_[i] += s.first, weight_grad_[i] += s.second; });
-  }
-
-  void append_parameter_grads(std::vector<at::Tensor>& grads) const {
-    if (norm_.weight.defined()) grads.push_back(tensor_like(norm_.weight, weight_grad_));
-    if (norm_.bias.defined()) grads.push_back(tensor_like(norm_.bias, bias_grad_));
+    if (!slots) return {};
+    if (norm_.has_rows()) return parameter_grads(slots->add_up_rows());
+    const Scratch<SumPair> cells(shape_.cells);
+    slots->for_each(1, [&](int64_t cell, const Slot& s) {
+      cells[cell].first += s.first, cells[cell].second += s.second;
+    });
+    slots.reset();
+    return parameter_grads(finish_backward(cells, grad, input_grad).data());
   }
 
  private:
   int64_t cells_per_statistic() const { return shape_.cells / shape_.statistics; }
+
+  // The bias's are the first of the sums, and the weight's the second.
+  template <class Sums>
+  std::vector<at::Tensor> parameter_grads(const Sums* sums) const {
+    std::vector<at::Tensor> grads;
+    const auto append = [&](const at::Tensor& parameter, double Sums::* sum) {
+      if (!parameter.defined()) return;
+      for_each_element(grads.emplace_back(parameter.new_empty(parameter.sizes())),
+                       [&](int64_t i, auto& element) { element = sums[i].*sum; });
+    };
+    append(norm_.weight, &Sums::second), append(norm_.bias, &Sums::first);
+    return grads;
+  }
 
   // Ranges and chunks begin at a multiple of this.
   int64_t unit(bool has_chain) const {
@@ -194,11 +217,16 @@ class Traversals {
 
   // Fills `array` with the value of each coefficient's cell.
   template <class Function>
-  const T* spread(std::vector<T>& array, Function value_of) const {
-    std::vector<T> of_cells(shape_.cells);
-    for_each_cell([&](int64_t cell, int64_t c, int64_t s) { of_cells[cell] = value_of(c, s); });
-    array.resize(cell_of_.size());
-    for (size_t i = 0; i < array.size(); ++i) array[i] = of_cells[cell_of_[i]];
+  const T* spread(Scratch<T>& array, Function value_of) const {
+    array = Scratch<T>(shape_.cells);
+    for_each_cell([&](int64_t cell, int64_t c, int64_t s) { array[cell] = value_of(c, s); });
+    if (shape_.coefficients() == shape_.cells) return array.data();
+    const Scratch<T> of_cells = std::exchange(array, Scratch<T>(shape_.coefficients()));
+    const ColumnGroups cells(shape_, 1);
+    T* next = array.data();
+    for (int64_t set = 0; set < shape_.distinct_sets; ++set) {
+      cells.for_each(set, [&](int64_t cell) { *next++ = of_cells[cell]; });
+    }
     return array.data();
   }
 
@@ -207,8 +235,7 @@ class Traversals {
 
   void set_forward_coefficients() {
     if (norm_.has_rows()) {
-      scale_.assign(weight_.begin(), weight_.end()), shift_.assign(bias_.begin(), bias_.end());
-      pass_.coefficients = {nullptr, scale_.data(), shift_.data()};
+      pass_.coefficients = {nullptr, weight_.data(), bias_.data()};
       return;
     }
     const auto scale = [&](int64_t c, int64_t s) { return weight_[c] * inverse_deviation_[s]; };
@@ -219,23 +246,22 @@ class Traversals {
 
   // With n the normalised input and w the weight, the input's gradient is
   //   (g w - mean(g w) - n mean(g w n)) / deviation.
-  void finish_backward(Slots& slots, const void* grad, void* input_grad) {
-    std::vector<Slot> cells(shape_.cells), means(shape_.statistics);
-    slots.for_each([&](int64_t i, const Slot& s) {
-      cells[cell_of_[i]].first += s.first, cells[cell_of_[i]].second += s.second;
-    });
+  // Returns each channel's sums of g and of g n.
+  Scratch<SumPair> finish_backward(const Scratch<SumPair>& cells, const void* grad,
+                                   void* input_grad) {
+    Scratch<SumPair> channels(parameters_), means(shape_.statistics);
     const double share = double(shape_.statistics) / numel_;
     for_each_cell([&](int64_t cell, int64_t c, int64_t s) {
       const double plain = cells[cell].first;
       const double normalised = (cells[cell].second - lost(s) * plain) * inverse_deviation_[s];
-      bias_grad_[c] += plain, weight_grad_[c] += normalised;
+      channels[c].first += plain, channels[c].second += normalised;
       means[s].first += weight_[c] * plain * share,
           means[s].second += weight_[c] * normalised * share;
     });
     const auto slope = [&](int64_t, int64_t s) {
       return -means[s].second * inverse_deviation_[s] * inverse_deviation_[s];
     };
-    std::vector<T> slopes;
+    Scratch<T> slopes;
     pass_.coefficients.scale = spread(slopes, slope);
     pass_.coefficients.shift = spread(shift_, [&](int64_t c, int64_t s) {
       return -means[s].first * inverse_deviation_[s] - lost(s) * slope(c, s);
@@ -243,16 +269,16 @@ class Traversals {
     for_each_range(unit(false), [&](int64_t begin, int64_t end) {
       kernels().finish_backward(pass_, scale_.data(), grad, input_grad, begin, end);
     });
+    return channels;
   }
 
   const Norm& norm_;
   const NormShape& shape_;
   int64_t numel_, parameters_;
-  Doubles weight_, bias_, weight_grad_, bias_grad_;
+  ParameterValues<T> weight_, bias_;
   double *mean_, *inverse_deviation_;
   cpu::NormPass pass_;
-  std::vector<int64_t> cell_of_;
-  std::vector<T> center_, scale_, shift_;
+  Scratch<T> center_, scale_, shift_;
 };
 
 template <class Function>
@@ -294,11 +320,12 @@ std::vector<at::Tensor> norm(const Norm& norm, const NormShape& shape, const Cha
   const bool measures = !statistics.defined();
   if (measures)
     statistics = empty_on_cpu({2, shape.statistics}, {shape.statistics, 1}, at::kDouble);
-  std::vector<at::Tensor> written =
-      with_recorded_tensors(plan, fresh_like(input), input.scalar_type());
-  const at::Tensor& out = written[0];
+  std::vector<at::Tensor> written;
   with_traversals(norm, shape, input, statistics, [&](auto&& traversals) {
     if (measures) traversals.measure(running);
+    // Only now, when the slots have been freed.
+    written = with_recorded_tensors(plan, fresh_like(input), input.scalar_type());
+    const at::Tensor& out = written[0];
     if (chain.empty()) return traversals.forward(nullptr, out.mutable_data_ptr());
     const at::DimVector order = memory_order(out);
     Planner planner(chain, input, input.scalar_type(), order);
@@ -318,19 +345,20 @@ std::vector<at::Tensor> norm_backward(const Norm& norm, const NormShape& shape,
                                       Wanted wanted) {
   std::vector<at::Tensor> grads = fresh_gradients(forward.geometry, grad, wanted);
   void* input_grad = grads[0].mutable_data_ptr();
+  std::vector<at::Tensor> of_parameters;
   with_traversals(norm, shape, input, statistics, [&](auto&& traversals) {
     // Even an empty chain runs, where it has to lay the gradient out like the input.
     if (forward.chain.empty() && is_dense_in_order(grad, forward.geometry.order)) {
-      traversals.backward(nullptr, {}, grad.const_data_ptr(), input_grad);
+      of_parameters = traversals.backward(nullptr, {}, grad.const_data_ptr(), input_grad);
     } else {
       Planner planner(forward.chain, grad, input.scalar_type(), forward.geometry.order);
       bind_backward(planner, forward, wanted, grads);
       planner.run_with([&](const Pass& pass, c10::ArrayRef<at::TensorBase> sums) {
-        traversals.backward(&pass, sums, input_grad, input_grad);
+        of_parameters = traversals.backward(&pass, sums, input_grad, input_grad);
       });
     }
-    traversals.append_parameter_grads(grads);
   });
+  grads.insert(grads.end(), of_parameters.begin(), of_parameters.end());
   return grads;
 }
 

@@ -49,6 +49,28 @@ std::optional<NormShape> shape_of_groups(int64_t groups, const at::Tensor& input
   return NormShape{Sets::kPixels, image, images, width, images * groups, channels, cells};
 }
 
+// The most that run.cpp holds at once, besides the results. `computed` is the size of that type.
+int64_t scratch_bytes(const NormShape& shape, int64_t numel, int64_t computed, bool is_trained) {
+  constexpr int64_t kTwoSums = 2 * sizeof(double), kSlot = sizeof(cpu::Slot);
+  const int64_t of_statistics = shape.statistics * kTwoSums;
+  // A chunk's columns have a slot and two running sums each. Further chunks come only with
+  // kLinesPerSlot lines each, so they add a small share.
+  const int64_t of_columns = shape.width * (kSlot + 2 * computed);
+  if (shape.sets == Sets::kRows) {
+    return of_statistics + (is_trained ? of_columns : 0) + 2 * shape.width * computed;
+  }
+  const int64_t of_other_sets = (numel / shape.set_length - 1) * shape.width * kSlot;
+  return of_statistics + of_columns + of_other_sets + 3 * shape.coefficients() * computed +
+         (shape.cells + shape.channels) * kTwoSums;
+}
+
+// It follows what PyTorch's own holds besides its results.
+int64_t affordable_bytes(NormKind kind, const at::Tensor& input, int64_t computed) {
+  if (kind == NormKind::rms) return 2 * input.numel() * computed;  // several widened tensors
+  if (kind == NormKind::batch) return input.nbytes() * 3 / 4;      // one tensor, in backward
+  return input.nbytes() / 4;
+}
+
 }  // namespace
 
 bool is_norm_parameter(const at::Tensor& tensor, at::IntArrayRef shape, const at::Tensor& input) {
@@ -74,6 +96,20 @@ std::optional<NormShape> NormShape::of(const Norm& norm, const at::Tensor& input
   // One value for each channel has no variance.
   if (norm.kind != NormKind::batch || input.numel() == input.size(1)) return std::nullopt;
   return shape_of_batch(input);
+}
+
+bool NormShape::pays(const Norm& norm, const at::Tensor& input, bool is_trained) const {
+  const int64_t narrowest = is_trained ? cpu::kNarrowestTrainedRow : cpu::kNarrowestRow;
+  if (sets == Sets::kRows && width < narrowest && statistics > cpu::kFewRows) return false;
+  // This bounds the time too, since one thread fills most of that memory.
+  const int64_t computed = c10::elementSize(computed_type(input.scalar_type()));
+  return scratch_bytes(*this, input.numel(), computed, is_trained) <=
+         std::max(cpu::kSmallNormScratchBytes, affordable_bytes(norm.kind, input, computed));
+}
+
+NormShape NormShape::as_measured() const {
+  if (sets != Sets::kPlanes) return *this;
+  return {sets, set_length * (cells / statistics), statistics, 1, statistics, channels, statistics};
 }
 
 }  // namespace postops

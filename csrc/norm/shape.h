@@ -32,6 +32,14 @@ struct NormShape {
   // Nothing where the kernels do not take these tensors, for any reason. PyTorch then either takes
   // them or words the refusal.
   static std::optional<NormShape> of(const Norm& norm, const at::Tensor& input);
+
+  // Whether they are about as fast as PyTorch's, and need about as little memory.
+  bool pays(const Norm& norm, const at::Tensor& input, bool is_trained) const;
+
+  int64_t coefficients() const { return distinct_sets * width; }
+
+  // For the statistics, the neighbouring planes of a group count as one.
+  NormShape as_measured() const;
 };
 
 // Whether a weight, a bias or a running statistic has this shape and a dtype that suits the input.
