@@ -48,6 +48,7 @@ def product(
     bias: object,
     options: tuple[object, ...],
     post_ops: object,
+    is_addmm: bool,
     falls_back: bool,
     must_pay: bool,
     /,

@@ -21,13 +21,21 @@ int64_t groups_of(const ProductShape& shape) {
   return shape.kind == ProductShape::depthwise ? shape.inputs : 1;
 }
 
+// The tensors of a call, as the caller gave them.
+struct Factors {
+  const ProductShape& shape;
+  const at::Tensor &input, &weight;
+};
+
 // A dispatch mode, such as one that counts operations, sees PyTorch's own product. The node is ours
 // all the same, since a checkpoint must save the same tensors when it recomputes without the mode.
-at::Tensor start_product(const ProductShape& shape, const at::Tensor& input,
-                         const at::Tensor& weight, const at::Tensor& bias) {
+at::Tensor start_product(const Factors& factors, const at::Tensor& bias) {
+  const auto& [shape, input, weight] = factors;
   if (!operators_are_watched()) return run::fresh_product(shape, input);
   const BelowAutograd below;
-  if (shape.kind == ProductShape::linear) return at::linear(input, weight, bias);
+  if (shape.kind == ProductShape::linear) {
+    return at::linear(input, shape.weight_is_transposed ? weight.t() : weight, bias);
+  }
   return at::convolution(input, weight, bias, shape.spatial(&Axis::stride),
                          shape.spatial(&Axis::padding), shape.spatial(&Axis::dilation), false,
                          at::DimVector(shape.rank - 2, 0), groups_of(shape));
@@ -45,28 +53,21 @@ variable_list plain_gradients(const ProductShape& shape, const at::Tensor& grad,
                                  false, at::DimVector(shape.rank - 2, 0), groups_of(shape), needs);
     return {of_input, of_weight, of_bias};
   }
-  const at::Tensor rows = grad.dim() == 2 ? grad : grad.reshape({-1, shape.outputs});
-  return {needs[0] ? grad.matmul(weight) : at::Tensor(),
-          needs[1] ? rows.t().mm(input.reshape({-1, shape.inputs})) : at::Tensor(),
-          needs[2] ? rows.sum(0) : at::Tensor()};
+  return {needs[0] ? grad.mm(weight.t()) : at::Tensor(),
+          needs[1] ? grad.t().mm(input).t() : at::Tensor(), needs[2] ? grad.sum(0) : at::Tensor()};
 }
 
 // What backward must know besides the saved tensors, which hooks may have changed in any way.
 struct ProductState {
   ProductShape shape;
-  int64_t dtype, has_bias, weight_strides[4];
+  int64_t dtype, has_bias, input_is_by_columns, weight_strides[4];
 
   bool suits(const at::Tensor& grad, const at::Tensor& input, const at::Tensor& weight) const {
     const auto is_usual = [&](const at::Tensor& tensor) {
       return heads_can_read(tensor) && int64_t(tensor.scalar_type()) == dtype;
     };
-    at::DimVector sizes(grad.sizes());
-    if (shape.kind == ProductShape::linear) {
-      sizes.back() = shape.inputs;
-    } else {
-      sizes = {shape.images, shape.inputs};
-      sizes.append(shape.spatial(&Axis::input));
-    }
+    at::DimVector sizes{shape.images, shape.inputs};
+    if (shape.kind != ProductShape::linear) sizes.append(shape.spatial(&Axis::input));
     return (!input.defined() || (is_usual(input) && input.sizes() == sizes)) &&
            (!weight.defined() ||
             (is_usual(weight) && weight.sizes() == run::weight_sizes(shape))) &&
@@ -75,26 +76,49 @@ struct ProductState {
 };
 using PackedState = std::array<int64_t, sizeof(ProductState) / sizeof(int64_t)>;
 
+// A depthwise gradient that the padding may have spoilt is left undefined.
+variable_list kernel_gradients(const ProductState& state, const at::Tensor& given,
+                               const at::Tensor& input, const at::Tensor& weight, Needs needs) {
+  const ProductShape& shape = state.shape;
+  const bool is_depthwise = shape.kind == ProductShape::depthwise;
+  const at::Tensor grad = run::readable(shape, given);
+  variable_list grads(3);
+  if (needs[2]) grads[2] = run::bias_grad(shape, grad);
+  if (needs[1]) {
+    grads[1] = run::weight_grad(shape, grad, input, {state.weight_strides, size_t(shape.rank)});
+    if (is_depthwise && !is_all_finite(grads[1])) grads[1].reset();
+  }
+  if (needs[0] && (!is_depthwise || is_all_finite(weight))) {
+    grads[0] = run::input_grad(shape, grad, weight, state.input_is_by_columns);
+  }
+  return grads;
+}
+
+// It takes and keeps just what PyTorch's own node would. So a linear layer's tensors are the two
+// matrices of addmm.
 struct Product : torch::autograd::Function<Product> {
   static at::Tensor forward(AutogradContext* ctx, const at::Tensor& input, const at::Tensor& weight,
-                            const std::optional<at::Tensor>& bias, const ProductShape* shape) {
+                            const std::optional<at::Tensor>& bias, const Factors* factors) {
     ctx->set_materialize_grads(false);
-    // Just what PyTorch's own nodes keep.
-    const bool keeps_both = shape->kind != ProductShape::linear;
-    ctx->save_for_backward({keeps_both || weight.requires_grad() ? input : at::Tensor(),
-                            keeps_both || input.requires_grad() ? weight : at::Tensor()});
-    ProductState state{*shape, int64_t(input.scalar_type()), bias.has_value(), {}};
+    const bool is_linear = factors->shape.kind == ProductShape::linear;
+    ctx->save_for_backward({!is_linear || weight.requires_grad() ? input : at::Tensor(),
+                            !is_linear || input.requires_grad() ? weight : at::Tensor()});
+    ProductState state{factors->shape, int64_t(input.scalar_type()), bias.has_value(), false, {}};
+    if (is_linear) {
+      state.shape.rank = 2, state.shape.weight_is_transposed = true;
+      state.input_is_by_columns = input.stride(0) == 1 && input.stride(1) == input.size(0);
+    }
     const bool is_dense = weight.is_non_overlapping_and_dense();
     for (int64_t d = weight.dim() - 1, stride = 1; d >= 0; stride *= weight.size(d--)) {
       state.weight_strides[d] = is_dense ? weight.stride(d) : stride;
     }
     ctx->saved_data["state"] = at::IntArrayRef(c10::bit_cast<PackedState>(state));
-    return start_product(*shape, input, weight, bias.value_or(at::Tensor()));
+    return start_product(*factors, bias.value_or(at::Tensor()));
   }
 
   static variable_list backward(AutogradContext* ctx, const variable_list& output_grads) {
-    const at::Tensor& given = output_grads[0];
-    if (!given.defined()) return variable_list(4);
+    at::Tensor grad = output_grads[0];
+    if (!grad.defined()) return variable_list(4);
     PackedState packed;
     const c10::ArrayRef<c10::IValue> list = ctx->saved_data["state"].toListRef();
     for (size_t i = 0; i < packed.size(); ++i) packed[i] = list[i].toInt();
@@ -102,44 +126,62 @@ struct Product : torch::autograd::Function<Product> {
     const ProductShape& shape = state.shape;
     const variable_list saved = ctx->get_saved_variables();
     const at::Tensor &input = saved[0], &weight = saved[1];
-    const Needs needs{ctx->needs_input_grad(0), ctx->needs_input_grad(1),
-                      state.has_bias && ctx->needs_input_grad(2)};
+    Needs needs{ctx->needs_input_grad(0), ctx->needs_input_grad(1),
+                state.has_bias && ctx->needs_input_grad(2)};
+    if (grad.is_sparse()) grad = grad.to_dense();
+    if (grad.dim() > shape.rank) grad = grad.reshape({shape.images, shape.outputs});
     variable_list grads(3);
-    if (at::GradMode::is_enabled() || operators_are_watched() || !heads_can_read(given) ||
-        !state.suits(given, input, weight)) {
-      grads = plain_gradients(shape, given.is_sparse() ? given.to_dense() : given, input, weight,
-                              needs);
-    } else {
-      const at::Tensor grad = given.contiguous(shape.format());
-      const at::IntArrayRef strides(state.weight_strides,
-                                    shape.kind == ProductShape::linear ? 2 : shape.rank);
-      if (needs[2]) grads[2] = run::bias_grad(shape, grad);
-      if (needs[1]) grads[1] = run::weight_grad(shape, grad, input, strides);
-      if (needs[0]) grads[0] = run::input_grad(shape, grad, weight);
+    if (!at::GradMode::is_enabled() && !operators_are_watched() &&
+        state.suits(grad, input, weight)) {
+      grads = kernel_gradients(state, grad, input, weight, needs);
+      for (size_t i = 0; i < needs.size(); ++i) needs[i] &= !grads[i].defined();
     }
-    grads.emplace_back();  // for `shape`
+    if (needs != Needs{}) {
+      const variable_list rest = plain_gradients(shape, grad, input, weight, needs);
+      for (size_t i = 0; i < needs.size(); ++i) {
+        if (needs[i]) grads[i] = rest[i];
+      }
+    }
+    grads.emplace_back();  // for `factors`
     return grads;
   }
 };
+
+// PyTorch's linear layer keeps views, which hold on to the memory that forward read even if the
+// program then assigns to `.data`. Its addmm and its convolutions keep the tensors themselves.
+at::Tensor recorded_product(const Factors& factors, const at::Tensor& input,
+                            const at::Tensor& bias) {
+  const auto& [shape, _, weight] = factors;
+  const bool transposes = shape.kind == ProductShape::linear && !shape.weight_is_transposed;
+  return Product::apply(input, transposes ? weight.t() : weight,
+                        bias.defined() ? std::optional(bias) : std::nullopt, &factors);
+}
+
+// PyTorch does not keep a bias, so the program may change it before backward.
+void copy_bias_if_kept(ChainBuilder& chain, const at::Tensor& product) {
+  const SavePlan plan(chain.decoded(), SaveCriteria::of(product, chain.operands, false));
+  if (plan.saved_operand(0)) chain.operands[0] = chain.operands[0].clone();
+}
 
 }  // namespace
 
 at::Tensor differentiable_product(const ProductShape& shape, const at::Tensor& given_input,
                                   const at::Tensor& weight, const at::Tensor& given_bias,
                                   const Chain& chain, Encoded encoded, at::TensorList operands) {
-  // PyTorch's linear layer would keep such a copy too, and not the input.
-  const bool copies = shape.kind == ProductShape::linear && shape.rank > 2;
-  const at::Tensor input = copies ? given_input.contiguous() : given_input;
+  const Factors factors{shape, given_input, weight};
+  const bool flattens =
+      shape.kind == ProductShape::linear && shape.rank > 2 &&
+      (needs_grad(given_input, {weight, given_bias}) || !given_input.is_contiguous());
+  const at::Tensor input =
+      flattens ? given_input.reshape({shape.images, shape.inputs}) : given_input;
   // The chain's backward sums the bias's gradient as it goes. A 16-bit product is rounded too soon.
   const bool chain_adds_bias = given_bias.defined() && needs_grad(given_bias, {}) &&
                                !chain.empty() && input.itemsize() == 4 &&
                                fits_one_pass(chain.size() + 1, operands.size() + 1);
   const at::Tensor bias = chain_adds_bias ? at::Tensor() : given_bias;
-  const at::Tensor product =
-      needs_grad(input, {weight, bias.defined() ? bias : weight})
-          ? Product::apply(input, weight, bias.defined() ? std::optional(bias) : std::nullopt,
-                           &shape)
-          : start_product(shape, input, weight, bias);
+  const at::Tensor product = needs_grad(input, {weight, bias})
+                                 ? recorded_product(factors, input, bias)
+                                 : start_product(factors, bias);
   check_chain("fused_postops", chain, product, operands);
 
   const auto compute = [&](const Pass* pass) {
@@ -154,6 +196,7 @@ at::Tensor differentiable_product(const ProductShape& shape, const at::Tensor& g
     ChainBuilder whole;
     whole.append(Code::add, 0, 1, given_bias, shape.kind == ProductShape::linear ? -1 : 1);
     whole.append(encoded, operands);
+    copy_bias_if_kept(whole, product);
     return finish(whole.decoded(), whole.encoded(), whole.operands);
   }
   if (!chain.empty()) return finish(chain, encoded, operands);

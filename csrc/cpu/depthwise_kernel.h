@@ -129,7 +129,10 @@ class Walk {
   static int64_t most_pixels(const Depthwise& convolution) {
     const int64_t listed = AnyStencil::most_pixels(convolution);
     const int64_t hot = convolution.is_planar ? listed : 2 * kHotFloats / convolution.channels;
-    return larger(smaller(smaller(listed, hot), kMostStencilPixels), kFewestStencilPixels);
+    const int64_t strided =
+        kMostStridedPixels / convolution.height.stride / convolution.width.stride;
+    return larger(smaller(smaller(listed, hot), smaller(strided, kMostStencilPixels)),
+                  kFewestStencilPixels);
   }
 
   template <bool kReadsTarget, class Kernel>

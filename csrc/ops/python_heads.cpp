@@ -4,6 +4,7 @@
 #include <ATen/ops/linear.h>
 #include <torch/csrc/Exceptions.h>
 
+#include "autograd/chain_node.h"
 #include "autograd/norm_node.h"
 #include "autograd/product_node.h"
 #include "chain/checks.h"
@@ -88,10 +89,12 @@ object norm_entry(int64_t kind, handle given_input, int64_t size, double eps, ha
 }
 
 // A linear layer has no `options`. A convolution's are its spatial rank, stride, padding, dilation
-// and groups. With `falls_back`, an ordinary product that the kernels leave goes to PyTorch here,
-// since the way through Python would double a small call. Tests turn `must_pay` off.
+// and groups. `is_addmm` says that the weight is transposed. With `falls_back`, an ordinary product
+// that the kernels leave goes to PyTorch here, since the way through Python would double a small
+// call. Tests turn `must_pay` off.
 object product_entry(handle given_input, handle given_weight, handle given_bias,
-                     pybind11::tuple options, handle steps, bool falls_back, bool must_pay) {
+                     pybind11::tuple options, handle steps, bool is_addmm, bool falls_back,
+                     bool must_pay) {
   HANDLE_TH_ERRORS
   at::Tensor input, weight, bias, result;
   Encoder encoder;
@@ -108,11 +111,12 @@ object product_entry(handle given_input, handle given_weight, handle given_bias,
         read_option(options[3], rank, dilation))) {
     return declined();
   }
-  const auto shape = rank == 0 ? ProductShape::of_linear(input, weight, bias)
+  const auto shape = rank == 0 ? ProductShape::of_linear(input, weight, bias, is_addmm)
                                : ProductShape::of_convolution(input, weight, bias, stride, padding,
                                                               dilation, *groups);
-  const bool is_ours = shape && (!must_pay || shape->pays());
-  if (!is_ours && !(falls_back && rank != 1 && !operators_are_watched() &&
+  const bool is_ours =
+      shape && (!must_pay || shape->pays(input, weight, needs_grad(input, weight)));
+  if (!is_ours && !(falls_back && rank != 1 && !is_addmm && !operators_are_watched() &&
                     ProductShape::are_ordinary(input, weight, bias))) {
     return declined();
   }

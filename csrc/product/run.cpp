@@ -41,24 +41,38 @@ at::Tensor sampled(const ProductShape& shape, at::Tensor images) {
   return images;
 }
 
-at::Tensor dense_input(const ProductShape& shape, const at::Tensor& input) {
-  return (shape.kind == ProductShape::pointwise ? sampled(shape, input) : input)
-      .contiguous(shape.format());
+at::Tensor readable_input(const ProductShape& shape, const at::Tensor& input) {
+  return readable(shape, shape.kind == ProductShape::pointwise ? sampled(shape, input) : input);
+}
+
+// Of its first two dimensions, whether the lines along one are contiguous and do not overlap.
+bool has_lines_along(int64_t dim, const at::Tensor& matrix) {
+  return (matrix.size(dim) == 1 || matrix.stride(dim) == 1) &&
+         (matrix.size(1 - dim) == 1 || matrix.stride(1 - dim) >= matrix.size(dim));
+}
+
+at::Tensor readable_matrix(const at::Tensor& matrix) {
+  return has_lines_along(1, matrix) || has_lines_along(0, matrix) ? matrix : matrix.contiguous();
+}
+
+Matrix matrix_of(const at::Tensor& readable) {
+  const float* data = readable.const_data_ptr<float>();
+  return has_lines_along(1, readable) ? Matrix{data, readable.stride(0), 1, 0}
+                                      : Matrix{data, 1, readable.stride(1), 0};
 }
 
 Matrix transposed(const Matrix& m) {
   return {m.data, m.column_stride, m.row_stride, m.batch_stride};
 }
 
-// Outputs by inputs. `weight` is replaced by a copy if neither side is contiguous.
-Matrix weight_matrix(at::Tensor& weight) {
-  if (weight.stride(1) != 1 && weight.stride(0) != 1) weight = weight.contiguous();
-  const int64_t column_stride = weight.size(1) == 1 ? 1 : weight.stride(1);
-  return {weight.const_data_ptr<float>(), weight.stride(0), column_stride, 0};
+// Outputs by inputs.
+Matrix weight_matrix(const ProductShape& shape, const at::Tensor& readable) {
+  return shape.weight_is_transposed ? transposed(matrix_of(readable)) : matrix_of(readable);
 }
 
 // Channels by pixels: of each image if the shape is planar, and otherwise of all together.
 Matrix channel_matrix(const ProductShape& shape, const at::Tensor& images, int64_t channels) {
+  if (images.dim() == 2) return transposed(matrix_of(images));
   const float* data = images.const_data_ptr<float>();
   const int64_t plane = shape.output_plane();
   return shape.is_planar() ? Matrix{data, plane, 1, channels * plane}
@@ -124,6 +138,10 @@ cpu::Depthwise depthwise_of(const ProductShape& shape, const at::Tensor& like,
 
 }  // namespace
 
+at::Tensor readable(const ProductShape& shape, const at::Tensor& images) {
+  return images.dim() == 2 ? readable_matrix(images) : images.contiguous(shape.format());
+}
+
 at::Tensor fresh_product(const ProductShape& shape, const at::Tensor& input) {
   return fresh_images(shape, input, shape.outputs, &Axis::output);
 }
@@ -132,39 +150,49 @@ void product(const ProductShape& shape, const at::Tensor& given_input, const at:
              const at::Tensor& bias, const at::Tensor& result, const Pass* chain) {
   RECORD_USER_SCOPE("torch_postops::product");
   const BelowAutograd below;
-  const at::Tensor input = dense_input(shape, given_input);
+  const at::Tensor input = readable_input(shape, given_input);
   if (shape.kind == ProductShape::depthwise) {
     const std::vector<float> weights = grouped(weight), biases = grouped(bias);
     return cpu::convolve(
         depthwise_of(shape, input, weights.data(), bias.defined() ? biases.data() : nullptr),
         input.const_data_ptr(), result.mutable_data_ptr(), chain);
   }
-  at::Tensor matrix = weight, vector = bias.defined() ? bias.contiguous() : bias;
-  mix_channels(shape, weight_matrix(matrix), input, shape.inputs, result, shape.outputs,
+  const at::Tensor matrix = readable_matrix(weight);
+  const at::Tensor vector = bias.defined() ? bias.contiguous() : bias;
+  mix_channels(shape, weight_matrix(shape, matrix), input, shape.inputs, result, shape.outputs,
                bias.defined() ? vector.const_data_ptr<float>() : nullptr, chain);
 }
 
-at::Tensor input_grad(const ProductShape& shape, const at::Tensor& grad, const at::Tensor& weight) {
+at::Tensor input_grad(const ProductShape& shape, const at::Tensor& grad, const at::Tensor& weight,
+                      bool by_columns) {
   RECORD_USER_SCOPE("torch_postops::product_input_grad");
   const BelowAutograd below;
-  const at::Tensor result = fresh_images(shape, grad, shape.inputs, &Axis::input);
+  const at::Tensor result =
+      by_columns ? fresh_in_order({shape.images, shape.inputs}, 0, {1, 0}, grad.options())
+                 : fresh_images(shape, grad, shape.inputs, &Axis::input);
   if (shape.kind == ProductShape::depthwise) {
     const std::vector<float> weights = grouped(weight);
     cpu::convolve_backward(depthwise_of(shape, grad, weights.data()), grad.const_data_ptr(),
                            result.mutable_data_ptr());
     return result;
   }
+  const at::Tensor matrix = readable_matrix(weight);
+  const Matrix mixer = transposed(weight_matrix(shape, matrix));
+  if (by_columns) {
+    cpu::multiply({mixer, channel_matrix(shape, grad, shape.outputs), 1, shape.inputs, shape.images,
+                   shape.outputs, result.mutable_data_ptr<float>()});
+    return result;
+  }
   const bool is_strided = shape.input_plane() != shape.output_plane();
   const at::Tensor read =
       is_strided ? fresh_images(shape, grad, shape.inputs, &Axis::output) : result;
-  at::Tensor matrix = weight;
-  mix_channels(shape, transposed(weight_matrix(matrix)), grad, shape.outputs, read, shape.inputs,
-               nullptr, nullptr);
+  mix_channels(shape, mixer, grad, shape.outputs, read, shape.inputs, nullptr, nullptr);
   if (is_strided) sampled(shape, result.zero_()).copy_(read);
   return result;
 }
 
 at::DimVector weight_sizes(const ProductShape& shape) {
+  if (shape.weight_is_transposed) return {shape.inputs, shape.outputs};
   at::DimVector sizes{shape.outputs, shape.kind == ProductShape::depthwise ? 1 : shape.inputs};
   if (shape.kind != ProductShape::linear) sizes.append(shape.spatial(&Axis::kernel));
   return sizes;
@@ -174,7 +202,7 @@ at::Tensor weight_grad(const ProductShape& shape, const at::Tensor& grad,
                        const at::Tensor& given_input, at::IntArrayRef strides) {
   RECORD_USER_SCOPE("torch_postops::product_weight_grad");
   const BelowAutograd below;
-  const at::Tensor input = dense_input(shape, given_input);
+  const at::Tensor input = readable_input(shape, given_input);
   const at::Tensor result = empty_on_cpu(weight_sizes(shape), strides, grad.scalar_type());
   if (shape.kind == ProductShape::depthwise) {
     const cpu::Depthwise convolution = depthwise_of(shape, grad);
@@ -186,7 +214,9 @@ at::Tensor weight_grad(const ProductShape& shape, const at::Tensor& grad,
   Matrix left = channel_matrix(shape, grad, shape.outputs);
   Matrix right = channel_matrix(shape, input, shape.inputs);
   int64_t rows = shape.outputs, columns = shape.inputs;
-  if (strides[0] < strides[1]) std::swap(left, right), std::swap(rows, columns);
+  if ((strides[0] < strides[1]) != bool(shape.weight_is_transposed)) {
+    std::swap(left, right), std::swap(rows, columns);
+  }
   const int64_t batch = shape.is_planar() ? shape.images : 1;
   cpu::multiply_and_sum({left, transposed(right), batch, rows, columns,
                          shape.images * shape.output_plane() / batch,
@@ -197,7 +227,7 @@ at::Tensor weight_grad(const ProductShape& shape, const at::Tensor& grad,
 // As that of a chain's operand, since the engine's sums are faster than ATen's in channels-last.
 at::Tensor bias_grad(const ProductShape& shape, const at::Tensor& grad) {
   const BelowAutograd below;
-  const int64_t dim = shape.kind == ProductShape::linear ? shape.rank - 1 : 1;
+  const int64_t dim = shape.kind == ProductShape::linear ? grad.dim() - 1 : 1;
   const Chain chain{Step{Code::add, false, 0, dim, {}, {1, 1}}};
   const Placement placement{1, dim, uint64_t(shape.outputs > 1) << dim};
   const Geometry geometry{memory_order(grad), {{placement, grad.scalar_type()}}};

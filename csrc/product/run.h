@@ -12,8 +12,13 @@ at::Tensor fresh_product(const ProductShape& shape, const at::Tensor& input);
 void product(const ProductShape& shape, const at::Tensor& input, const at::Tensor& weight,
              const at::Tensor& bias, const at::Tensor& result, const Pass* chain);
 
-// For these three, `grad` is dense in the shape's format.
-at::Tensor input_grad(const ProductShape& shape, const at::Tensor& grad, const at::Tensor& weight);
+// An input or a gradient as the kernels read it, which may be a copy. A linear layer's is a matrix,
+// or is contiguous.
+at::Tensor readable(const ProductShape& shape, const at::Tensor& images);
+
+// For these three, `grad` is readable. With `by_columns`, a linear layer's result is column-major.
+at::Tensor input_grad(const ProductShape& shape, const at::Tensor& grad, const at::Tensor& weight,
+                      bool by_columns);
 // It gets the weight's `strides`, which are those of a dense tensor.
 at::Tensor weight_grad(const ProductShape& shape, const at::Tensor& grad, const at::Tensor& input,
                        at::IntArrayRef strides);

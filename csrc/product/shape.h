@@ -16,15 +16,16 @@ struct ProductShape {
   int64_t inputs, outputs;  // channels, or features
   int64_t is_channels_last;
   cpu::Axis height, width;  // A 1-D convolution has a height of 1, and a linear layer has both.
+  int64_t weight_is_transposed = false;  // It has a column for each output, as addmm's does.
 
   // Floating CPU tensors of one dtype, with a bias for each output or an undefined one.
   static bool are_ordinary(const at::Tensor& input, const at::Tensor& weight,
-                           const at::Tensor& bias);
+                           const at::Tensor& bias, bool weight_is_transposed = false);
 
   // These give nothing where the kernels do not take the tensors, for any reason. PyTorch then
   // either takes them or words the refusal. The bias may be undefined.
   static std::optional<ProductShape> of_linear(const at::Tensor& input, const at::Tensor& weight,
-                                               const at::Tensor& bias);
+                                               const at::Tensor& bias, bool weight_is_transposed);
   // Each option has a number for each spatial dimension.
   static std::optional<ProductShape> of_convolution(const at::Tensor& input,
                                                     const at::Tensor& weight,
@@ -32,8 +33,8 @@ struct ProductShape {
                                                     at::IntArrayRef padding,
                                                     at::IntArrayRef dilation, int64_t groups);
 
-  // Whether they are faster than PyTorch's, on this processor.
-  bool pays() const;
+  // Whether they are faster than PyTorch's on this processor, and need no more memory.
+  bool pays(const at::Tensor& input, const at::Tensor& weight, bool is_trained) const;
 
   int64_t input_plane() const { return height.input * width.input; }
   int64_t output_plane() const { return height.output * width.output; }
@@ -47,5 +48,9 @@ struct ProductShape {
     return rank == 3 ? at::DimVector{width.*member} : at::DimVector{height.*member, width.*member};
   }
 };
+
+// The depthwise kernels multiply the padding's zeros, where PyTorch may skip them. So they give its
+// results only where the other factor is finite. The tensor is small, and not float64.
+bool is_all_finite(const at::Tensor& tensor);
 
 }  // namespace postops

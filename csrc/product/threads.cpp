@@ -141,34 +141,12 @@ void convolve(const Depthwise& convolution, bool is_backward, const void* from, 
   });
 }
 
-}  // namespace
-
-void multiply(const MatrixProduct& product, const Pass* chain) {
-  const Grid grid(product, threads_for(multiplications_in(product)), chain);
-  const bool is_long = product.batch == 1 && product.depth > kLongestPlainSum;
-  const Pass* follower = grid.has_whole_rows() && !is_long ? chain : nullptr;
-  if (is_long) {
-    multiply_and_sum(product);
-  } else {
-    in_parallel(grid.parts(), grid.parts(), [&](int64_t i) { grid.run(product, i, follower); });
-  }
-  if (follower) {
-    run_seams(*chain, grid.parts(),
-              [&](int64_t i) { return grid.rows(i).begin * product.columns; });
-  } else if (chain) {
-    const int64_t threads = threads_for(double(chain->numel) * kMultiplicationsPerElement);
-    in_parallel(threads, threads, [&](int64_t i) {
-      const auto [begin, end] = part_of(chain->numel, i, threads, kRangeAlignment);
-      if (begin < end) best_kernel().forward(*chain, begin, end);
-    });
-  }
-}
-
-void multiply_and_sum(const MatrixProduct& product) {
+void multiply_in_parts(const MatrixProduct& product, int64_t most_parts) {
   const int64_t terms = product.batch * product.depth, size = product.rows * product.columns;
   // The partial totals stay below an eighth of the operands.
   const int64_t affordable = terms * (product.rows + product.columns) / size / 8;
-  const PartialTotals totals(product.result, size, std::min(terms / (2 * kBlockDepth), affordable));
+  const PartialTotals totals(product.result, size,
+                             std::min({terms / (2 * kBlockDepth), affordable, most_parts}));
   MatrixProduct one = product;
   one.batch = 1;
   const int64_t threads = threads_for(multiplications_in(product));
@@ -189,6 +167,35 @@ void multiply_and_sum(const MatrixProduct& product) {
     }
   });
   totals.add_up();
+}
+
+}  // namespace
+
+void multiply(const MatrixProduct& product, const Pass* chain) {
+  const Grid grid(product, threads_for(multiplications_in(product)), chain);
+  const bool is_long = product.batch == 1 && product.depth > kLongestPlainSum;
+  const Pass* follower = grid.has_whole_rows() && !is_long ? chain : nullptr;
+  if (is_long) {
+    // Beyond what accuracy needs, more parts only serve the threads of a small result.
+    multiply_in_parts(product, std::max(product.depth / kLongestPlainSum,
+                                        kSmallPartialFloats / (product.rows * product.columns)));
+  } else {
+    in_parallel(grid.parts(), grid.parts(), [&](int64_t i) { grid.run(product, i, follower); });
+  }
+  if (follower) {
+    run_seams(*chain, grid.parts(),
+              [&](int64_t i) { return grid.rows(i).begin * product.columns; });
+  } else if (chain) {
+    const int64_t threads = threads_for(double(chain->numel) * kMultiplicationsPerElement);
+    in_parallel(threads, threads, [&](int64_t i) {
+      const auto [begin, end] = part_of(chain->numel, i, threads, kRangeAlignment);
+      if (begin < end) best_kernel().forward(*chain, begin, end);
+    });
+  }
+}
+
+void multiply_and_sum(const MatrixProduct& product) {
+  multiply_in_parts(product, kMostPartialProducts);
 }
 
 void convolve(const Depthwise& convolution, const void* input, void* output, const Pass* chain) {

@@ -26,7 +26,7 @@ def _linear(chain: Sequence[Step], input: Any, weight: Any, bias: Any = None) ->
 
 
 def _addmm(chain: Sequence[Step], input: Any, mat1: Any, mat2: Any) -> Tensor | None:
-    return own_products.run(mat1, mat2.t(), input, (), chain)
+    return own_products.run(mat1, mat2, input, (), chain, is_addmm=True)
 
 
 def _convolution(rank: int) -> Callable[..., Tensor | None]:

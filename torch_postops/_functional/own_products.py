@@ -25,8 +25,12 @@ def run(
     options: Options,
     chain: Sequence[Step],
     falls_back: bool = False,
+    is_addmm: bool = False,
 ) -> Tensor | None:
-    """None leaves the call to the caller. With `falls_back`, the product may be PyTorch's."""
+    """None leaves the call to the caller. With `falls_back`, the product may be PyTorch's.
+
+    With `is_addmm`, the weight is its second matrix, which has a column for each output.
+    """
     # Selective checkpointing keeps the results of PyTorch's products, by their names.
     if (
         pytorch.float32_is_lowered("conv" if options else "matmul")
@@ -39,7 +43,7 @@ def run(
         dtype = torch.get_autocast_dtype("cpu")
         input, weight = input.to(dtype), weight.to(dtype)
         bias = None if bias is None else bias.to(dtype)
-    result = _C.product(input, weight, bias, options, chain, falls_back, MUST_PAY)
+    result = _C.product(input, weight, bias, options, chain, is_addmm, falls_back, MUST_PAY)
     return None if result is NotImplemented else result
 
 

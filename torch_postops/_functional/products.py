@@ -24,6 +24,8 @@ from torch_postops._platform import pytorch
 from torch_postops._platform.extension import _C
 from torch_postops.steps import Step
 
+_FIRST_OPERAND = 2  # its bit, in a set of a chain's tensors
+
 
 def linear(
     input: Tensor, weight: Tensor, bias: Tensor | None = None, *, post_ops: PostOps = ()
@@ -173,11 +175,31 @@ def _lies_over_product(bias: Tensor, input: Tensor, weight: Tensor) -> bool:
     return bias.dim() <= len(shape) and all(size == 1 or size == whole for size, whole in pairs)
 
 
+def _chain_may_keep(
+    bias: Tensor, dim: int | None, product: Tensor, entries: Sequence[Entry]
+) -> bool:
+    """Backward may add the bias again, to get a later step's input. It never keeps a large one."""
+    if len(entries) == 0 or not torch.is_grad_enabled():
+        return False
+    tensors = (product, bias, *map(lowering.operand_of, entries))
+    is_trained = any(isinstance(tensor, Tensor) and tensor.requires_grad for tensor in tensors)
+    if not is_trained or bias.shape == product.shape:
+        return False
+    is_short = len(entries) < _C.MAX_PASS_OPERANDS
+    if is_dynamo_compiling() or not (is_short and all(map(_is_ready, entries))):
+        return True
+    kept = _C.kept_for_backward(product, [steps.add(bias, dim=dim), *entries], False)
+    return kept is NotImplemented or bool(kept[0] & _FIRST_OPERAND)
+
+
 def _finish(
     op: str, product: Tensor, bias: Tensor | None, dim: int | None, entries: Sequence[Entry]
 ) -> Tensor:
     if bias is None and len(entries) == 0:
         return product
+    if bias is not None and _chain_may_keep(bias, dim, product, entries):
+        # PyTorch does not keep it, so the program may change it before backward.
+        bias = bias.clone()
     add_bias = None if bias is None else steps.add(bias, dim=dim)
     destination = destination_in(product, entries, bias)
     if destination is None:
