@@ -178,3 +178,11 @@ def own_products_everywhere(monkeypatch):
     from torch_postops._functional import own_products
 
     monkeypatch.setattr(own_products, "MUST_PAY", False)
+
+
+@pytest.fixture
+def own_norms_everywhere(monkeypatch):
+    """Whatever the shape."""
+    from torch_postops._functional import norm_call
+
+    monkeypatch.setattr(norm_call, "MUST_PAY", False)

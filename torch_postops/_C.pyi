@@ -40,6 +40,7 @@ def norm(
     momentum: object,
     post_ops: object,
     statistics: Tensor | None,
+    must_pay: bool,
     /,
 ) -> tuple[Tensor, Tensor] | NotImplementedType: ...
 def product(

@@ -52,10 +52,10 @@ bool read_option(handle given, size_t count, at::DimVector& numbers) {
 }
 
 // Returns the result and the statistics. Given those, it only normalises again, with no gradient.
-// So does a batch norm without a `momentum`, by its running statistics.
+// So does a batch norm without a `momentum`, by its running statistics. Tests turn `must_pay` off.
 object norm_entry(int64_t kind, handle given_input, int64_t size, double eps, handle weight,
                   handle bias, handle mean, handle variance, handle momentum, handle steps,
-                  handle given_statistics) {
+                  handle given_statistics, bool must_pay) {
   HANDLE_TH_ERRORS
   const auto rate = momentum.is_none() ? Number{} : exact_number(momentum.ptr());
   if (!rate || (momentum.is_none() && mean.is_none())) return declined();
@@ -66,10 +66,13 @@ object norm_entry(int64_t kind, handle given_input, int64_t size, double eps, ha
   if (!read_tensor(given_input, input) || !read_tensor(given_statistics, statistics) ||
       !read_tensor(weight, norm.weight) || !read_tensor(bias, norm.bias) ||
       !read_tensor(mean, running.mean) || !read_tensor(variance, running.variance) ||
-      !input.defined() || !read_steps(steps, encoder) || !NormShape::of(norm, input) ||
-      !run::takes(running, norm, input)) {
+      !input.defined() || !read_steps(steps, encoder)) {
     return declined();
   }
+  const auto shape = NormShape::of(norm, input);
+  if (!shape || !run::takes(running, norm, input)) return declined();
+  const bool is_trained = needs_grad(input, {norm.weight, norm.bias});
+  if (must_pay && !statistics.defined() && !shape->pays(norm, input, is_trained)) return declined();
   const at::TensorList operands = encoder.operands;
   const Chain chain = encoder.decoded();
   check_chain("fused_postops", chain, input, operands);

@@ -18,7 +18,7 @@ from support.norms import KINDS, Case, assert_near, random_case
 import torch_postops as tp
 from torch_postops import steps
 
-pytestmark = pytest.mark.kernel
+pytestmark = [pytest.mark.kernel, pytest.mark.usefixtures("own_norms_everywhere")]
 each_kind = pytest.mark.parametrize("kind", KINDS)
 
 

@@ -15,6 +15,9 @@ from torch_postops._platform import pytorch
 from torch_postops._platform.extension import _C
 from torch_postops.steps import Step
 
+# Tests turn this off, to reach the kernels with any shape.
+MUST_PAY = True
+
 
 class Kind(enum.IntEnum):
     """As in csrc/norm/shape.h."""
@@ -60,7 +63,7 @@ class Norm(NamedTuple):
                 return None
         rate = momentum if measures else None
         found = _C.norm(
-            kind, input, size, eps, weight, bias, mean, variance, rate, chain, statistics
+            kind, input, size, eps, weight, bias, mean, variance, rate, chain, statistics, MUST_PAY
         )
         return None if found is NotImplemented else found
 
