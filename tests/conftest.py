@@ -185,6 +185,15 @@ def own_products_everywhere():
 
 
 @pytest.fixture
+def own_norms_everywhere():
+    """Whatever the shape."""
+    from support import switches
+
+    with switches.own_norms_everywhere():
+        yield
+
+
+@pytest.fixture
 def recomputation_everywhere():
     """However small the tensor."""
     from support import switches

@@ -43,6 +43,7 @@ def norm(
     momentum: object,
     post_ops: object,
     statistics: Tensor | None,
+    must_pay: bool,
     /,
 ) -> tuple[Tensor, Tensor] | NotImplementedType: ...
 def product(
@@ -51,6 +52,7 @@ def product(
     bias: object,
     options: tuple[object, ...],
     post_ops: object,
+    is_addmm: bool,
     falls_back: bool,
     must_pay: bool,
     /,

@@ -4,6 +4,7 @@
 #include <ATen/ops/linear.h>
 #include <torch/csrc/Exceptions.h>
 
+#include "autograd/chain_node.h"
 #include "autograd/norm_node.h"
 #include "autograd/product_node.h"
 #include "chain/checks.h"
@@ -51,10 +52,10 @@ bool read_option(handle given, size_t count, at::DimVector& numbers) {
 }
 
 // Returns the result and the statistics. Given those, it only normalises again, with no gradient.
-// So does a batch norm without a `momentum`, by its running statistics.
+// So does a batch norm without a `momentum`, by its running statistics. Tests turn `must_pay` off.
 object norm_entry(int64_t kind, handle given_input, int64_t size, double eps, handle weight,
                   handle bias, handle mean, handle variance, handle momentum, handle steps,
-                  handle given_statistics) {
+                  handle given_statistics, bool must_pay) {
   HANDLE_TH_ERRORS
   const auto rate = momentum.is_none() ? Number{} : exact_number(momentum.ptr());
   if (!rate || (momentum.is_none() && mean.is_none())) return declined();
@@ -65,10 +66,13 @@ object norm_entry(int64_t kind, handle given_input, int64_t size, double eps, ha
   if (!read_tensor(given_input, input) || !read_tensor(given_statistics, statistics) ||
       !read_tensor(weight, norm.weight) || !read_tensor(bias, norm.bias) ||
       !read_tensor(mean, running.mean) || !read_tensor(variance, running.variance) ||
-      !input.defined() || !read_steps(steps, encoder) || !NormShape::of(norm, input) ||
-      !run::takes(running, norm, input)) {
+      !input.defined() || !read_steps(steps, encoder)) {
     return declined();
   }
+  const auto shape = NormShape::of(norm, input);
+  if (!shape || !run::takes(running, norm, input)) return declined();
+  const bool is_trained = needs_grad(input, {norm.weight, norm.bias});
+  if (must_pay && !statistics.defined() && !shape->pays(norm, input, is_trained)) return declined();
   const at::TensorList operands = encoder.operands;
   const Chain chain = encoder.decoded();
   check_chain("fused_postops", chain, input, operands);
@@ -88,10 +92,12 @@ object norm_entry(int64_t kind, handle given_input, int64_t size, double eps, ha
 }
 
 // A linear layer has no `options`. A convolution's are its spatial rank, stride, padding, dilation
-// and groups. With `falls_back`, an ordinary product that the kernels leave goes to PyTorch here,
-// since the way through Python would double a small call. Tests turn `must_pay` off.
+// and groups. `is_addmm` says that the weight is transposed. With `falls_back`, an ordinary product
+// that the kernels leave goes to PyTorch here, since the way through Python would double a small
+// call. Tests turn `must_pay` off.
 object product_entry(handle given_input, handle given_weight, handle given_bias,
-                     pybind11::tuple options, handle steps, bool falls_back, bool must_pay) {
+                     pybind11::tuple options, handle steps, bool is_addmm, bool falls_back,
+                     bool must_pay) {
   HANDLE_TH_ERRORS
   at::Tensor input, weight, bias, result;
   Encoder encoder;
@@ -108,11 +114,12 @@ object product_entry(handle given_input, handle given_weight, handle given_bias,
         read_option(options[3], rank, dilation))) {
     return declined();
   }
-  const auto shape = rank == 0 ? ProductShape::of_linear(input, weight, bias)
+  const auto shape = rank == 0 ? ProductShape::of_linear(input, weight, bias, is_addmm)
                                : ProductShape::of_convolution(input, weight, bias, stride, padding,
                                                               dilation, *groups);
-  const bool is_ours = shape && (!must_pay || shape->pays());
-  if (!is_ours && !(falls_back && rank != 1 && !operators_are_watched() &&
+  const bool is_ours =
+      shape && (!must_pay || shape->pays(input, weight, needs_grad(input, weight)));
+  if (!is_ours && !(falls_back && rank != 1 && !is_addmm && !operators_are_watched() &&
                     ProductShape::are_ordinary(input, weight, bias))) {
     return declined();
   }

@@ -2,7 +2,7 @@
 
 from unittest import mock
 
-from torch_postops._functional import own_products, recipes
+from torch_postops._functional import norm_call, own_products, recipes
 
 
 def recomputation_everywhere():
@@ -13,3 +13,8 @@ def recomputation_everywhere():
 def own_products_everywhere():
     """A context in which our kernels take every product that they can, even where they lose."""
     return mock.patch.object(own_products, "MUST_PAY", False)
+
+
+def own_norms_everywhere():
+    """The same for normalisations."""
+    return mock.patch.object(norm_call, "MUST_PAY", False)
