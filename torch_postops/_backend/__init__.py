@@ -5,7 +5,10 @@ each call, and double backward works.
 
     graphs         takes one graph through all of the below
     options        what the user can set
-    higher_order   gives checkpoints and custom functions their eager meaning back
+    retracing      has Dynamo trace again, where its graph does not mean what the program meant
+    bodies         finds the graphs inside a graph
+    checkpoints    runs checkpoints as the program would
+    blocks         ends `with` blocks when an exception leaves them
     calls          reads a node as a call, however it is spelled
     strides        corrects examples whose strides are known to be wrong
     replacements   notices functions that are no longer PyTorch's own
@@ -34,6 +37,7 @@ from torch.fx import GraphModule
 
 from torch_postops._backend.graphs import FusedGraph
 from torch_postops._backend.options import Options
+from torch_postops._backend.retracing import require_a_faithful_trace
 
 
 def postops(
@@ -44,4 +48,5 @@ def postops(
     options: Mapping[str, object] | None = None,
 ) -> Callable[..., Any]:
     """The backend, which Dynamo finds by the `torch_dynamo_backends` entry point."""
+    require_a_faithful_trace()
     return FusedGraph(module, example_inputs, Options.read(mode, options or {})).run

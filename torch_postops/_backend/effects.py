@@ -126,14 +126,6 @@ class Effects:
         )
 
 
-def may_enter_a_context(node: Node) -> bool:
-    """Whether the node may begin a `with` block, other than one that only sets the grad mode."""
-    gives_tensors = any(isinstance(x, torch.Tensor) for x in pytorch.tree_leaves(example(node)))
-    if node.op == "output" or gives_tensors or node.target is pytorch.SET_GRAD_ENABLED:
-        return False
-    return _is_unknown(node, read_call(node))
-
-
 def _is_unknown(node: Node, call: Call | None) -> bool:
     if node.op in ("placeholder", "get_attr") or node.target in _INERT:
         return False

@@ -5,21 +5,20 @@ import functools
 import logging
 import warnings
 from collections.abc import Iterator, Sequence
-from contextvars import ContextVar
 from dataclasses import replace
 from typing import Any
 
 from torch import Tensor
-from torch.fx import GraphModule
+from torch.fx import GraphModule, Node
 from torch.nn import Parameter
 
-from torch_postops._backend import higher_order, products, recomputation, safety
+from torch_postops._backend import blocks, checkpoints, products, recomputation, safety
+from torch_postops._backend.bodies import Bodies, find_bodies
 from torch_postops._backend.calls import read_call
 from torch_postops._backend.chains import Search
-from torch_postops._backend.higher_order import Bodies, find_bodies
 from torch_postops._backend.matching import is_candidate
 from torch_postops._backend.options import Options
-from torch_postops._backend.report import Entry, Report, rows, source_line
+from torch_postops._backend.report import Entry, Report, open_report, rows, source_line
 from torch_postops._backend.rewriting import rewrite, thread_writes
 from torch_postops._backend.runtime import FusedChain
 from torch_postops._backend.strides import correct_examples
@@ -27,7 +26,6 @@ from torch_postops._backend.whole_numbers import find_delicate
 from torch_postops._platform import pytorch
 
 _log = logging.getLogger("torch_postops")
-_open_report: ContextVar[Report | None] = ContextVar("open_report", default=None)
 
 # Where DDP splits a graph, all inputs are fake, and each chain looks at its real ones.
 _PLAIN_TYPES = (Tensor, Parameter, pytorch.FakeTensor)
@@ -37,56 +35,75 @@ _PLAIN_TYPES = (Tensor, Parameter, pytorch.FakeTensor)
 def reporting() -> Iterator[Report]:
     """Each graph that runs inside this block adds its entries."""
     report = Report([], [])
-    token = _open_report.set(report)
+    token = open_report.set(report)
     try:
         yield report
     finally:
-        _open_report.reset(token)
+        open_report.reset(token)
 
 
 class FusedGraph:
     def __init__(self, module: GraphModule, inputs: Sequence[object], options: Options) -> None:
-        self._options = options
         self._fused: list[tuple[Entry, FusedChain]] = []
         self._left: list[Entry] = []
         bodies = find_bodies(module, inputs)
-        higher_order.restore(module, bodies)
+        checkpoints.restore(module, bodies)
         types = {type(x) for x in inputs if isinstance(x, Tensor)}.difference(_PLAIN_TYPES)
         if types:
             names = ", ".join(sorted(subclass.__name__ for subclass in types))
             reason = f"an input is a tensor subclass ({names}), which may redefine any operator"
             self._leave(module, reason)
         else:
-            self._fuse(module, bodies, use_of_outputs=None)
+            self._fuse(module, bodies, options, use_of_outputs=None)
+        for graph in module.modules():
+            if isinstance(graph, GraphModule):
+                blocks.end_on_exceptions(graph)
         self._forward = module.forward
         self._tell(has_subclass=bool(types))
 
     def run(self, *inputs: Any) -> Any:
         outputs = self._forward(*inputs)
-        if (report := _open_report.get()) is not None:
+        if (report := open_report.get()) is not None:
             for entry, chain in self._fused:
                 entries = report.left if chain.refusal else report.fused
                 entries.append(replace(entry, reason=chain.refusal))
             report.left.extend(self._left)
         return outputs
 
-    def _fuse(self, module: GraphModule, bodies: Bodies, use_of_outputs: str | None) -> None:
+    def _fuse(
+        self,
+        module: GraphModule,
+        bodies: Bodies,
+        options: Options,
+        use_of_outputs: str | None,
+    ) -> None:
         thread_writes(module.graph)
         correct_examples(module.graph)
         delicate = find_delicate(module, bodies, use_of_outputs)
-        search = Search(module.graph, delicate, self._options)
+        search = Search(module.graph, delicate, options)
         self._left += search.left
         self._fused += [(fusion.entry, rewrite(fusion)) for fusion in search.fusions]
-        own_products = products.find(module.graph) if self._options.products else {}
-        if self._options.recompute:
+        own_products = products.find(module.graph) if options.products else {}
+        if options.recompute:
             recomputation.plan(module.graph)
         products.install(own_products)
         module.recompile()
         for node, body in bodies.items():
-            if checkpoint := next(filter(higher_order.is_checkpoint, node.users), None):
-                self._fuse(body, find_bodies(body), delicate.get(checkpoint))
+            if checkpoint := next(filter(checkpoints.is_checkpoint, node.users), None):
+                self._fuse_checkpoint(checkpoint, node, body, options, delicate.get(checkpoint))
             elif any(user.op != "output" for user in node.users):
                 self._leave(body, "it is inside a custom autograd function, a hook or control flow")
+
+    def _fuse_checkpoint(
+        self, checkpoint: Node, node: Node, body: GraphModule, options: Options, use: str | None
+    ) -> None:
+        if checkpoints.is_reentrant(checkpoint):
+            # Its two bodies must draw the same masks, even if only one of them fuses a dropout.
+            options = replace(options, fast_dropout=False)
+        fused_before, left_before = len(self._fused), len(self._left)
+        self._fuse(body, find_bodies(body), options, use)
+        if not checkpoints.runs_in_forward(node, checkpoint):  # The report has these lines already.
+            del self._fused[fused_before:], self._left[left_before:]
 
     def _leave(self, module: GraphModule, reason: str) -> None:
         for node in module.graph.nodes:

@@ -1,15 +1,19 @@
 """What the backend did with a model, for `explain` and for the log."""
 
+import logging
 import os
 import re
 from collections import Counter
 from collections.abc import Iterable, Iterator
+from contextvars import ContextVar
 from dataclasses import dataclass, replace
 from pathlib import Path
 
 from torch.fx import Node
 
 from torch_postops._backend.replacements import PYTORCH_FOLDER
+
+_log = logging.getLogger("torch_postops")
 
 _NOT_THE_USERS = (PYTORCH_FOLDER, str(Path(__file__).parents[1]) + os.sep)
 _FRAME = re.compile(r'^  File "(.*)", line (\d+)', re.MULTILINE)
@@ -38,9 +42,24 @@ class Report:
         return "\n".join(lines + [_GRAPH_BREAKS] * self._breaks_graph)
 
 
+open_report: ContextVar[Report | None] = ContextVar("open_report", default=None)
+
+
+def note_left_to_eager(name: str, stack_trace: str, reason: str) -> None:
+    """For code that gets no graph. Dynamo meets it again in each function that leads to it."""
+    entry = Entry((name,), _users_line(stack_trace), reason)
+    _log.debug("left %s at %s: %s", name, entry.source, reason)
+    if (report := open_report.get()) is not None and entry not in report.left:
+        report.left.append(entry)
+
+
 def source_line(node: Node) -> str:
     """The innermost line outside PyTorch that led to the node."""
-    frames = _FRAME.findall(node.stack_trace or "")
+    return _users_line(node.stack_trace or "")
+
+
+def _users_line(stack_trace: str) -> str:
+    frames = _FRAME.findall(stack_trace)
     lines = [f"{path}:{line}" for path, line in frames if not path.startswith(_NOT_THE_USERS)]
     return lines[-1] if lines else ""
 

@@ -9,8 +9,8 @@ from collections.abc import Mapping
 from torch import SymFloat, Tensor, UntypedStorage
 from torch.fx import GraphModule, Node
 
+from torch_postops._backend.bodies import Bodies, find_bodies
 from torch_postops._backend.calls import Call, example, is_tensor, read_call, storages_of
-from torch_postops._backend.higher_order import Bodies, find_bodies
 from torch_postops._backend.links import Link
 from torch_postops._backend.patterns import CASTS, FAKE_QUANTIZERS, PRODUCTS
 from torch_postops._platform import pytorch

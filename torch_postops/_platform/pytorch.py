@@ -1,4 +1,4 @@
-"""Every use of PyTorch's private Python API. Check this file against each new release.
+"""PyTorch's private Python API, with `dynamo/`. Check both against each new release.
 
 Tested on 2.11, 2.13 and 2.14. Dynamo is slow to import, so only the functions that need it do.
 """
@@ -107,11 +107,9 @@ CPU_MULTIPLIES_INT8 = torch.cpu._is_vnni_supported() and torch._C._has_mkldnn
 
 BUILTIN_LAYER_FUNCTIONS = torch._C._nn
 INERT_FUNCTIONS = (torch._C._log_api_usage_once, torch._assert, torch._check)
-SET_GRAD_ENABLED = torch._C._set_grad_enabled
 
 # Higher-order operators, by name. They take their bodies as their first arguments.
 CHECKPOINTS = ("tag_activation_checkpoint", "wrap_activation_checkpoint")
-CUSTOM_FUNCTION = "autograd_function_apply"
 
 
 def example_value(node: Node) -> Any:
@@ -130,12 +128,6 @@ def is_module_state(placeholder: Node) -> bool:
 def checkpoint_context(body: GraphModule) -> Callable[..., Any] | None:
     """The `context_fn` that the user gave to `checkpoint`."""
     return body.meta.get("_checkpoint_context_fn")
-
-
-def custom_function_marks(node: Node) -> list[Any]:
-    """The places of what went to `save_for_backward`, `mark_dirty`, `mark_non_differentiable`."""
-    keys = ("saved_for_backward_idx", "dirty_idx", "non_differentiable_idx")
-    return [node.kwargs.get(key, ()) for key in keys]
 
 
 # Dynamo's caches.
