@@ -1,8 +1,7 @@
 """Loads the compiled library, which registers `torch.ops.torch_postops`."""
 
-import torch.compiler.config
-
 from torch_postops._platform.build_record import HOW_TO_BUILD, check_running_torch, read_record
+from torch_postops._platform.pytorch import add_to_cache_keys
 
 __all__ = ["BUILD", "_C"]
 
@@ -18,4 +17,4 @@ except ImportError as error:
 
 # torch.compile's disk cache knows a composite op by name only, and would go on serving the
 # decomposition of an earlier build.
-torch.compiler.config.cache_key_tag += f"+torch_postops-{BUILD.digest}"
+add_to_cache_keys(f"+torch_postops-{BUILD.digest}")

@@ -13,6 +13,7 @@ from typing import Any
 from unittest import mock
 
 import torch
+import torch.compiler.config
 from torch import Tensor
 from torch._prims_common import (
     is_contiguous_for_memory_format_or_false,
@@ -130,7 +131,22 @@ def checkpoint_context(body: GraphModule) -> Callable[..., Any] | None:
     return body.meta.get("_checkpoint_context_fn")
 
 
-# Dynamo's caches.
+# The compiler's caches.
+
+
+def add_to_cache_keys(suffix: str) -> None:
+    """Makes `torch.compiler.config.cache_key_tag` end with `suffix` whenever it is read.
+
+    Setting the tag would reach only this thread, and only until the user sets it again.
+    """
+
+    def tag(config: Any) -> str:
+        given: str = config.__getattr__("cache_key_tag")
+        return given if suffix in given else given + suffix
+
+    # Each of PyTorch's config modules has a class of its own.
+    config_class: Any = type(torch.compiler.config)
+    config_class.cache_key_tag = property(tag)
 
 
 def uncompiled(model: Any) -> Any:
