@@ -130,6 +130,37 @@ def test_a_recomputation_stops_early_inside_a_block():
     assert thread_state() == before
 
 
+class DoublesSines(torch.overrides.TorchFunctionMode):
+    def __torch_function__(self, function, types, args=(), kwargs=None):
+        result = function(*args, **kwargs or {})
+        return result * 2 if function is torch.sin else result
+
+
+class Sine(torch.autograd.Function):
+    forward = staticmethod(lambda ctx, x: torch.sin(x))
+    backward = staticmethod(lambda ctx, grad: grad)
+
+
+def test_a_function_mode_around_the_call_is_applied_once():
+    def function(x):
+        return (torch.sin(x) + 1).relu()
+
+    fast, x = torch.compile(function, backend="postops"), torch.ones(3, requires_grad=True)
+    with DoublesSines():
+        found, expected = fast(x), function(x)
+    assert_close(found, expected)
+    assert "FusedPostops" in fast(x).grad_fn.name()
+
+
+def test_a_function_mode_reaches_into_a_custom_function():
+    def function(x):
+        with DoublesSines():
+            return Sine.apply(x) + 1
+
+    x = torch.ones(3, requires_grad=True)
+    assert_close(torch.compile(function, backend="postops")(x), function(x))
+
+
 class Layer(nn.Module):
     def forward(self, x):
         return F.gelu(x + 1)

@@ -16,6 +16,7 @@ from torch._dynamo import exc
 from torch._dynamo.backends.distributed import DDPOptimizer
 from torch._dynamo.symbolic_convert import InstructionTranslator, tls
 from torch.fx import Graph, GraphModule
+from torch.utils._device import DeviceContext
 
 from torch_postops._platform.dynamo import custom_functions, reentrant_checkpoints
 from torch_postops._platform.dynamo.subgraphs import OnRefusal
@@ -47,6 +48,12 @@ class Frame:
         inlined = set(self._translator.output.tracing_context.traced_code[1:])
         forwards = (cls.forward for cls in _subclasses(torch.autograd.Function))
         return any(getattr(forward, "__code__", None) in inlined for forward in forwards)
+
+    @property
+    def is_under_a_function_mode(self) -> bool:
+        """The mode that sets a default device does no harm, however often it is applied."""
+        modes = self._translator.output.torch_function_mode_stack
+        return not all(isinstance(mode, DeviceContext) for mode in modes)
 
     @property
     def is_split_by_ddp(self) -> bool:
