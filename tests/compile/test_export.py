@@ -9,6 +9,8 @@ import torch
 from support import forms, our_nodes, saved_program, with_gradients
 from torch.testing import assert_close
 
+import torch_postops as tp
+
 pytestmark = pytest.mark.slow
 
 FUNCTIONAL = {"relu.default", "leaky_relu.default", "fused_postops.default"}
@@ -56,6 +58,29 @@ def test_exported_module_trains(device, name):
     inputs = forms.inputs(device, torch.float64, batch=5)
     module = exported(ours, device).module()
     assert_close(forms.trained(module, inputs), forms.trained(theirs, inputs))
+
+
+@pytest.mark.parametrize("strict", [False, True])
+@pytest.mark.parametrize("name", [name for name in forms.FORMS if name.endswith("_inplace")])
+def test_lowered_write_trains(device, name, strict):
+    ours, theirs = forms.twins(name, device, torch.float64)
+    inputs = forms.inputs(device, torch.float64, batch=5)
+    module = reloaded(exported(ours, device, strict=strict).run_decompositions()).module()
+    assert_close(forms.trained(module, inputs), forms.trained(theirs, inputs))
+
+
+def test_lowered_write_to_a_view_keeps_special_values_and_trains(device):
+    class Halves(torch.nn.Module):
+        def forward(self, x):
+            h = x.clone()
+            tp.leaky_relu(h[:, 1], 0.5, inplace=True)
+            return h
+
+    x = torch.tensor([-0.0, 0.0, -torch.inf, torch.inf, torch.nan, -2], device=device)
+    x = x[:, None].repeat(1, 2).requires_grad_()
+    module = reloaded(torch.export.export(Halves(), (x,)).run_decompositions()).module()
+    assert_close(*(with_gradients(m(x), [x]) for m in (module, Halves())), equal_nan=True)
+    assert module(x)[:2, 1].signbit().tolist() == [True, False]
 
 
 @pytest.mark.parametrize("name", ["smooth_inplace", "FusedPostOps_inplace"])

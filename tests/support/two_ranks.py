@@ -9,16 +9,19 @@ import traceback
 from functools import partial
 from pathlib import Path
 
+import pytest
 import torch
 import torch.distributed as dist
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
 from torch.distributed.tensor import DTensor, Partial, Replicate, Shard, distribute_tensor
+from torch.distributed.tensor.debug import CommDebugMode
 from torch.nn.parallel import DistributedDataParallel
 
 import torch_postops as tp
 from support import OpLog, forms, randn, with_gradients
 from support.formulas import Call
+from torch_postops import steps
 
 RANKS = 2
 
@@ -159,7 +162,81 @@ def dtensor_mlp(fused, mesh):
     return with_whole_gradients(x, leaves)
 
 
+def dtensor_partial(compiled, fused, mesh):
+    """Each of these steps reads its value more than once, and the last divides by it."""
+
+    def chain(x, y):
+        if not fused:
+            return 3 / (torch.nn.functional.hardswish(x).maximum(y) + 10)
+        return tp.fused_postops(
+            x, [steps.hardswish(), steps.maximum(y), steps.add(10), steps.div(3, reverse=True)]
+        )
+
+    leaves = [
+        placed(randn(4, 6, device="cpu", dtype=torch.float64), mesh, Partial()) for _ in range(2)
+    ]
+    if mesh is not None and compiled:
+        y = torch.compile(chain, backend="aot_eager", fullgraph=True)(*leaves)
+    elif mesh is not None:
+        with CommDebugMode() as log:
+            y = chain(*leaves)
+        assert log.get_total_counts() == len(leaves), log.get_comm_counts()
+        with CommDebugMode() as log:
+            tp.fused_postops(leaves[0].detach().clone(), [steps.hardswish()], inplace=True)
+        assert log.get_total_counts() == 1, log.get_comm_counts()
+    else:
+        y = chain(*leaves)
+    return with_whole_gradients(y, leaves)
+
+
+class DoubledGradient(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, x):
+        return x.clone()
+
+    @staticmethod
+    def backward(ctx, grad):
+        return 2 * grad
+
+
+class Stack(torch.nn.Module):
+    """DDP has Dynamo split it between the layers, and so inside the block."""
+
+    def __init__(self, middle):
+        super().__init__()
+        self.layers = torch.nn.ModuleList(torch.nn.Linear(512, 512) for _ in range(3))
+        self.middle = middle
+
+    def forward(self, x, rows):
+        with torch.no_grad():
+            teacher = self.layers[2](self.layers[1](self.layers[0](x))[rows])
+        for layer in self.layers:
+            x = self.middle(torch.nn.functional.gelu(layer(x)))
+        return x[rows] - teacher
+
+
+def ddp_through_the_backend(middle, fused, mesh):
+    model = wrapped = Stack(middle).double()
+    x = randn(4, 512, device="cpu", dtype=torch.float64)
+    if mesh is not None:
+        torch.compiler.reset()
+        model.compile(backend="postops", fullgraph=True)
+        wrapped = DistributedDataParallel(model, bucket_cap_mb=1)
+        x = x.chunk(RANKS)[mesh.get_rank()]
+    wrapped(x, torch.arange(len(x))).square().mean().backward()
+    with pytest.raises(IndexError):
+        wrapped(x, torch.arange(len(x)) + 9)
+    grad_was_enabled = torch.is_grad_enabled()
+    torch.set_grad_enabled(True)
+    assert grad_was_enabled
+    return [whole(p.grad) for p in model.parameters()]
+
+
 JOBS = {
+    "ddp_block": partial(ddp_through_the_backend, torch.sin),
+    "ddp_custom_function": partial(ddp_through_the_backend, DoubledGradient.apply),
+    "dtensor_partial": partial(dtensor_partial, False),
+    "dtensor_partial_compiled": partial(dtensor_partial, True),
     "ddp": partial(data_parallel, ddp),
     "fsdp": partial(data_parallel, fsdp),
     "fsdp_in_bfloat16": fsdp_in_bfloat16,
@@ -174,9 +251,9 @@ JOBS = {
     },
 }
 if torch.__version__ < "2.14":
-    # DTensor's own faults in 2.11: it takes `replicated / partial` for linear, adds up a replicated
-    # convolution's weight gradient over the ranks, and cannot flatten an inner sharded dimension.
-    del JOBS["dtensor_steps-partial"], JOBS["dtensor-conv2d-replicated"]
+    # DTensor's own faults in 2.11: it adds up a replicated convolution's weight gradient over the
+    # ranks, and cannot flatten an inner sharded dimension.
+    del JOBS["dtensor-conv2d-replicated"]
     del JOBS["dtensor-linear-channel"], JOBS["dtensor-linear-uneven_rows"]
 
 

@@ -8,6 +8,7 @@ from torch.nn import Parameter
 
 from torch_postops import steps
 from torch_postops._operators import dropout, quantization
+from torch_postops._operators.distributed import is_partial, reduced
 from torch_postops._operators.encoding import (
     describe,
     encode,
@@ -32,9 +33,9 @@ def relu(input: Tensor, inplace: bool, out: Tensor | None) -> Tensor:
         return _ops.relu.default(input)
 
     if not inplace and out is None:
-        return functional(input)
-    if torch.compiler.is_compiling():
-        return _trace_write("relu", functional, [input], out)
+        return functional(reduced(input))
+    if _must_write_by_copying(input):
+        return _write_by_copying("relu", functional, input, [input], out)
     return _ops.relu_.default(input) if inplace else _ops.relu.out(input, out=out)
 
 
@@ -57,9 +58,9 @@ def leaky_relu(input: Tensor, negative_slope: float, inplace: bool, out: Tensor 
         return _ops.leaky_relu.default(input, slope)
 
     if not inplace and out is None:
-        return functional(input)
-    if torch.compiler.is_compiling():
-        return _trace_write("leaky_relu", functional, [input], out)
+        return functional(reduced(input))
+    if _must_write_by_copying(input):
+        return _write_by_copying("leaky_relu", functional, input, [input], out)
     if inplace:
         return _ops.leaky_relu_.default(input, slope)
     return _ops.leaky_relu.out(input, slope, out=out)
@@ -69,7 +70,8 @@ def fused_postops(
     input: Tensor, post_ops: Sequence[Step], inplace: bool, out: Tensor | None
 ) -> Tensor:
     _check_call("fused_postops", input, inplace, out)
-    post_ops = [dropout.drawn(step, input) for step in post_ops]
+    value = reduced(input)
+    post_ops = [dropout.drawn(step, value) for step in post_ops]
     if torch.compiler.is_compiling() and isinstance(input, Tensor):
         is_floating = input.is_floating_point() or quantization.starts_with_dequantize(post_ops)
         post_ops = [with_tensor_operand(step, input, is_floating) for step in post_ops]
@@ -81,10 +83,10 @@ def fused_postops(
         return _ops.fused_postops.default(input, codes, numbers, list(operands))
 
     if not inplace and out is None:
-        return functional(input, *operands)
-    if torch.compiler.is_compiling():
+        return functional(value, *map(reduced, operands))
+    if _must_write_by_copying(input, *operands):
         dtype = quantization.result_dtype(post_ops, input.dtype)
-        return _trace_write("fused_postops", functional, [input, *operands], out, dtype)
+        return _write_by_copying("fused_postops", functional, input, [value, *operands], out, dtype)
     if inplace:
         return _ops.fused_postops_.default(input, codes, numbers, operands)
     return _ops.fused_postops.out(input, codes, numbers, operands, out=out)
@@ -100,6 +102,10 @@ def _is_compiled_call(*tensors: Tensor) -> bool:
     )
 
 
+def _must_write_by_copying(*tensors: Tensor) -> bool:
+    return torch.compiler.is_compiling() or any(map(is_partial, tensors))
+
+
 def _check_call(op: str, input: object, inplace: bool, out: object) -> None:
     if not is_tensor(input):
         raise TypeError(f"{op}: input must be a tensor, got {describe(input)}")
@@ -111,19 +117,21 @@ def _check_call(op: str, input: object, inplace: bool, out: object) -> None:
         raise ValueError(f"{op}: inplace=True and out exclude each other, got both")
 
 
-def _trace_write(
+def _write_by_copying(
     op: str,
     functional: Callable[..., Tensor],
+    input: Tensor,
     tensors: list[Tensor],
     out: Tensor | None,
     dtype: torch.dtype | None = None,
 ) -> Tensor:
-    """Writes `functional(*tensors)` to `out`, or else to the input, which is `tensors[0]`.
+    """Writes `functional(*tensors)` to `out`, or else to `input`.
 
-    Dynamo refuses a non-contiguous `out=`, so a traced write is `copy_`. That would broadcast, cast
-    and differentiate, so the operator's refusals are repeated here.
+    Dynamo refuses a non-contiguous `out=`, and a `Partial` input is not the tensor that the chain
+    reads. So such a write is `copy_`. That would broadcast, cast and differentiate, so the
+    operator's refusals are repeated here.
     """
-    input = tensors[0]
+    tensors = [reduced(tensor) for tensor in tensors]
     training = torch.is_grad_enabled() and any(tensor.requires_grad for tensor in tensors)
     dtype = input.dtype if dtype is None else dtype
     training = training and dtype.is_floating_point
@@ -141,7 +149,12 @@ def _trace_write(
             # Flipping no dimension is a copy that Inductor keeps. It would drop a `clone`, and save
             # the graph input that is about to be overwritten.
             tensors = [tensor.flip(()) for tensor in tensors]
-        return input.copy_(functional(*tensors))
+        result = functional(*tensors)
+        if is_exporting() and dtype.is_floating_point:
+            # Decomposing turns `copy_` into an operator that has no derivative. Adding to -0.0
+            # changes no value, not even the sign of a zero.
+            return input.fill_(-0.0).add_(result)
+        return input.copy_(result)
 
     if out.device != input.device:
         raise ValueError(
