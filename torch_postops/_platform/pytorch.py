@@ -1,4 +1,4 @@
-"""Every use of PyTorch's private Python API. Check this file against each new release.
+"""PyTorch's private Python API, with `dynamo/`. Check both against each new release.
 
 Tested on 2.11, 2.13 and 2.14. Dynamo is slow to import, so only the functions that need it do.
 """
@@ -13,6 +13,7 @@ from typing import Any
 from unittest import mock
 
 import torch
+import torch.compiler.config
 from torch import Tensor
 from torch._prims_common import (
     is_contiguous_for_memory_format_or_false,
@@ -107,11 +108,9 @@ CPU_MULTIPLIES_INT8 = torch.cpu._is_vnni_supported() and torch._C._has_mkldnn
 
 BUILTIN_LAYER_FUNCTIONS = torch._C._nn
 INERT_FUNCTIONS = (torch._C._log_api_usage_once, torch._assert, torch._check)
-SET_GRAD_ENABLED = torch._C._set_grad_enabled
 
 # Higher-order operators, by name. They take their bodies as their first arguments.
 CHECKPOINTS = ("tag_activation_checkpoint", "wrap_activation_checkpoint")
-CUSTOM_FUNCTION = "autograd_function_apply"
 
 
 def example_value(node: Node) -> Any:
@@ -132,13 +131,22 @@ def checkpoint_context(body: GraphModule) -> Callable[..., Any] | None:
     return body.meta.get("_checkpoint_context_fn")
 
 
-def custom_function_marks(node: Node) -> list[Any]:
-    """The places of what went to `save_for_backward`, `mark_dirty`, `mark_non_differentiable`."""
-    keys = ("saved_for_backward_idx", "dirty_idx", "non_differentiable_idx")
-    return [node.kwargs.get(key, ()) for key in keys]
+# The compiler's caches.
 
 
-# Dynamo's caches.
+def add_to_cache_keys(suffix: str) -> None:
+    """Makes `torch.compiler.config.cache_key_tag` end with `suffix` whenever it is read.
+
+    Setting the tag would reach only this thread, and only until the user sets it again.
+    """
+
+    def tag(config: Any) -> str:
+        given: str = config.__getattr__("cache_key_tag")
+        return given if suffix in given else given + suffix
+
+    # Each of PyTorch's config modules has a class of its own.
+    config_class: Any = type(torch.compiler.config)
+    config_class.cache_key_tag = property(tag)
 
 
 def uncompiled(model: Any) -> Any:
