@@ -57,7 +57,7 @@ def test_inference(device, twins, layout):
     with torch.inference_mode():
         with logged() as log:
             torch.testing.assert_close(*(model.eval()(x) for model in twins))
-        with profiled() as profile:
+        with profiled(memory=True) as profile:
             twins[1](x)
     assert sorted(log.operators) == [
         "batch_norm",

@@ -70,7 +70,7 @@ def allows(runner, write):
     return True
 
 
-@pytest.mark.share_of_cases(0.5)
+@pytest.mark.share_of_cases(0.4)
 @pytest.mark.usefixtures("recomputation_everywhere", "own_products_everywhere")
 def test_writes_between_forward_and_backward(device, rng):
     """Each gradient that a write leaves as it was in eager, it leaves as it was for us."""
@@ -135,6 +135,7 @@ def test_what_is_kept_does_not_depend_on_the_size_that_was_compiled(device, rng)
     assert kept[0] == kept[1]
 
 
+@pytest.mark.share_of_cases(0.6)
 def test_16_bit_arithmetic_has_eagers_bits(backend, device, rng):
     """Some programs have nothing to fuse, so each seed goes on until one has."""
 

@@ -82,7 +82,7 @@ def count_fresh_buffers(function, inputs, least_bytes):
     """How many the backend's own calls allocate in forward. A chain in place needs none."""
     compiled = through_backend(function)
     compiled(*inputs)
-    with profiled() as profile:
+    with profiled(memory=True) as profile:
         compiled(*inputs)
     assert profile.our_operators
     return profile.count_our_buffers(least_bytes)

@@ -35,12 +35,12 @@ PRODUCTS = {
     "tokens": _LINEAR,
     "signals": [
         *("F.conv1d({v}, {pointwise})", "F.conv1d({v}, {pointwise}, {vector})"),
-        "F.conv1d({v}, {depthwise}, {vector}, padding=1, groups={c})",
+        "F.conv1d({v}, {depthwise}, {vector}, 1, 1, 1, {c})",
         "F.conv1d({v}, {depthwise}, padding=2, dilation=2, groups={c})",
     ],
     "images": [
         *("F.conv2d({v}, {pointwise})", "F.conv2d({v}, {pointwise}, {vector})"),
-        "F.conv2d({v}, {depthwise}, {vector}, padding=1, groups={c})",
+        "F.conv2d({v}, {depthwise}, {vector}, 1, 1, 1, {c})",
         "F.conv2d({v}, {depthwise}, padding=1, groups={c})",
         "F.interpolate(F.conv2d({v}, {depthwise}, None, 2, 1, 1, {c}), scale_factor=2)",
         "F.conv2d({v}, {dense}, {vector}, padding=1)",
@@ -241,7 +241,8 @@ def random_layers(rng, trains=True):
         for _ in range(rng.randint(0, 2)):
             writer.add(steps)
         writer.add(PRODUCTS[form])
-    for _ in range(rng.randint(0, 2)):
+    # Without gradients, the steps after a product may run inside it.
+    for _ in range(rng.randint(0, 2) if trains else 3):
         writer.add(steps)
     return writer.finish()
 

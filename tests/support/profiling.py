@@ -39,8 +39,9 @@ class Profile:
 
 
 @contextlib.contextmanager
-def profiled():
+def profiled(memory=False):
+    """Ask for `memory` only to read it: a block that outlives it can falsify a later count."""
     profile = Profile()
-    with torch.autograd.profiler.profile(profile_memory=True) as profiler:
+    with torch.autograd.profiler.profile(profile_memory=memory) as profiler:
         yield profile
     profile._read(profiler.kineto_results.events())

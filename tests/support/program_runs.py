@@ -5,6 +5,9 @@ held to a small multiple of eager's. That means something only for a program who
 cannot change altogether, which is what `Reference` makes sure of.
 """
 
+import contextlib
+import gc
+
 import torch
 import torch.nn.functional as F
 from torch.overrides import TorchFunctionMode
@@ -22,6 +25,16 @@ _NEAR_A_KINK = 64 * torch.finfo(torch.float32).eps
 
 class UnsuitableError(Exception):
     """Eager refuses the program, or cannot tell what is right."""
+
+
+@contextlib.contextmanager
+def _no_garbage_collection():
+    """The profiler would count the tensors of earlier tests as they are freed."""
+    gc.disable()
+    try:
+        yield
+    finally:
+        gc.enable()
 
 
 class Runner:
@@ -64,7 +77,8 @@ class Runner:
 
     def kept_bytes(self, batch):
         arguments = [leaf.clone() for leaf in self._inputs(batch)]
-        return kept_bytes(lambda: self._forward(arguments))
+        with _no_garbage_collection():
+            return kept_bytes(lambda: self._forward(arguments))
 
     def peak_bytes(self, batch):
         def step():
@@ -76,7 +90,8 @@ class Runner:
         inputs = self._inputs(batch)
         arguments = [leaf.clone() for leaf in inputs]
         wanted = [t for t in (*inputs, *self.module.parameters()) if t.requires_grad]
-        return peak_bytes(step)
+        with _no_garbage_collection():
+            return peak_bytes(step)
 
     def _inputs(self, batch):
         dtype = torch.float64 if self.in_float64 else None
