@@ -128,9 +128,10 @@ def test_what_is_kept_does_not_depend_on_the_size_that_was_compiled(device, rng)
         pytest.skip("reads the CPU's allocator")
     program, _ = draw_layers(rng, device, lambda _: [[SMALL_BATCH]])
     batches, kept = [SMALL_BATCH + 1, program.large_batch], []
-    for first in batches:
+    for order in (batches, batches[::-1]):
         ours = Runner(program, device).compile(dynamic=True)
-        ours.observe([first])
+        for batch in order:  # PyTorch's own guards may compile again for the second.
+            ours.observe([batch])
         kept.append([ours.kept_bytes(batch) for batch in batches])
     assert kept[0] == kept[1]
 
