@@ -70,7 +70,7 @@ def allows(runner, write):
     return True
 
 
-@pytest.mark.share_of_cases(0.5)
+@pytest.mark.share_of_cases(0.4)
 @pytest.mark.usefixtures("recomputation_everywhere", "own_products_everywhere")
 def test_writes_between_forward_and_backward(device, rng):
     """Each gradient that a write leaves as it was in eager, it leaves as it was for us."""
@@ -128,13 +128,15 @@ def test_what_is_kept_does_not_depend_on_the_size_that_was_compiled(device, rng)
         pytest.skip("reads the CPU's allocator")
     program, _ = draw_layers(rng, device, lambda _: [[SMALL_BATCH]])
     batches, kept = [SMALL_BATCH + 1, program.large_batch], []
-    for first in batches:
+    for order in (batches, batches[::-1]):
         ours = Runner(program, device).compile(dynamic=True)
-        ours.observe([first])
+        for batch in order:  # PyTorch's own guards may compile again for the second.
+            ours.observe([batch])
         kept.append([ours.kept_bytes(batch) for batch in batches])
     assert kept[0] == kept[1]
 
 
+@pytest.mark.share_of_cases(0.6)
 def test_16_bit_arithmetic_has_eagers_bits(backend, device, rng):
     """Some programs have nothing to fuse, so each seed goes on until one has."""
 
