@@ -6,7 +6,7 @@ from torch_postops._functional.chains import fused_postops, leaky_relu, relu
 from torch_postops._functional.norms import batch_norm, group_norm, layer_norm, rms_norm
 from torch_postops._functional.products import conv2d, linear
 
-__version__ = "0.2.0"
+__version__ = "0.3.0"
 
 __all__ = [
     "aidge",

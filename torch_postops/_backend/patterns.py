@@ -151,6 +151,8 @@ def _fake_quantize(
     numbers = [axis, quant_min, quant_max, *(x for x in (scale, zero_point) if not is_tensor(x))]
     if any(isinstance(number, Node) for number in numbers):
         return "one of its numbers is not a constant"
+    if max(abs(quant_min), abs(quant_max)) > 2**24:
+        return "float32 cannot hold each of its levels"
     try:
         steps.fake_quantize(example(scale), example(zero_point), quant_min, quant_max)
     except (TypeError, ValueError):
