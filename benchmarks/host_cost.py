@@ -11,7 +11,6 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
 from types import FrameType
-from unittest import mock
 
 import torch
 import transformers
@@ -26,7 +25,7 @@ from benchmarks.models.contenders import compiling
 from benchmarks.models.measure import Step
 from benchmarks.models.networks import Network, build
 from benchmarks.timing import time_interleaved
-from torch_postops._functional import recipes
+from torch_postops import _C
 
 BATCH, TOKENS, WIDTH = 2, 8, 32
 RESNET_50_BLOCKS = (3, 4, 6, 3)
@@ -79,8 +78,13 @@ MODELS = {
 }
 
 
-def recomputation_everywhere() -> contextlib.AbstractContextManager:
-    return mock.patch.object(recipes, "LEAST_BYTES", 1)
+@contextlib.contextmanager
+def recomputation_everywhere() -> Iterator[None]:
+    least_bytes, _C.switches.least_recipe_bytes = _C.switches.least_recipe_bytes, 1
+    try:
+        yield
+    finally:
+        _C.switches.least_recipe_bytes = least_bytes
 
 
 @dataclass(frozen=True)

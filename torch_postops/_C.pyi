@@ -1,4 +1,5 @@
 from types import NotImplementedType
+from typing import Any
 
 from torch import Tensor
 
@@ -31,36 +32,30 @@ def leaky_relu(
 def fused_postops(
     input: object, post_ops: object, inplace: object, out: object, /
 ) -> Tensor | NotImplementedType: ...
-def norm(
-    kind: int,
-    input: object,
-    size: int,
-    eps: float,
-    weight: object,
-    bias: object,
-    running_mean: object,
-    running_var: object,
-    momentum: object,
-    post_ops: object,
-    statistics: Tensor | None,
-    must_pay: bool,
-    /,
-) -> tuple[Tensor, Tensor] | NotImplementedType: ...
-def product(
-    input: object,
-    weight: object,
-    bias: object,
-    options: tuple[object, ...],
-    post_ops: object,
-    is_addmm: bool,
-    falls_back: bool,
-    must_pay: bool,
-    /,
+def run_head(
+    kind: object, post_ops: object, /, *arguments: object
 ) -> Tensor | NotImplementedType: ...
-def layouts_of(*values: object) -> bytes: ...
-def kept_for_backward(
-    input: Tensor, post_ops: object, has_head: bool, /
-) -> tuple[int, int, int, bool]: ...
+
+# The kinds of head.
+NORM: object
+PRODUCT: object
+
+# csrc/ops/python_calls.cpp explains these.
+def prepare_call(**members: object) -> object: ...
+def run_call(*arguments: object) -> Any: ...
+def run_here(*arguments: object) -> Any: ...
+def last_refusal(call: object, /) -> str | None: ...
+def set_functions_replaced(call: object, are_replaced: bool, /) -> None: ...
+def call_saving(*args: object, **kwargs: object) -> Any: ...
+def cast_with_recipe(tensor: Tensor, dtype: object, recipe: object, /) -> tuple[Tensor, object]: ...
+
+class Switches:
+    norms_must_pay: bool
+    products_must_pay: bool
+    least_recipe_bytes: int
+
+switches: Switches
+
 def check_chain(
     input: Tensor, codes: list[int], numbers: list[float], operands: list[Tensor], /
 ) -> None: ...

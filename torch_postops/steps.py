@@ -87,7 +87,7 @@ class Step:
     It holds its tensor, not a copy, and reads it each time it runs.
     """
 
-    __slots__ = ("_code", "_dim", "_first", "_rounding", "_saturate", "_second")
+    __slots__ = ("_code", "_dim", "_first", "_saturate", "_second")
 
     def __init__(
         self,
@@ -96,7 +96,6 @@ class Step:
         second: Any = 0,
         dim: int | None = None,
         saturate: bool = False,
-        rounding: int = 0,
         /,
     ) -> None:
         self._code = code
@@ -104,10 +103,9 @@ class Step:
         self._second = second  # `alpha`, the second parameter, or all that follow a scale
         self._dim = dim
         self._saturate = saturate
-        self._rounding = rounding  # the flags by which the backend asks for eager's roundings
 
     def _with_first(self, first: Any) -> "Step":
-        return Step(self._code, first, self._second, self._dim, self._saturate, self._rounding)
+        return Step(self._code, first, self._second, self._dim, self._saturate)
 
     def __repr__(self) -> str:
         function, args, kwargs = _call_that_made(self)

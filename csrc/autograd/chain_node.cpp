@@ -13,13 +13,9 @@ namespace {
 struct Call {
   const Chain& chain;
   Encoded encoded;
-  SavePlan plan;
+  const SavePlan& plan;
   const run::Host* host = nullptr;
   AutogradContext* ctx = nullptr;  // set by forward
-
-  Call(const Chain& chain, Encoded encoded, const at::Tensor& input, at::TensorList operands,
-       bool inplace)
-      : chain(chain), encoded(encoded), plan(chain, SaveCriteria::of(input, operands, inplace)) {}
 };
 
 // As in PyTorch, an elementwise derivative keeps the entries of a sparse gradient, and no others.
@@ -90,7 +86,11 @@ at::Tensor apply(Call& call, at::Tensor input, at::TensorList operands) {
       kept[i] = kept[i].clone();
     }
   }
-  return FusedPostops::apply(input, at::TensorList(kept), &call)[0];
+  at::Tensor result = std::move(FusedPostops::apply(input, at::TensorList(kept), &call)[0]);
+  // Compiled autograd asserts that the set is empty. It has done its job, and the result keeps it
+  // alive.
+  if (plan.criteria.inplace) call.ctx->mark_dirty({});
+  return result;
 }
 
 }  // namespace
@@ -109,34 +109,32 @@ at::Tensor differentiable_chain(const Chain& chain, Encoded encoded, const at::T
   }
   TORCH_CHECK_TYPE(!dequantizes(chain), "_chain: only a floating input has gradients, got ",
                    input.scalar_type());
-  Call call(chain, encoded, input, operands, /*inplace=*/false);
+  const SavePlan plan(chain, SaveCriteria::of(input, operands, /*inplace=*/false));
+  Call call{chain, encoded, plan};
   return apply(call, input, operands);
 }
 
-at::Tensor chain_on_fresh(const Chain& chain, Encoded encoded, const at::Tensor& input,
-                          at::TensorList operands, const run::Host* host) {
-  if (!needs_grad(input, operands)) {
-    run::chain_into(chain, input, operands, input, host);
-    return input;
+at::Tensor run_planned(const PlannedChain& chain, const at::Tensor& input, const run::Host* host) {
+  if (chain.saves) {
+    Call call{chain.steps, chain.encoded, *chain.saves, host};
+    return apply(call, input, chain.operands);
   }
-  Call call(chain, encoded, input, operands, /*inplace=*/false);
-  if (!(call.plan.kept_tensors() & 1)) {
-    call.plan = SavePlan(chain, SaveCriteria::of(input, operands, /*inplace=*/true));
+  if (!host && !chain.overwrites) return private_calls::chain(chain.steps, chain.encoded, input, chain.operands);
+  const at::Tensor result = chain.overwrites ? input : fresh_result(chain.steps, input);
+  if (host) {
+    run::chain_into(chain.steps, input, chain.operands, result, host);
+  } else {
+    private_calls::chain_into(chain.steps, chain.encoded, input, chain.operands, result);
   }
-  call.host = host;
-  const at::Tensor result = apply(call, input, operands);
-  call.ctx->mark_dirty({});  // as below
   return result;
 }
 
 bool try_record_inplace(const Chain& chain, Encoded encoded, const at::Tensor& input,
                         at::TensorList operands) {
-  Call call(chain, encoded, input, operands, /*inplace=*/true);
-  if (input.is_view() && !call.plan.snapshots.empty()) return false;
+  const SavePlan plan(chain, SaveCriteria::of(input, operands, /*inplace=*/true));
+  if (input.is_view() && !plan.snapshots.empty()) return false;
+  Call call{chain, encoded, plan};
   apply(call, input, operands);
-  // Compiled autograd asserts that the set is empty. It has done its job, and `input` keeps it
-  // alive.
-  call.ctx->mark_dirty({});
   return true;
 }
 

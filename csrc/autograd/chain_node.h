@@ -15,10 +15,17 @@ void check_recorded_write(const at::Tensor& input);
 at::Tensor differentiable_chain(const Chain& chain, Encoded encoded, const at::Tensor& input,
                                 at::TensorList operands);
 
-// The same on a fresh tensor that is no view, which the chain overwrites unless backward needs it.
-// A `host` has yet to write that tensor.
-at::Tensor chain_on_fresh(const Chain& chain, Encoded encoded, const at::Tensor& input,
-                          at::TensorList operands, const run::Host* host);
+// A checked chain of one pass, with ordinary operands, and what has been decided about it.
+struct PlannedChain {
+  const Chain& steps;
+  Encoded encoded;
+  at::TensorList operands;
+  const SavePlan* saves = nullptr;  // Null where autograd does not record.
+  bool overwrites = false;          // its input, which is then no view
+};
+
+// A `host` has yet to write the input.
+at::Tensor run_planned(const PlannedChain& chain, const at::Tensor& input, const run::Host* host = nullptr);
 
 // Runs a checked chain of one pass in place, and records it. Returns false, with nothing done,
 // where autograd cannot express that. A view can be rebased on a node with one output only, and a

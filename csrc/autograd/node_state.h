@@ -6,6 +6,7 @@
 #include "plan/private_calls.h"
 #include "pytorch/autograd_internals.h"
 #include "pytorch/internals.h"
+#include "recipe/saving.h"
 
 namespace postops {
 
@@ -106,7 +107,7 @@ class NodeState {
   static void save_order(const SavePlan& plan, const at::Tensor& result, const Geometry& geometry,
                          variable_list& saved) {
     if (plan.mask_planes == 0 || result.dim() < 2 || !has_saved_tensor_hooks()) return;
-    if (!is_ordinary(result)) return;
+    if (!is_ordinary(result) || SavingRecipes::is_active()) return;
     saved.push_back(empty_on_cpu({result.dim()}, {1}, at::kByte));
     std::copy(geometry.order.begin(), geometry.order.end(), saved.back().data_ptr<uint8_t>());
   }

@@ -12,10 +12,9 @@
 #include "cpu/instruction_sets.h"
 #include "cpu/thresholds.h"
 #include "engine/engine.h"
-#include "ops/python_heads.h"
+#include "ops/python_calls.h"
 #include "ops/python_steps.h"
 #include "plan/private_calls.h"
-#include "plan/save_plan.h"
 #include "pytorch/internals.h"
 
 namespace postops {
@@ -102,53 +101,6 @@ PyObject* fused_postops(PyObject*, PyObject* const* args, Py_ssize_t count) {
   END_HANDLE_TH_ERRORS
 }
 
-// What a call of one pass that is not in place would save: all such tensors, those that
-// only recomputing needs, those that it needs at all, and whether it saves its result. Bit 0 is the
-// input, and bit 1 + i is operand i. The third argument says whether the chain follows a
-// normalisation that is recorded.
-PyObject* kept_for_backward(PyObject*, PyObject* const* args, Py_ssize_t count) {
-  HANDLE_TH_ERRORS
-  Encoder encoder;
-  if (count != 3 || !THPVariable_CheckExact(args[0]) || !encoder.append_all(args[1])) {
-    Py_RETURN_NOTIMPLEMENTED;
-  }
-  const at::Tensor& input = THPVariable_Unpack(args[0]);
-  const at::TensorList operands = encoder.operands;
-  long kept = 0, read = 0, replayed = 0;
-  bool keeps_result = false;
-  const bool has_head = args[2] == Py_True;
-  if (has_head || needs_grad(input, operands)) {
-    const Chain chain = decode_one_pass({encoder.codes, encoder.numbers}, operands.size());
-    const SavePlan plan(chain, has_head ? SaveCriteria::behind_head(input, operands)
-                                        : SaveCriteria::of(input, operands, /*inplace=*/false));
-    kept = plan.kept_tensors();
-    replayed = plan.replayed_tensors;
-    read = plan.criteria.wanted.tensors_read(chain);
-    keeps_result = !plan.snapshots.empty() && plan.snapshots.back() == int(chain.size());
-  }
-  return Py_BuildValue("lllN", kept, kept & ~read, replayed, PyBool_FromLong(keeps_result));
-  END_HANDLE_TH_ERRORS
-}
-
-// Bytes that differ where the values' kinds, dtypes or strides do. The backend compares them at
-// each call, which would take Python longer than a small layer.
-PyObject* layouts_of(PyObject*, PyObject* const* args, Py_ssize_t count) {
-  HANDLE_TH_ERRORS
-  c10::SmallVector<int64_t, 64> facts;
-  for (PyObject* value : c10::ArrayRef(args, count)) {
-    if (!THPVariable_CheckExact(value)) {
-      facts.push_back(-1);
-      continue;
-    }
-    const at::Tensor& tensor = THPVariable_Unpack(value);
-    facts.append({tensor.dim(), int64_t(tensor.scalar_type())});
-    facts.append(tensor.strides().begin(), tensor.strides().end());
-  }
-  return PyBytes_FromStringAndSize(reinterpret_cast<const char*>(facts.data()),
-                                   facts.size() * sizeof(int64_t));
-  END_HANDLE_TH_ERRORS
-}
-
 void check_encoded(const at::Tensor& input, const std::vector<int64_t>& codes,
                    const std::vector<double>& numbers, const std::vector<at::Tensor>& operands) {
   HANDLE_TH_ERRORS
@@ -157,17 +109,9 @@ void check_encoded(const at::Tensor& input, const std::vector<int64_t>& codes,
   END_HANDLE_TH_ERRORS_PYBIND
 }
 
-PyMethodDef fast_call(const char* name,
-                      PyObject* (*function)(PyObject*, PyObject* const*, Py_ssize_t)) {
-  return {name, reinterpret_cast<PyCFunction>(reinterpret_cast<void (*)()>(function)),
-          METH_FASTCALL, nullptr};
-}
-
 PyMethodDef entries[] = {fast_call("relu", relu),
                          fast_call("leaky_relu", leaky_relu),
                          fast_call("fused_postops", fused_postops),
-                         fast_call("kept_for_backward", kept_for_backward),
-                         fast_call("layouts_of", layouts_of),
                          {}};
 
 pybind11::list step_table() {
@@ -191,7 +135,7 @@ pybind11::dict cpu_thresholds() {
 PYBIND11_MODULE(_C, module) {
   if (PyModule_AddFunctions(module.ptr(), entries) != 0) throw pybind11::error_already_set();
   module.def("set_step_type", [](pybind11::type type) { step_layout = StepLayout::of(type); });
-  add_head_entries(module);
+  add_call_entries(module);
   module.def("check_chain", check_encoded);
   module.def("step_table", step_table);
   module.def("cpu_thresholds", cpu_thresholds);

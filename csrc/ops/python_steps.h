@@ -6,14 +6,14 @@
 #include <torch/csrc/autograd/python_variable.h>
 
 #include "chain/builder.h"
-#include "plan/private_calls.h"
+#include "head/arguments.h"
 
 namespace postops {
 
 // Where a steps.Step keeps its fields. Looking each up by name would cost a tenth of a small call.
 struct StepLayout {
   PyTypeObject* type = nullptr;
-  Py_ssize_t code, first, second, dim, saturate, rounding;
+  Py_ssize_t code, first, second, dim, saturate;
 
   static StepLayout of(pybind11::type type) {
     const auto offset = [&](const char* name) {
@@ -26,23 +26,15 @@ struct StepLayout {
             offset("_first"),
             offset("_second"),
             offset("_dim"),
-            offset("_saturate"),
-            offset("_rounding")};
+            offset("_saturate")};
   }
 };
 inline StepLayout step_layout;
 
-inline std::optional<int64_t> exact_integer(PyObject* object) {
-  if (!PyLong_CheckExact(object)) return std::nullopt;
-  int overflow = 0;
-  const int64_t value = PyLong_AsLongLongAndOverflow(object, &overflow);
-  return overflow ? std::nullopt : std::optional(value);
-}
-
-inline std::optional<Number> exact_number(PyObject* object) {
-  if (PyFloat_CheckExact(object)) return Number{PyFloat_AS_DOUBLE(object), std::nullopt};
-  if (const auto whole = exact_integer(object)) return Number{double(*whole), whole};
-  return std::nullopt;
+inline PyMethodDef fast_call(const char* name,
+                             PyObject* (*function)(PyObject*, PyObject* const*, Py_ssize_t)) {
+  return {name, reinterpret_cast<PyCFunction>(reinterpret_cast<void (*)()>(function)),
+          METH_FASTCALL, nullptr};
 }
 
 struct Encoder : ChainBuilder {
@@ -52,12 +44,6 @@ struct Encoder : ChainBuilder {
     PyObject* const* first = PySequence_Fast_ITEMS(steps);
     return count <= kMaxEntries &&
            std::all_of(first, first + count, [&](PyObject* step) { return append_step(step); });
-  }
-
-  // Whether a normalisation or a product can run it.
-  bool suits_a_head() const {
-    return fits_one_pass(codes.size() / kCodesPerStep, operands.size()) && !converts(decoded()) &&
-           std::all_of(operands.begin(), operands.end(), is_ordinary);
   }
 
   bool append_step(PyObject* step) {
@@ -73,14 +59,11 @@ struct Encoder : ChainBuilder {
     const auto second = exact_number(field(step_layout.second));
     const auto dim = exact_integer(field(step_layout.dim));
     const bool dim_fits = dim || field(step_layout.dim) == Py_None;
-    const auto rounding = exact_integer(field(step_layout.rounding));
-    if (!rounding || !code || !first || !second || !dim_fits || !PyBool_Check(saturate))
-      return false;
+    if (!code || !first || !second || !dim_fits || !PyBool_Check(saturate)) return false;
     if (*code == int64_t(Code::dropout) && !is_tensor) return false;  // Python draws the mask.
-    const int64_t flags = is_tensor * kTensorOperand | dim.has_value() * kHasDim |
-                          (saturate == Py_True) * kSaturate |
-                          first->whole.has_value() * kFirstIsInteger |
-                          second->whole.has_value() * kSecondIsInteger | *rounding;
+    const int64_t flags =
+        is_tensor * kTensorOperand | dim.has_value() * kHasDim | (saturate == Py_True) * kSaturate |
+        first->whole.has_value() * kFirstIsInteger | second->whole.has_value() * kSecondIsInteger;
     codes.append(
         {*code, flags, dim.value_or(0), first->whole.value_or(0), second->whole.value_or(0)});
     numbers.append({first->real, second->real});

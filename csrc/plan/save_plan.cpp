@@ -11,6 +11,7 @@ constexpr int kLargeShift = 8;
 constexpr int kInplaceShift = 16;
 constexpr int kFloat64Shift = 17;
 constexpr int kFloat16Shift = 18;
+constexpr int kBarredShift = 24;
 
 // A bit for each operand of the steps from `begin` up to `end`.
 int64_t operands_between(const Chain& chain, int begin, int end) {
@@ -74,12 +75,12 @@ SaveCriteria SaveCriteria::unpack(int64_t packed) {
           packed >> kLargeShift & 0xff,
           bool(packed >> kInplaceShift & 1),
           bool(packed >> kFloat64Shift & 1),
-          bool(packed >> kFloat16Shift & 1)};
+          bool(packed >> kFloat16Shift & 1), packed >> kBarredShift & 0xff};
 }
 
 int64_t SaveCriteria::pack() const {
   return wanted.bits | large_operands << kLargeShift | int64_t(inplace) << kInplaceShift |
-         int64_t(is_float64) << kFloat64Shift | int64_t(is_float16) << kFloat16Shift;
+         int64_t(is_float64) << kFloat64Shift | int64_t(is_float16) << kFloat16Shift | barred_operands << kBarredShift;
 }
 
 SavePlan::SavePlan(const Chain& chain, const SaveCriteria& criteria)
@@ -110,7 +111,7 @@ SavePlan::SavePlan(const Chain& chain, const SaveCriteria& criteria)
       // Recompute from the last snapshot, or from the input, which costs forward nothing. But
       // start anew where that would keep a large operand alive.
       const auto keeps_more = [&](int from) {
-        return operands_between(chain, from, k) & criteria.large_operands & ~kept;
+        return operands_between(chain, from, k) & ((criteria.large_operands & ~kept) | criteria.barred_operands);
       };
       if (keeps_more(snapshots.empty() ? 0 : snapshots.back())) {
         // A rounded value takes half the bytes.

@@ -37,6 +37,7 @@ struct SaveCriteria {
   int64_t large_operands;  // a bit for each operand that is a good part of the input's size
   bool inplace;
   bool is_float64 = false, is_float16 = false;  // the input
+  int64_t barred_operands = 0;                  // Backward computes no value again from these.
 
   static SaveCriteria of(const at::Tensor& input, at::TensorList operands, bool inplace);
   // For a chain after a normalisation, whose backward always needs the chain's input's gradient.

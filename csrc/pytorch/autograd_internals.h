@@ -1,7 +1,6 @@
 // The part of internals.h that reaches into the autograd graph.
 #pragma once
 
-#include <ATen/SavedTensorHooks.h>
 #include <torch/csrc/autograd/VariableTypeUtils.h>
 #include <torch/csrc/autograd/custom_function.h>
 #include <torch/csrc/autograd/functions/tensor.h>
@@ -29,8 +28,8 @@ std::optional<NodeInputs> inputs_of_running_node(const AutogradContext* ctx) {
   return NodeInputs{node->next_edges(), node->input_info_};
 }
 
-inline bool has_saved_tensor_hooks() {
-  return at::SavedTensorDefaultHooks::get_hooks().has_value();
+inline torch::autograd::Edge gradient_edge_of(const at::Tensor& tensor) {
+  return torch::autograd::impl::gradient_edge(tensor);
 }
 
 inline void send_gradient_along(const at::Tensor& tensor, const torch::autograd::Edge& edge) {

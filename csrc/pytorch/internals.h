@@ -4,6 +4,7 @@
 
 #include <ATen/core/LegacyTypeDispatch.h>
 #include <ATen/core/Tensor.h>
+#include <c10/util/python_stub.h>
 
 namespace postops {
 
@@ -32,6 +33,17 @@ inline bool has_symbolic_sizes(const at::Tensor& tensor) {
   return tensor.unsafeGetTensorImpl()->has_symbolic_sizes_strides();
 }
 
+inline int64_t version_of(const at::Tensor& tensor) { return tensor.is_inference() ? 0 : tensor._version(); }
+
+// The same memory and version counter. Unlike `detach`, this calls no operator.
+inline at::Tensor without_graph(const at::Tensor& tensor) { return at::Tensor(tensor.tensor_data()); }
+
+inline const at::TensorBase& base_of(const at::Tensor& tensor) { return tensor.is_view() ? tensor._base() : tensor; }
+
+inline bool is_storage_of(const c10::weak_intrusive_ptr<c10::StorageImpl>& storage, const at::Tensor& tensor) {
+  return storage._unsafe_get_target() == tensor.storage().unsafeGetStorageImpl();
+}
+
 inline void bump_version(const at::Tensor& tensor) { tensor.unsafeGetTensorImpl()->bump_version(); }
 
 // The same memory, which autograd takes for a tensor of its own.
@@ -47,11 +59,25 @@ at::Tensor empty_on_cpu(at::IntArrayRef shape, at::IntArrayRef strides, at::Scal
 bool autograd_is_bypassed();
 bool in_func_transform();
 bool in_torch_function_mode();
+bool in_dispatch_mode();
+bool in_selective_checkpoint();
+bool in_anomaly_mode();
 bool operators_are_watched();  // by a dispatch mode or a tracer
 
 // Whether the dispatcher would do more with a call on these tensors than autograd and the kernel:
 // for a dispatch mode, a tracer or the profiler, say.
 bool dispatcher_is_needed(const at::Tensor& input, at::TensorList others);
+
+// Nothing where autocast is off.
+std::optional<at::ScalarType> autocast_dtype(at::Device device);
+
+// Whether the user lets the CPU's products round float32 to fewer bits.
+bool float32_is_lowered(bool for_convolutions);
+
+bool has_saved_tensor_hooks();
+bool saved_tensor_hooks_are_free();                          // They are allowed, and none are set.
+void push_saved_tensor_hooks(PyObject* pack, PyObject* unpack);  // with the GIL held
+void pop_saved_tensor_hooks();
 
 using BelowAutograd = at::AutoDispatchBelowADInplaceOrView;
 

@@ -177,7 +177,7 @@ def test_a_later_write_raises_or_has_no_effect(device, unseen):
 
 def test_a_write_to_the_input_of_a_recipe_raises():
     weight, x = torch.randn(64, 64, requires_grad=True), torch.randn(512, 64, requires_grad=True)
-    y = through_backend(lambda x: F.gelu(x) @ weight)(x)
+    y = through_backend(lambda x: F.gelu(x) @ weight)(x := x * 1)
     x.detach().add_(1)
     with pytest.raises(RuntimeError, match="modified by an inplace operation"):
         torch.autograd.grad(y.sum(), weight)

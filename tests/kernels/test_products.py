@@ -14,10 +14,10 @@ from support import (
     thread_count,
     with_gradients,
 )
+from support.profiling import profiled
 
 import torch_postops as tp
 from torch_postops import _C, steps
-from torch_postops._functional import own_products
 
 pytestmark = [pytest.mark.kernel, pytest.mark.usefixtures("own_products_everywhere")]
 
@@ -104,7 +104,11 @@ def test_random_products_are_exact(backend, rng, make):
     )
     wanted = [t for t in wanted if chain or t is not skip]
     with thread_count(rng.choice([1, 2, 3, 8, 64])):
-        y = own_products.run(x, weight, bias, options, chain)
+        # A convolution's form is its rank. tp.conv2d alone would not reach the 1-D kernels.
+        form, *numbers = options or (0, 1, 0, 1, 1)
+        with profiled() as profile:
+            y = _C.run_head(_C.PRODUCT, chain, form, x, weight, bias, *numbers)
+        assert "product" in profile.our_operators
         found = with_gradients(y, wanted) if wanted else [y]
     wide = [None if t is None else t.double() for t in (x, weight, bias)]
     exact = function(by_pytorch(*wide, options)).to(x.dtype)

@@ -1,20 +1,30 @@
 """The package's private switches that tests turn. No other test file knows where they are."""
 
-from unittest import mock
+import contextlib
 
-from torch_postops._functional import norm_call, own_products, recipes
+from torch_postops import _C
+
+
+@contextlib.contextmanager
+def _switched(name, value):
+    original = getattr(_C.switches, name)
+    setattr(_C.switches, name, value)
+    try:
+        yield
+    finally:
+        setattr(_C.switches, name, original)
 
 
 def recomputation_everywhere():
     """A context in which no result is too small to be recomputed. Compile and call inside it."""
-    return mock.patch.object(recipes, "LEAST_BYTES", 1)
+    return _switched("least_recipe_bytes", 1)
 
 
 def own_products_everywhere():
     """A context in which our kernels take every product that they can, even where they lose."""
-    return mock.patch.object(own_products, "MUST_PAY", False)
+    return _switched("products_must_pay", False)
 
 
 def own_norms_everywhere():
     """The same for normalisations."""
-    return mock.patch.object(norm_call, "MUST_PAY", False)
+    return _switched("norms_must_pay", False)

@@ -1,7 +1,7 @@
 """The rules for what a chain may overwrite, and for what it may keep until backward.
 
-The graph tells who else can reach a tensor. What backward keeps is asked of the library at each
-call, since that depends on sizes and on which tensors need a gradient.
+The graph tells who else can reach a tensor. What backward keeps is decided at each call,
+since that depends on sizes and on which tensors need a gradient.
 """
 
 from collections.abc import Sequence
@@ -10,40 +10,41 @@ from dataclasses import dataclass
 from torch.fx import Node
 
 from torch_postops._backend.calls import example
+from torch_postops._backend.chain_steps import ChainStep, tensor_operands
 from torch_postops._backend.effects import Effects
-from torch_postops._backend.links import Link, name_of, tensor_operand
-from torch_postops.steps import Step
+from torch_postops._backend.links import Link
 
 
 @dataclass(frozen=True)
 class Buffers:
-    may_overwrite: bool
-    must_overwrite: bool  # eager does, so another buffer would raise the peak
-    # The tensors that others can reach: bit 0 is the input, and bit 1 + i is operand i. The program
-    # is free to overwrite what eager does not keep for backward, so ours must keep a copy of it.
-    exposed: int
-    # Eager keeps the input where the first step's derivative reads it, with these two exceptions.
-    eager_drops_input: bool
-    batch_norm_steps: int  # it always keeps the input of these first steps, if they need a gradient
+    """csrc/call/rules.h explains these. The integers are sets of a chain's tensors."""
+
+    may_overwrite: bool = False
+    must_overwrite: bool = False
+    exposed: int = 0
+    eager_drops_input: bool = False
+    eager_keeps_input_for: int = 0
 
 
-def plan(links: Sequence[Link], chain: Sequence[Step], effects: Effects) -> Buffers:
+def plan(links: Sequence[Link], chain: tuple[ChainStep, ...], effects: Effects) -> Buffers:
     first, nodes = links[0], [node for link in links for node in link.nodes]
-    operands = [operand for step in chain if (operand := tensor_operand(step)) is not None]
-    exposed = [
-        isinstance(tensor, Node) and not effects.is_private(tensor, nodes)
-        for tensor in (first.value, *operands)
-    ]
-    bits = sum(is_exposed << bit for bit, is_exposed in enumerate(exposed))
+    exposed = sum(
+        (isinstance(tensor, Node) and not effects.is_private(tensor, nodes)) << bit
+        for bit, tensor in enumerate([first.value, *tensor_operands(chain)])
+    )
     if first.head is not None:
-        return Buffers(False, False, bits, first.widens_input, batch_norm_steps=0)
+        return Buffers(exposed=exposed, eager_drops_input=first.widens_input)
     keeps_dtype = not any(link.casts for link in links)
+    # A batch norm in evaluation mode keeps its input for any gradient of its own.
+    its_operands = len(tensor_operands(chain)) - sum(
+        len(tensor_operands(link.steps)) for link in links[1:]
+    )
     return Buffers(
         keeps_dtype and may_overwrite(first, effects),
         keeps_dtype and writes_its_input(first, effects),
-        bits,
-        first.casts or len(first.nodes) > 1 or name_of(first.steps[0]) == "div_reverse",
-        len(first.steps) if first.name == "batch_norm" else 0,
+        exposed,
+        first.casts or len(first.nodes) > 1 or first.steps[0].name == "div_reverse",
+        (2 << its_operands) - 1 if first.name == "batch_norm" else 0,
     )
 
 

@@ -1,41 +1,24 @@
 """Grows the longest chains that the safety rules allow, and keeps those that pay."""
 
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass
 
 from torch.fx import Graph, Node
 
 from torch_postops._backend import buffers, safety, whole_numbers
-from torch_postops._backend.buffers import Buffers
 from torch_postops._backend.calls import example, replaced_call
+from torch_postops._backend.chain_steps import ChainStep, tensor_operands
 from torch_postops._backend.effects import Effects
+from torch_postops._backend.fusion import Fusion
 from torch_postops._backend.lifetimes import Lifetimes
-from torch_postops._backend.links import Link, tensor_operand
+from torch_postops._backend.links import Link
 from torch_postops._backend.matching import is_candidate, match_bias, match_call, match_formulas
 from torch_postops._backend.options import Options
-from torch_postops._backend.patterns import CASTS, with_our_generator
-from torch_postops._backend.ranges import Range, ranges_of
+from torch_postops._backend.patterns import CASTS
+from torch_postops._backend.ranges import ranges_of
 from torch_postops._backend.recomputation import is_worth_a_recipe
 from torch_postops._backend.report import Entry, source_line
 from torch_postops._backend.rounding import steps_of
-from torch_postops._functional.norm_call import Norm
 from torch_postops._platform.extension import _C
-from torch_postops.steps import Step
-
-
-@dataclass(frozen=True)
-class Fusion:
-    """`head` if there is one, and then `steps`, on `source` in the place of `nodes`."""
-
-    source: Node
-    nodes: tuple[Node, ...]
-    head: Norm | None
-    steps: tuple[Step, ...]
-    takes_bias: bool  # the first step adds it, and the source no longer does
-    entry: Entry
-    buffers: Buffers
-    ranges: Sequence[tuple[Node, Range]]  # of the numbers that change from call to call
-    needs_recipe: bool  # Without one, it would gain nothing.
 
 
 class Search:
@@ -107,7 +90,7 @@ class Search:
         return not objection
 
     def _raises_peak(self, links: Sequence[Link], link: Link) -> bool:
-        operands = [o for step in steps_of(links) if isinstance(o := tensor_operand(step), Node)]
+        operands = [o for o in tensor_operands(steps_of(links)) if isinstance(o, Node)]
         held = self._lifetimes.held_between([links[0].value, *operands], link.value, link.nodes)
         # Eager holds the running value, and its next step may need no other buffer.
         writes = buffers.writes_its_input(link, self._effects)
@@ -120,7 +103,7 @@ class Search:
         names = [link.name for link in links if not link.does_nothing]
         bias = None if first.head else match_bias(first.value, effects.calls[first.value])
         takes_bias = False
-        if bias and _fits_one_pass([bias, *chain]) and safety.may_take_bias(links, effects):
+        if bias and _fits_one_pass((bias, *chain)) and safety.may_take_bias(links, effects):
             chain, names, takes_bias = (bias, *chain), ["bias", *names], True
         if len(names) == 1 and first.name in CASTS:
             return None
@@ -133,8 +116,6 @@ class Search:
             return None
         entry = Entry(tuple(names), source_line(first.nodes[-1]))
         plan = buffers.plan(links, chain, effects)
-        if self._options.fast_dropout:
-            chain = tuple(map(with_our_generator, chain))
         ranges = [pair for link in links for pair in ranges_of(link) if isinstance(pair[0], Node)]
         return Fusion(
             first.value, nodes, first.head, chain, takes_bias, entry, plan, ranges, needs_recipe
@@ -142,7 +123,7 @@ class Search:
 
     def _may_get_recipe(self, link: Link, result: Node) -> bool:
         # These keep their input, from which the next layer can have the result again.
-        operand = example(tensor_operand(link.steps[0])) if link.name == "mul" else None
+        operand = example(link.steps[0].first) if link.name == "mul" else None
         keeps_input = link.head is not None or getattr(operand, "requires_grad", False)
         return keeps_input and self._options.recompute and is_worth_a_recipe(result)
 
@@ -150,7 +131,7 @@ class Search:
         self.left.append(Entry((name,), source_line(node), reason))
 
 
-def _fits_one_pass(chain: Sequence[Step]) -> bool:
+def _fits_one_pass(chain: tuple[ChainStep, ...]) -> bool:
     # A longer chain would keep other tensors for backward.
-    operands = sum(tensor_operand(step) is not None for step in chain)
+    operands = len(tensor_operands(chain))
     return len(chain) <= _C.MAX_PASS_STEPS and operands <= _C.MAX_PASS_OPERANDS

@@ -12,15 +12,19 @@ from torch import Tensor
 from torch.fx import GraphModule, Node
 from torch.nn import Parameter
 
-from torch_postops._backend import blocks, checkpoints, products, recomputation, safety
+from torch_postops._backend import blocks, checkpoints, safety
 from torch_postops._backend.bodies import Bodies, find_bodies
-from torch_postops._backend.calls import read_call
+from torch_postops._backend.calls import read_call, spelling_of
 from torch_postops._backend.chains import Search
+from torch_postops._backend.emit import Emitter
 from torch_postops._backend.matching import is_candidate
 from torch_postops._backend.options import Options
+from torch_postops._backend.prepared import PreparedCall
+from torch_postops._backend.products import find_products
+from torch_postops._backend.recomputation import Recomputation, plan_recomputation
+from torch_postops._backend.replacements import Watch
 from torch_postops._backend.report import Entry, Report, open_report, rows, source_line
 from torch_postops._backend.rewriting import rewrite, thread_writes
-from torch_postops._backend.runtime import FusedChain
 from torch_postops._backend.strides import correct_examples
 from torch_postops._backend.whole_numbers import find_delicate
 from torch_postops._platform import pytorch
@@ -44,7 +48,8 @@ def reporting() -> Iterator[Report]:
 
 class FusedGraph:
     def __init__(self, module: GraphModule, inputs: Sequence[object], options: Options) -> None:
-        self._fused: list[tuple[Entry, FusedChain]] = []
+        self._fused: list[tuple[Entry, PreparedCall]] = []
+        self._watch = Watch()
         self._left: list[Entry] = []
         bodies = find_bodies(module, inputs)
         checkpoints.restore(module, bodies)
@@ -62,6 +67,7 @@ class FusedGraph:
         self._tell(has_subclass=bool(types))
 
     def run(self, *inputs: Any) -> Any:
+        self._watch.check()
         outputs = self._forward(*inputs)
         if (report := open_report.get()) is not None:
             for entry, chain in self._fused:
@@ -82,11 +88,16 @@ class FusedGraph:
         delicate = find_delicate(module, bodies, use_of_outputs)
         search = Search(module.graph, delicate, options)
         self._left += search.left
-        self._fused += [(fusion.entry, rewrite(fusion)) for fusion in search.fusions]
-        own_products = products.find(module.graph) if options.products else {}
-        if options.recompute:
-            recomputation.plan(module.graph)
-        products.install(own_products)
+        spellings = [set(filter(None, map(spelling_of, f.nodes))) for f in search.fusions]
+        for fusion in search.fusions:
+            rewrite(fusion)
+        products = find_products(module.graph) if options.products else {}
+        recomputation = plan_recomputation(module.graph) if options.recompute else Recomputation()
+        calls = Emitter(module.graph, products, recomputation, options).calls
+        for fusion, spelled in zip(search.fusions, spellings, strict=True):
+            call = calls[fusion.nodes[-1]]
+            self._fused.append((fusion.entry, call))
+            self._watch.add(spelled, call.set_functions_replaced)
         module.recompile()
         for node, body in bodies.items():
             if checkpoint := next(filter(checkpoints.is_checkpoint, node.users), None):

@@ -2,15 +2,11 @@
 
 from dataclasses import dataclass
 
-from torch import Tensor
 from torch.fx import Node
 
-from torch_postops._backend.calls import example, is_tensor
-from torch_postops._backend.patterns import Derived
-from torch_postops._functional import lowering
+from torch_postops._backend.calls import example
+from torch_postops._backend.chain_steps import ChainStep
 from torch_postops._functional.norm_call import Norm
-from torch_postops._platform.step_table import ROWS
-from torch_postops.steps import Step
 
 
 @dataclass(frozen=True)
@@ -20,7 +16,7 @@ class Link:
     name: str  # of the operator, or of the function that the nodes write out
     value: Node
     nodes: tuple[Node, ...]
-    steps: tuple[Step, ...]
+    steps: tuple[ChainStep, ...]
     pays_alone: bool
     standard_layout: bool = False
     head: Norm | None = None  # with nodes for its tensors. Only a chain's first link has one.
@@ -36,25 +32,8 @@ class Link:
 
     @property
     def draws(self) -> bool:
-        return any(name_of(step) == "dropout" for step in self.steps)
+        return any(step.name == "dropout" for step in self.steps)
 
     @property
     def moves_statistics(self) -> bool:
         return self.head is not None and self.head.running_mean is not None
-
-
-def tensor_operand(step: Step) -> Node | Derived | None:
-    operand = lowering.operand_of(step)
-    if isinstance(operand, Derived) or (isinstance(operand, Node) and is_tensor(operand)):
-        return operand
-    return None
-
-
-def tensors_in(operand: object) -> list[Tensor]:
-    if isinstance(operand, Derived):
-        return [tensor for arg in operand.args for tensor in tensors_in(arg)]
-    return [example(operand)] if is_tensor(operand) else []
-
-
-def name_of(step: Step) -> str:
-    return ROWS[step._code].name

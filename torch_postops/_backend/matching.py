@@ -10,9 +10,9 @@ import torch
 from torch import Tensor
 from torch.fx import Node
 
-from torch_postops import steps
 from torch_postops._backend.calls import Call, example, is_tensor, same_sizes
-from torch_postops._backend.links import Link, name_of
+from torch_postops._backend.chain_steps import ChainStep
+from torch_postops._backend.links import Link
 from torch_postops._backend.patterns import (
     CASTS,
     FORMULAS,
@@ -25,7 +25,6 @@ from torch_postops._backend.polynomial import NotPolynomial, Polynomial, X
 from torch_postops._backend.rounding import as_eager_computes
 from torch_postops._backend.written_rms import match_written_rms
 from torch_postops._functional.norm_call import Norm
-from torch_postops.steps import Step
 
 Calls = Mapping[Node, Call | None]
 
@@ -58,9 +57,11 @@ def match_call(node: Node, call: Call) -> Iterator[Link | str]:
         value = arguments[pattern.value]
         if not is_tensor(value):
             continue
-        built = pattern.build(**arguments)
-        if isinstance(built, list) and len(built) == 1 and _is_16_bit(node):
-            built = as_eager_computes(built[0], call, example(node))
+        built: Any = pattern.build(**arguments)
+        if isinstance(built, list):
+            built = [ChainStep.of(step) for step in built]
+            if len(built) == 1 and _is_16_bit(node):
+                built = as_eager_computes(built[0], call, example(node))
         if isinstance(built, str):
             yield built
             continue
@@ -101,7 +102,7 @@ def _patterns_for(call: Call) -> list[Pattern]:
     return [pattern for pattern in PATTERNS if pattern.name == name]
 
 
-def match_bias(producer: Node, call: Call | None) -> Step | None:
+def match_bias(producer: Node, call: Call | None) -> ChainStep | None:
     """The step that adds a product's bias, if it has one that is worth taking."""
     if call is None or call.name not in PRODUCERS:
         return None
@@ -114,7 +115,8 @@ def match_bias(producer: Node, call: Call | None) -> Step | None:
         return None
     # Its gradient costs PyTorch a pass on any device.
     learns = example(bias).requires_grad and result.requires_grad
-    return steps.add(bias, dim=row.dim) if learns or result.device.type in row.pays_on else None
+    pays = learns or result.device.type in row.pays_on
+    return ChainStep("add", bias, 1, row.dim) if pays else None
 
 
 def match_formulas(calls: Calls) -> dict[Node, Link]:
@@ -150,8 +152,8 @@ def _formulas_of(x: Node, calls: Calls, order: Mapping[Node, int]) -> Iterator[L
         for formula in FORMULAS:
             if form.is_close(formula.expand(X, form.gate_slope), tolerance):
                 nodes = tuple(sorted(needs[node], key=order.__getitem__))
-                (step,) = formula.build(form.gate_slope)
-                yield Link(name_of(step), x, nodes, (step,), len(nodes) > 1)
+                (step,) = map(ChainStep.of, formula.build(form.gate_slope))
+                yield Link(step.name, x, nodes, (step,), len(nodes) > 1)
                 break
 
 

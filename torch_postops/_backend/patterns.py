@@ -1,6 +1,5 @@
 """What the backend looks for. A new pattern is one row of one of these tables."""
 
-import functools
 import inspect
 import math
 from collections.abc import Callable
@@ -12,10 +11,11 @@ from torch.fx import Node
 
 from torch_postops import steps
 from torch_postops._backend.calls import example, is_tensor
+from torch_postops._backend.chain_steps import ChainStep, Derived, KeepMask
 from torch_postops._backend.polynomial import Polynomial
 from torch_postops._functional import norms
 from torch_postops._functional.norm_call import Kind, Norm
-from torch_postops._operators import dropout, quantization
+from torch_postops._operators import quantization
 from torch_postops._platform.step_table import CODES, ROWS
 from torch_postops.steps import Step
 
@@ -25,7 +25,7 @@ class Pattern:
     """One call. `build` has the call's own parameters, so no unknown argument can get past it."""
 
     name: str  # as in calls.Call
-    build: Callable[..., list[Step] | Norm | str]  # a string declines, and says why
+    build: Callable[..., list[Step] | list[ChainStep] | Norm | str]  # a string declines
     value: str = "input"  # the parameter that takes the running value
     use: str = "chained"  # or "alone" or "alone32", as in csrc/engine/step_table.h
     standard_layout: bool = False  # its result is contiguous or channels-last, whatever Dynamo says
@@ -37,17 +37,6 @@ class Formula:
 
     expand: Callable[[Polynomial, float], Polynomial]
     build: Callable[[float], list[Step]]
-
-
-@dataclass(frozen=True)
-class Derived:
-    """An operand that is computed at each call, so that it follows the weights."""
-
-    function: Callable[..., Any]
-    args: tuple[Any, ...]
-
-
-SOURCE = object()  # Among those arguments, the chain's input.
 
 
 def _batch_norm(
@@ -65,7 +54,14 @@ def _batch_norm(
         return Norm(Kind.BATCH, 0, eps, weight, bias, running_mean, running_var, momentum)
     if training is not False or running_mean is None or running_var is None:
         return "its mode is not a constant, or it has no statistics"
-    scale = Derived(norms.evaluation_scale, (running_var, weight, eps))
+    dtype = torch.promote_types(example(running_var).dtype, torch.float32)
+    scaling = [
+        *norms.scale_steps(weight, eps),
+        *[steps.to(dtype)] * (example(running_var).dtype != dtype),
+    ]
+    scale = Derived(
+        norms.evaluation_scale, (running_var, weight, eps), tuple(map(ChainStep.of, scaling))
+    )
     return norms.evaluation_steps(running_mean, scale, bias)
 
 
@@ -111,7 +107,7 @@ def _pow(input: Any, exponent: Any) -> list[Step] | str:
     return [steps.square()] if exponent == 2 else "its exponent is not 2"
 
 
-def _dropout(input: Any, p: Any = 0.5, training: Any = True) -> list[Step] | str:
+def _dropout(input: Any, p: Any = 0.5, training: Any = True) -> list[ChainStep] | str:
     if training is False or p == 0:
         return []
     if not example(input).is_cpu:
@@ -119,22 +115,13 @@ def _dropout(input: Any, p: Any = 0.5, training: Any = True) -> list[Step] | str
     rate = example(p)
     if training is not True or not (isinstance(rate, torch.SymFloat) or 0 < rate < 1):
         return "its mode is not a constant, or it drops everything"
-    mask: Any = Derived(dropout.eager_keep_mask, (SOURCE, p))
-    scale: Any = Derived(_dropout_scale, (example(input).dtype, p))
-    return [Step(dropout.CODE, mask, scale)]
+    return [ChainStep("dropout", KeepMask(p), Derived(_dropout_scale, (example(input).dtype, p)))]
 
 
-@functools.lru_cache(maxsize=64)
 def _dropout_scale(dtype: torch.dtype, p: float) -> float:
-    """Rounded as eager's is."""
-    return torch.ones((), dtype=dtype, device="cpu").div_(1 - p).item()
-
-
-def with_our_generator(step: Step) -> Step:
-    mask = step._first
-    if step._code != dropout.CODE or not isinstance(mask, Derived):
-        return step
-    return step._with_first(Derived(dropout.keep_mask, mask.args))
+    """Rounded as eager's is. At a rate of 1 it is not used."""
+    rounded = float if dtype == torch.float64 else quantization.rounded_to_float32
+    return rounded(1 / rounded(1 - p)) if p < 1 else 0.0
 
 
 def _fake_quantize_per_tensor(

@@ -10,9 +10,8 @@ from typing import Any, NamedTuple
 import torch
 
 from torch_postops._backend.calls import example
-from torch_postops._backend.links import Link, name_of
-from torch_postops._backend.patterns import Derived
-from torch_postops._platform.step_table import TAKE_OPERANDS
+from torch_postops._backend.chain_steps import KeepMask
+from torch_postops._backend.links import Link
 
 
 class Range(NamedTuple):
@@ -32,9 +31,9 @@ def ranges_of(link: Link) -> Iterator[tuple[Any, Range]]:
     """PyTorch refuses a parameter that overflows the dtype, and rounds an operand that does."""
     largest = torch.finfo(example(link.nodes[-1]).dtype).max
     for step in link.steps:
-        if name_of(step) == "dropout" and isinstance(step._first, Derived):
-            yield step._first.args[1], _RATES
+        if isinstance(step.first, KeepMask):
+            yield step.first.rate, _RATES
         else:
-            yield step._second, Range(-largest, largest)
-            if step._code not in TAKE_OPERANDS:
-                yield step._first, Range(-largest, largest)
+            yield step.second, Range(-largest, largest)
+            if not step.takes_operand:
+                yield step.first, Range(-largest, largest)

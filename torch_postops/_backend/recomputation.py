@@ -1,11 +1,11 @@
-"""Decides which chains' results backward computes again, and has their readers save the recipe.
+"""Decides which chains' results backward computes again, and which readers save their recipes.
 
-Only memory and time are at stake here, so the examples' storages may tell what is a view.
+This finds views by comparing the storages of Dynamo's example tensors. A mistake there can only
+cost memory or time, never a wrong result.
 """
 
-from collections.abc import Callable, Mapping
-from dataclasses import dataclass
-from typing import Any
+from collections.abc import Mapping
+from dataclasses import dataclass, field
 
 import torch
 from torch import Tensor
@@ -13,10 +13,11 @@ from torch.fx import Graph, Node
 from torch.fx.experimental.symbolic_shapes import statically_known_true
 
 from torch_postops._backend.calls import example, is_plain, read_call, storages_of
+from torch_postops._backend.chain_steps import tensor_operands
+from torch_postops._backend.fusion import Fused
 from torch_postops._backend.patterns import PRODUCTS
-from torch_postops._backend.runtime import FusedChain
-from torch_postops._functional import recipes
 from torch_postops._platform import pytorch
+from torch_postops._platform.extension import _C
 
 # Their backward reads their input.
 _KEEP_THEIR_INPUT = PRODUCTS | {
@@ -26,34 +27,48 @@ _KEEP_THEIR_INPUT = PRODUCTS | {
 _KEEP_NOTHING = frozenset(("add", "sub", "mean", "sum", "cat", "stack", "size", "numel"))
 
 
+@dataclass
+class Recomputation:
+    # For each chain whose result may get a recipe: those of its tensors that other nodes keep.
+    kept_by_others: dict[Node, int] = field(default_factory=dict)
+    # For each reader of such results: the views that it takes, each with the result's node.
+    readers: dict[Node, dict[Node, Node]] = field(default_factory=dict)
+    # The dtype to which autocast would copy a view for a reader.
+    casts: dict[tuple[Node, Node], torch.dtype] = field(default_factory=dict)
+
+
 def is_worth_a_recipe(node: Node) -> bool:
     """Whether the tensor is large, and kept for the backward of a later layer alone."""
     return _is_large_and_trained(node) and any(map(_keeps_input, _readers(node) or ()))
 
 
-def plan(graph: Graph) -> None:
+def plan_recomputation(graph: Graph) -> Recomputation:
     """For a graph whose chains have been rewritten."""
-    readers: dict[Node, set[Node]] = {}  # of results with recipes, and the views that each takes
+    plan = Recomputation()
     for node in graph.nodes:
-        if not isinstance(node.target, FusedChain) or not _is_large_and_trained(node):
+        if not isinstance(node.target, Fused) or not _is_large_and_trained(node):
             continue
         savers = {reader: v for reader, v in (_readers(node) or {}).items() if _may_save(reader)}
         if savers:
-            places = [place for place, source in enumerate(node.args) if _is_kept(source, node)]
-            node.target.offer_recipe(kept_by_others=places)
+            tensors = [node.args[0], *tensor_operands(node.target.fusion.steps)]
+            plan.kept_by_others[node] = sum(
+                _is_kept(x, node) << bit for bit, x in enumerate(tensors)
+            )
         for reader, views in savers.items():
-            readers.setdefault(reader, set()).update(views)
-    for reader, views in readers.items():
-        if isinstance(reader.target, FusedChain):
-            reader.target.reads_recipes = True
-        else:
-            _let_save_recipes(reader, views)
+            for view in views:
+                plan.readers.setdefault(reader, {})[view] = node
+                dtype = example(reader).dtype if _name(reader) in PRODUCTS else None
+                if dtype is not None and dtype.itemsize == 2 and dtype != example(view).dtype:
+                    plan.casts[reader, view] = dtype
+    return plan
 
 
 def _is_large_and_trained(node: Node) -> bool:
     """A size that changes is judged at each call, since a checkpoint may switch between graphs."""
     tensor: Tensor = example(node)
-    is_small = statically_known_true(tensor.numel() * tensor.itemsize < recipes.LEAST_BYTES)
+    is_small = statically_known_true(
+        tensor.numel() * tensor.itemsize < _C.switches.least_recipe_bytes
+    )
     return tensor.requires_grad and not is_small
 
 
@@ -65,7 +80,7 @@ def _readers(node: Node) -> Mapping[Node, set[Node]] | None:
     while views:
         view = views.pop()
         for user in view.users:
-            if not isinstance(user.target, FusedChain):
+            if not isinstance(user.target, Fused):
                 call = read_call(user)
                 if call is None or call.written is view or "out" in call.kwargs:
                     return None
@@ -83,7 +98,11 @@ def _name(node: Node) -> str | None:
 
 def _keeps_input(reader: Node) -> bool:
     chain = reader.target
-    keeps = chain.has_head if isinstance(chain, FusedChain) else _name(reader) in _KEEP_THEIR_INPUT
+    keeps = (
+        chain.fusion.head is not None
+        if isinstance(chain, Fused)
+        else _name(reader) in _KEEP_THEIR_INPUT
+    )
     return keeps and _is_trained(reader)
 
 
@@ -95,9 +114,9 @@ def _is_trained(node: Node) -> bool:
     return any(is_plain(x) and x.requires_grad for x in pytorch.tree_leaves(example(node)))
 
 
-def _is_kept(source: Any, chain: Node) -> bool:
+def _is_kept(source: object, chain: Node) -> bool:
     """Whether autograd keeps this tensor, whatever the chain does."""
-    if not is_plain(tensor := example(source)):
+    if not isinstance(source, Node) or not is_plain(tensor := example(source)):
         return False
     if _name(source) == "softmax" and tensor.requires_grad:
         return True
@@ -121,33 +140,3 @@ def _keeps_as_it_is(reader: Node, source: Node) -> bool:
         is_broadcast = name == "matmul" and other.dim() > 2
         return other.requires_grad and not is_broadcast
     return name in _KEEP_THEIR_INPUT - PRODUCTS - {"rms_norm", "scaled_dot_product_attention"}
-
-
-def _let_save_recipes(reader: Node, views: set[Node]) -> None:
-    if _name(reader) in PRODUCTS:
-        # Autocast's own copy would have no recipe.
-        dtype = example(reader).dtype
-        for view in views:
-            if example(view).dtype != dtype and dtype.itemsize == 2:
-                with reader.graph.inserting_before(reader):
-                    cast = reader.graph.call_function(recipes.cast, (view, dtype))
-                reader.replace_input_with(view, cast)
-    function: Any = _method(reader.target) if reader.op == "call_method" else reader.target
-    reader.op, reader.target = "call_function", SavingRecipes(function)
-
-
-def _method(name: Any) -> Callable[..., Any]:
-    return lambda tensor, *args, **kwargs: getattr(tensor, name)(*args, **kwargs)
-
-
-@dataclass(eq=False)
-class SavingRecipes:
-    function: Callable[..., Any]
-
-    __name__ = "saving_recipes"  # for the graph's code
-
-    def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        if not recipes.are_among((*args, *kwargs.values())):
-            return self.function(*args, **kwargs)
-        with recipes.saving():
-            return self.function(*args, **kwargs)

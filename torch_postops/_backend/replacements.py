@@ -7,7 +7,7 @@ A call counts as replaced if any function or method of its name is, since one of
 import inspect
 import operator
 import os
-from collections.abc import Iterable
+from collections.abc import Callable
 
 import torch
 
@@ -33,19 +33,32 @@ def is_replaced(spelling: str) -> bool:
 class Watch:
     """Tells of later replacements. Dynamo has no guard on methods, nor on what PyTorch calls."""
 
-    def __init__(self, spellings: Iterable[str]) -> None:
-        names = {name for spelling in spellings for name in _related(spelling)}
-        self._seen = []
-        for namespace in NAMESPACES:
-            if present := [name for name in names if hasattr(namespace, name)]:
-                get = operator.attrgetter(*present)
-                self._seen.append((get, namespace, get(namespace)))
+    def __init__(self) -> None:
+        self._listeners: list[tuple[set[str], Callable[[bool], None]]] = []
+        self._names: set[str] = set()
+        self._seen: list[tuple[Callable[[object], object], object, object]] = []
 
-    def sees_a_change(self) -> bool:
-        for get, namespace, functions in self._seen:  # noqa: SIM110, as a generator is slower
+    def add(self, spellings: set[str], tell: Callable[[bool], None]) -> None:
+        """After a change, `tell` learns whether any of these functions is now replaced."""
+        self._listeners.append((spellings, tell))
+        if new := {name for spelling in spellings for name in _related(spelling)} - self._names:
+            self._names |= new
+            self._look()
+
+    def check(self) -> None:
+        for get, namespace, functions in self._seen:
             if get(namespace) != functions:
-                return True
-        return False
+                for spellings, tell in self._listeners:
+                    tell(any(map(is_replaced, spellings)))
+                return self._look()
+
+    def _look(self) -> None:
+        seen = []
+        for namespace in NAMESPACES:
+            if present := [name for name in self._names if hasattr(namespace, name)]:
+                get = operator.attrgetter(*present)
+                seen.append((get, namespace, get(namespace)))
+        self._seen = list(seen)
 
 
 def _related(spelling: str) -> tuple[str, ...]:

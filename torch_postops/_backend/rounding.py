@@ -5,26 +5,26 @@ eager's 16-bit tensor at that place. A cast in the middle of a chain is just suc
 """
 
 from collections.abc import Sequence
+from dataclasses import replace
 
 import torch
 from torch import Tensor
 
 from torch_postops import steps
 from torch_postops._backend.calls import Call, example, is_tensor
-from torch_postops._backend.links import Link, name_of
-from torch_postops._backend.patterns import Derived
+from torch_postops._backend.chain_steps import ChainStep, Derived
+from torch_postops._backend.links import Link
 from torch_postops._platform.extension import _C
-from torch_postops.steps import Step
 
 _FLAGS = {torch.float16: _C.FROM_FLOAT16, torch.bfloat16: _C.FROM_BFLOAT16}
 
 _ARITHMETIC = ("add", "sub", "sub_reverse", "mul", "div", "div_reverse")
-_CLAMPS = ("clamp", "clamp_min", "clamp_max")
+_ROUND_THEIR_NUMBERS = (*_ARITHMETIC, "clamp", "clamp_min", "clamp_max", "dropout")
 
 
-def steps_of(links: Sequence[Link]) -> tuple[Step, ...]:
+def steps_of(links: Sequence[Link]) -> tuple[ChainStep, ...]:
     """One cast at the chain's end gives the last dtype."""
-    chain: list[Step] = []
+    chain: list[ChainStep] = []
     pending = 0
     for position, link in enumerate(links):
         if position > 0:
@@ -34,7 +34,7 @@ def steps_of(links: Sequence[Link]) -> tuple[Step, ...]:
             pending = 0
     result = links[-1].nodes[-1]
     if any(link.casts for link in links):
-        cast = steps.to(example(result).dtype)
+        cast = ChainStep.of(steps.to(example(result).dtype))
         chain.append(cast if pending == _flag_of(result) else _flagged(cast, pending))
     return tuple(chain)
 
@@ -49,23 +49,22 @@ def rounds_twice(links: Sequence[Link], link: Link) -> bool:
     return len(flags - {0}) > 1
 
 
-def as_eager_computes(step: Step, call: Call, result: Tensor) -> list[Step] | str:
+def as_eager_computes(step: ChainStep, call: Call, result: Tensor) -> list[ChainStep] | str:
     """The only step of a call with a 16-bit result. Eager rounds some of its arguments first."""
-    name, operand = name_of(step), step._first
+    name, operand = step.name, step.first
     flag = _FLAGS[result.dtype]
-    if name == "add" and step._second not in (1, -1):
+    if name == "add" and step.second not in (1, -1):
         return "in 16 bits, PyTorch's own roundings with an alpha vary"
     if name == "div_reverse" and call.is_operator and not is_tensor(operand):
         # This is how Tensor.__rtruediv__ computes.
-        return [steps.div(1, reverse=True), _flagged(steps.mul(operand), flag)]
+        return [ChainStep("div_reverse", 1), ChainStep("mul", operand, rounding=flag)]
     if name in _ARITHMETIC and _reads_in_float32(name, operand, call, result):
         return [step]
     if isinstance(tensor := example(operand), Tensor):
         if tensor.dtype in (result.dtype, torch.bool):
             return [step]
-        cast: Tensor = Derived(Tensor.to, (operand, result.dtype))  # type: ignore[assignment]
-        return [step._with_first(cast)]
-    return [_flagged(step, flag | _C.ROUNDS_NUMBERS) if name in _ARITHMETIC + _CLAMPS else step]
+        return [replace(step, first=Derived(_cast, (operand, result.dtype)))]
+    return [_flagged(step, flag | _C.ROUNDS_NUMBERS) if name in _ROUND_THEIR_NUMBERS else step]
 
 
 def _reads_in_float32(name: str, operand: object, call: Call, result: Tensor) -> bool:
@@ -81,5 +80,9 @@ def _flag_of(node: object) -> int:
     return _FLAGS.get(example(node).dtype, 0)
 
 
-def _flagged(step: Step, flags: int) -> Step:
-    return Step(step._code, step._first, step._second, step._dim, False, step._rounding | flags)
+def _flagged(step: ChainStep, flags: int) -> ChainStep:
+    return replace(step, rounding=step.rounding | flags)
+
+
+def _cast(tensor: Tensor, dtype: torch.dtype) -> Tensor:
+    return tensor.to(dtype)

@@ -12,15 +12,15 @@ from torch.fx.experimental.symbolic_shapes import (
 )
 
 from torch_postops._backend.calls import example, is_plain, is_tensor, same_sizes
+from torch_postops._backend.chain_steps import ChainStep, Derived, tensors_in
 from torch_postops._backend.effects import Effects
-from torch_postops._backend.links import Link, name_of, tensor_operand, tensors_in
+from torch_postops._backend.links import Link
 from torch_postops._backend.matching import is_cpu_float64
-from torch_postops._backend.patterns import CASTS, Derived
+from torch_postops._backend.patterns import CASTS
 from torch_postops._backend.ranges import ranges_of
 from torch_postops._backend.rounding import rounds_twice, steps_of
 from torch_postops._platform import pytorch
 from torch_postops._platform.extension import _C
-from torch_postops.steps import Step
 
 _FLOATS = (torch.float64, torch.float32, torch.float16, torch.bfloat16)
 
@@ -34,7 +34,7 @@ _NO_KERNELS = "there are no kernels for"
 def why_not_link(link: Link, effects: Effects) -> str | None:
     """Whether the link's steps compute what its nodes do."""
     result = link.nodes[-1]
-    operands = [op for step in link.steps if isinstance(op := tensor_operand(step), Node)]
+    operands = [op for step in link.steps if isinstance(op := step.tensor_operand, Node)]
     operand_dtypes = (torch.bool,) if link.name == "masked_fill" else _FLOATS
     if not all(_kernels_take(example(node)) for node in (link.value, *link.nodes)) or not all(
         _kernels_take(example(node), operand_dtypes) for node in operands
@@ -51,7 +51,7 @@ def why_not_link(link: Link, effects: Effects) -> str | None:
     call = effects.calls[result]
     if link.name == "elu" and call and call.inplace and example(result).requires_grad:
         return "in place, eager keeps only its result for backward"
-    derived = [op for step in link.steps if isinstance(op := tensor_operand(step), Derived)]
+    derived = [op for step in link.steps if isinstance(op := step.tensor_operand, Derived)]
     if link.value in operands or any(link.value in operand.args for operand in derived):
         return "it takes the running value twice"
     if link.standard_layout and not _has_standard_layout(example(link.value)):
@@ -63,22 +63,22 @@ def why_not_link(link: Link, effects: Effects) -> str | None:
     )
 
 
-def why_not_step(step: Step, result: Tensor) -> str | None:
-    operand = tensor_operand(step)
-    numbers = [step._first, step._second] if operand is None else [step._second]
-    if name_of(step) == "dropout":
+def why_not_step(step: ChainStep, result: Tensor) -> str | None:
+    operand = step.tensor_operand
+    numbers = [step.first, step.second] if operand is None else [step.second]
+    if step.name == "dropout":
         return None
     if not all(type(example(n)) in (int, float, torch.SymInt, torch.SymFloat) for n in numbers):
         return "a parameter is not a real number"
     if any(type(n) is int and not -(2**63) <= n < 2**63 for n in numbers):
         return "a parameter does not fit 64 bits"
-    if _CLAMP_KINK_DIFFERS and result.requires_grad and name_of(step) in _CLAMPS:
+    if _CLAMP_KINK_DIFFERS and result.requires_grad and step.name in _CLAMPS:
         return "this PyTorch's clamp has another gradient on a bound"
-    if name_of(step) == "log" and is_cpu_float64(result):
+    if step.name == "log" and is_cpu_float64(result):
         return "PyTorch's float64 logarithm is faster"
-    if name_of(step) == "hardtanh" and statically_known_true(operator.gt(*map(example, numbers))):
+    if step.name == "hardtanh" and statically_known_true(operator.gt(*map(example, numbers))):
         return "its bounds are reversed"
-    is_per_channel = step._dim is not None and name_of(step) != "prelu"
+    is_per_channel = step.dim is not None and step.name != "prelu"
     if is_per_channel and any(tensor.dim() != 1 for tensor in tensors_in(operand)):
         return "its statistics and weights are not all vectors"
     if not isinstance(operand, Node):
@@ -117,7 +117,7 @@ def _why_not_cast(links: Sequence[Link], link: Link) -> str | None:
         return "the chain of a normalisation keeps its dtype"
     ends = example(links[0].value).dtype, example(link.nodes[-1]).dtype
     for step in steps_of(links):
-        if isinstance(operand := tensor_operand(step), Node) and example(operand).dim() > 1:
+        if isinstance(operand := step.tensor_operand, Node) and example(operand).dim() > 1:
             dtype = example(operand).dtype
             if all(torch.promote_types(dtype, end) != end for end in ends):
                 return "neither end of the chain could hold one of its operands"

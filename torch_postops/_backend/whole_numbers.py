@@ -49,7 +49,7 @@ def may_precede(link: Link, use: str) -> bool:
     if use not in FAKE_QUANTIZERS:
         return False
     is_wide = example(link.nodes[-1]).itemsize >= 4
-    has_alpha = link.name in ("add", "sub") and link.steps[0]._second not in (0, 1)
+    has_alpha = link.name in ("add", "sub") and link.steps[0].second not in (0, 1)
     is_exact = (link.name in _ROUNDED_ONCE and not has_alpha) or link.name in _MIXING
     return link.name in _SELECTING or (is_wide and is_exact)
 

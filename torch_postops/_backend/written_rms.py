@@ -63,10 +63,7 @@ class _Matcher:
             nodes.append(reader)
         if example(nodes[-1]).dtype != dtype:
             return None
-        width = example(x).shape[-1]
-        if not isinstance(width, int):
-            width = None  # It is read from the input at each call.
-        head = Norm(Kind.RMS, width and (width,), eps, weight, is_written_out=True)
+        head = Norm(Kind.RMS, None, eps, weight, is_written_out=True)
         ordered = tuple(sorted(nodes))
         return Link("rms_norm", x, ordered, (), True, head=head, widens_input=dtype != computed)
 

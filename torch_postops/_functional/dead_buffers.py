@@ -11,11 +11,7 @@ from torch_postops._operators.encoding import is_tensor
 from torch_postops._platform import pytorch
 
 
-def has_destination(dead: Tensor) -> bool:
-    return not pytorch.is_view(dead) or dead.is_contiguous()
-
-
-def as_destination(dead: Tensor) -> Tensor | None:
+def _as_destination(dead: Tensor) -> Tensor | None:
     """`dead` as a tensor that is no view, or None if that takes a copy.
 
     A view would hand its restrictions on to the result, and its node could save no values.
@@ -37,4 +33,4 @@ def destination_in(result: Tensor, entries: Sequence[Entry], bias: object = None
     if quantization.result_dtype(entries, result.dtype) != result.dtype:
         return None
     # Selective checkpointing keeps results for backward.
-    return None if pytorch.in_selective_checkpoint() else as_destination(result)
+    return None if pytorch.in_selective_checkpoint() else _as_destination(result)

@@ -8,6 +8,7 @@ from collections.abc import Sequence
 from typing import Any
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 from torch.compiler import is_dynamo_compiling
 
@@ -15,8 +16,10 @@ from torch_postops import steps
 from torch_postops._functional import lowering
 from torch_postops._functional.chains import fused_postops
 from torch_postops._functional.lowering import PostOps
-from torch_postops._functional.norm_call import Kind, Norm, needs_grad, then_chain
+from torch_postops._functional.norm_call import Kind, Norm
 from torch_postops._operators import dropout
+from torch_postops._platform import pytorch
+from torch_postops._platform.extension import _C
 from torch_postops.steps import Step
 
 
@@ -83,27 +86,52 @@ def rms_norm(
 
 def _run(op: str, norm: Norm, input: Tensor, post_ops: PostOps) -> Tensor:
     entries = lowering.checked(op, post_ops)
-    if is_dynamo_compiling() or type(input) not in lowering.PLAIN_TYPES:
-        result = norm.by_pytorch(input)
-        return lowering.run(op, result, entries, False, None) if entries else result
-    try:
-        chain = [dropout.drawn(step, input) for step in lowering.lower(entries)]
-        if (found := norm.on_kernels(input, chain)) is not None:
-            return found[0]
-        if not norm.measures and _steps_can_evaluate(norm, input):
-            return _evaluate(norm, input, chain)
-        if norm.measures and norm.running_mean is not None:
-            _check_chain(input, chain)
-        return then_chain(norm, input, chain)
-    except (TypeError, ValueError) as error:
-        lowering.reword(error, op, entries)
-        raise
+    if not is_dynamo_compiling() and type(input) in lowering.PLAIN_TYPES:
+        try:
+            chain = [dropout.drawn(step, input) for step in lowering.lower(entries)]
+            result = _C.run_head(_C.NORM, chain, input, *norm)
+            if result is not NotImplemented:
+                return result
+            if not norm.measures and _steps_can_evaluate(norm, input):
+                return _evaluate(norm, input, chain)
+            # A bad chain must raise before the running statistics move.
+            if chain and norm.running_mean is not None and input.is_floating_point():
+                lowering.check(input, chain)
+            normalised = _by_pytorch(norm, input)
+            return lowering.run_steps(normalised, chain) if chain else normalised
+        except (TypeError, ValueError) as error:
+            lowering.reword(error, op, entries)
+            raise
+    normalised = _by_pytorch(norm, input)
+    return lowering.run(op, normalised, entries, False, None) if entries else normalised
 
 
-def _check_chain(input: Tensor, chain: Sequence[Step]) -> None:
-    """A bad chain must raise before the running statistics move."""
-    if chain and input.is_floating_point():
-        lowering.check(input, chain)
+def _by_pytorch(norm: Norm, input: Tensor) -> Tensor:
+    kind, size, eps, weight, bias, mean, variance, momentum, measures, _ = norm
+    if kind == Kind.BATCH:
+        result = F.batch_norm(input, mean, variance, weight, bias, measures, momentum, eps)
+    elif kind == Kind.GROUP:
+        result = F.group_norm(input, size, weight, bias, eps)
+    elif kind == Kind.LAYER:
+        result = F.layer_norm(input, size, weight, bias, eps)
+    else:
+        result = F.rms_norm(input, size, weight, eps)
+    return _laid_out_like(input, result)
+
+
+def _laid_out_like(input: Tensor, result: Tensor) -> Tensor:
+    """PyTorch makes some results contiguous, such as a group norm's on CUDA."""
+    if type(input) not in lowering.PLAIN_TYPES or pytorch.in_func_transform():
+        return result
+    if input.is_nested or input.layout != torch.strided or result.stride() == input.stride():
+        return result
+    if input.is_contiguous() and result.is_contiguous():
+        return result
+    return torch.empty_like(input, dtype=result.dtype).copy_(result)
+
+
+def _needs_grad(*tensors: Tensor | None) -> bool:
+    return torch.is_grad_enabled() and any(t is not None and t.requires_grad for t in tensors)
 
 
 def _steps_can_evaluate(norm: Norm, input: Tensor) -> bool:
@@ -117,7 +145,7 @@ def _steps_can_evaluate(norm: Norm, input: Tensor) -> bool:
     dtypes = input.dtype, torch.promote_types(input.dtype, torch.float32)
     expected = [(input.shape[1:2], input.device, dtype) for dtype in dtypes]
     kinds = {(tensor.shape, tensor.device, tensor.dtype) for tensor in tensors}
-    return len(kinds) == 1 and kinds.pop() in expected and not needs_grad(*tensors[:2])
+    return len(kinds) == 1 and kinds.pop() in expected and not _needs_grad(*tensors[:2])
 
 
 def _is_positive(eps: object) -> bool:
@@ -126,19 +154,25 @@ def _is_positive(eps: object) -> bool:
 
 def _evaluate(norm: Norm, input: Tensor, chain: list[Step]) -> Tensor:
     scale = evaluation_scale(norm.running_var, norm.weight, norm.eps)
-    prefix = evaluation_steps(norm.running_mean, scale, norm.bias)
+    mean, bias = norm.running_mean, norm.bias
+    if _needs_grad(input, scale, bias):  # Either may change before backward reads it.
+        mean, bias = mean.clone(), None if bias is None else bias.clone()
+    prefix = evaluation_steps(mean, scale, bias)
     lowering.check(input, chain)  # so that a refusal counts the user's steps only
     if len(prefix) + len(chain) > lowering.MAX_STEPS:
         return lowering.run_steps(lowering.run_steps(input, prefix), chain)
     return lowering.run_steps(input, prefix + chain)
 
 
+def scale_steps(weight: Any, eps: Any) -> list[Step]:
+    """From a running variance to the scale of a batch norm in evaluation mode."""
+    return [steps.add(eps), steps.sqrt(), steps.div(1 if weight is None else weight, reverse=True)]
+
+
 def evaluation_scale(variance: Any, weight: Tensor | None, eps: Any) -> Tensor:
-    numerator = 1 if weight is None else weight
-    chain = [steps.add(eps), steps.sqrt(), steps.div(numerator, reverse=True)]
     # A batch norm in training may move the variance before backward reads it.
     dtype = torch.promote_types(variance.dtype, torch.float32)
-    return fused_postops(variance.to(dtype, copy=needs_grad(weight)), chain)
+    return fused_postops(variance.to(dtype, copy=_needs_grad(weight)), scale_steps(weight, eps))
 
 
 def evaluation_steps(mean: Any, scale: Any, bias: Any) -> list[Step]:

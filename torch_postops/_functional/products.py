@@ -14,17 +14,14 @@ from torch.compiler import is_dynamo_compiling
 from torch.fx import Proxy
 
 from torch_postops import steps
-from torch_postops._functional import integer_products, lowering, own_products
+from torch_postops._functional import integer_products, lowering
 from torch_postops._functional.dead_buffers import destination_in
 from torch_postops._functional.lowering import Entry, PostOps
-from torch_postops._functional.own_products import Options
-from torch_postops._operators import dropout, quantization
+from torch_postops._functional.product_call import Form
+from torch_postops._operators import quantization
 from torch_postops._operators.encoding import describe, is_tensor
 from torch_postops._platform import pytorch
 from torch_postops._platform.extension import _C
-from torch_postops.steps import Step
-
-_FIRST_OPERAND = 2  # its bit, in a set of a chain's tensors
 
 
 def linear(
@@ -41,7 +38,9 @@ def linear(
     Example:
         >>> y = linear(x, weight, bias, post_ops=[steps.gelu(), steps.add(skip)])
     """
-    if (result := _on_kernels("linear", input, weight, bias, (), post_ops)) is not None:
+    if (
+        result := _as_head("linear", post_ops, Form.LINEAR, input, weight, bias, 1, 0, 1, 1)
+    ) is not None:
         return result
     entries = _checked_call("linear", bias, post_ops)
     if quantization.starts_with_dequantize(entries):
@@ -74,7 +73,9 @@ def conv2d(
     The channels are dimension -3 of the product, with or without a batch.
     """
     options: tuple[Any, ...] = (stride, padding, dilation, groups)
-    if (result := _on_kernels("conv2d", input, weight, bias, (2, *options), post_ops)) is not None:
+    if (
+        result := _as_head("conv2d", post_ops, Form.CONV2D, input, weight, bias, *options)
+    ) is not None:
         return result
     entries = _checked_call("conv2d", bias, post_ops)
     if quantization.starts_with_dequantize(entries) and isinstance(input, Tensor):
@@ -91,35 +92,23 @@ def conv2d(
     return _finish("conv2d", F.conv2d(input, weight, early, *options), bias, -3, entries)
 
 
-def _on_kernels(
-    op: str, input: Tensor, weight: Tensor, bias: object, options: Options, post_ops: PostOps
-) -> Tensor | None:
+def _as_head(op: str, post_ops: Any, *product: Any) -> Tensor | None:
+    """`product` has the members of a `Product`. None leaves the call to the general path."""
     if is_dynamo_compiling():
         return None
-    chain: Any = post_ops
     try:
-        result = own_products.run(input, weight, bias, options, chain, falls_back=True)
+        result = _C.run_head(_C.PRODUCT, post_ops, *product)
     except (TypeError, ValueError) as error:
-        lowering.reword(error, op, chain)
+        lowering.reword(error, op, post_ops)
         raise
-    if result is not None:
+    if result is not NotImplemented:
         return result
-    # The kernels take a plain list of steps for one pass. Any other chain can follow them.
-    is_short = type(chain) in (list, tuple) and len(chain) <= _C.MAX_PASS_OPERANDS
-    if is_short and all(map(_is_ready, chain)):
-        return None
-    entries = _checked_call(op, bias, post_ops)
+    # Python must first lower some chains, or draw their masks. Those follow the product.
+    entries = _checked_call(op, product[3], post_ops)
     if quantization.starts_with_dequantize(entries):
         return None
-    product = own_products.run(input, weight, bias, options, ())
-    return None if product is None else _finish(op, product, None, None, entries)
-
-
-def _is_ready(step: object) -> bool:
-    """Whether the kernels would have taken it as it is."""
-    if type(step) is not Step or dropout.is_undrawn(step):
-        return False
-    return not steps._is_quantizer(step) and not quantization.gives_dtype(step)
+    result = _C.run_head(_C.PRODUCT, (), *product)
+    return None if result is NotImplemented else _finish(op, result, None, None, entries)
 
 
 def _checked_call(op: str, bias: object, post_ops: PostOps) -> Sequence[Entry]:
@@ -175,30 +164,13 @@ def _lies_over_product(bias: Tensor, input: Tensor, weight: Tensor) -> bool:
     return bias.dim() <= len(shape) and all(size == 1 or size == whole for size, whole in pairs)
 
 
-def _chain_may_keep(
-    bias: Tensor, dim: int | None, product: Tensor, entries: Sequence[Entry]
-) -> bool:
-    """Backward may add the bias again, to get a later step's input. It never keeps a large one."""
-    if len(entries) == 0 or not torch.is_grad_enabled():
-        return False
-    tensors = (product, bias, *map(lowering.operand_of, entries))
-    is_trained = any(isinstance(tensor, Tensor) and tensor.requires_grad for tensor in tensors)
-    if not is_trained or bias.shape == product.shape:
-        return False
-    is_short = len(entries) < _C.MAX_PASS_OPERANDS
-    if is_dynamo_compiling() or not (is_short and all(map(_is_ready, entries))):
-        return True
-    kept = _C.kept_for_backward(product, [steps.add(bias, dim=dim), *entries], False)
-    return kept is NotImplemented or bool(kept[0] & _FIRST_OPERAND)
-
-
 def _finish(
     op: str, product: Tensor, bias: Tensor | None, dim: int | None, entries: Sequence[Entry]
 ) -> Tensor:
     if bias is None and len(entries) == 0:
         return product
-    if bias is not None and _chain_may_keep(bias, dim, product, entries):
-        # PyTorch does not keep it, so the program may change it before backward.
+    if bias is not None and entries and torch.is_grad_enabled() and bias.shape != product.shape:
+        # Backward may add it again, and the program is free to change it first.
         bias = bias.clone()
     add_bias = None if bias is None else steps.add(bias, dim=dim)
     destination = destination_in(product, entries, bias)

@@ -80,7 +80,7 @@ def encode(post_ops: Sequence[Step]) -> tuple[list[int], list[float], list[Tenso
             first = 0.0
         first_flag, whole_first, real_first = _encode_number(first, _C.FIRST_IS_INTEGER)
         second_flag, whole_second, real_second = _encode_number(second, _C.SECOND_IS_INTEGER)
-        flags |= first_flag | second_flag | step._rounding
+        flags |= first_flag | second_flag
         codes += [int(step._code), flags, 0 if dim is None else int(dim), whole_first, whole_second]
         numbers += [real_first, real_second]
     return codes, numbers, operands

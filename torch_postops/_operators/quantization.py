@@ -34,12 +34,12 @@ def expanded(step: Step, derive: Callable[..., Any] = _now) -> list[Step]:
         scale = symbolic.as_tensor(scale, torch.float64)
         zero_point = symbolic.as_tensor(zero_point, torch.int64)
     is_constant = is_number(scale)
-    single = _rounded(scale) if is_constant else derive(_in_float32, scale)
+    single = rounded_to_float32(scale) if is_constant else derive(_in_float32, scale)
     from_levels = Step(CODES["from_levels"], single, 0, dim)
     shift = int(zero_point) if is_number(zero_point) else derive(_as_it_is, zero_point)
     if step._code == _DEQUANTIZE:
         return [Step(_DEQUANTIZE, shift, 0, dim), from_levels]
-    inverse = _rounded(1 / single) if is_constant else derive(_reciprocal, scale)
+    inverse = rounded_to_float32(1 / single) if is_constant else derive(_reciprocal, scale)
     to_levels = Step(CODES["to_levels"], inverse, 0, dim)
     if step._code != _SHIFT:
         return [to_levels, Step(step._code, shift, 0, dim)]
@@ -56,7 +56,7 @@ def expanded(step: Step, derive: Callable[..., Any] = _now) -> list[Step]:
     ]
 
 
-def _rounded(number: Any) -> float:
+def rounded_to_float32(number: Any) -> float:
     """PyTorch holds a scale and its reciprocal in float32, beside float64 values too."""
     mantissa, exponent = math.frexp(float(number))
     return math.ldexp(round(mantissa * 2**24), exponent - 24)

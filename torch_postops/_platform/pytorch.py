@@ -5,7 +5,6 @@ Tested on 2.11, 2.13 and 2.14. Dynamo is slow to import, so only the functions t
 
 import contextlib
 import inspect
-import operator
 from collections import defaultdict
 from collections.abc import Callable, Iterator
 from types import CodeType
@@ -23,9 +22,9 @@ from torch._prims_common import (
 from torch._subclasses import FakeTensor
 from torch.fx import GraphModule, Node
 from torch.utils._python_dispatch import _get_current_dispatch_mode_stack
-from torch.utils._pytree import tree_leaves
+from torch.utils._pytree import tree_leaves, tree_map_only
 
-__all__ = ["FakeTensor", "is_exporting", "tree_leaves"]
+__all__ = ["FakeTensor", "is_exporting", "tree_leaves", "tree_map_only"]
 
 # The state of the running thread.
 
@@ -62,23 +61,8 @@ def autocast_dtype(device: str) -> torch.dtype | None:
     )
 
 
-def float32_is_lowered(operation: str) -> bool:
-    """Whether the user lets the CPU's "matmul" or "conv" round float32 to fewer bits."""
-    return torch._C._get_fp32_precision_getter("mkldnn", operation) not in ("none", "ieee")
-
-
-def saved_tensor_hooks_are_free() -> bool:
-    """Whether hooks are allowed here, and none are set."""
-    hooks: Any = torch._C._autograd
-    return hooks._saved_tensors_hooks_is_enabled() and (
-        hooks._top_saved_tensors_default_hooks(True) is None and not in_func_transform()
-    )
-
-
 # Tensors.
 
-has_storage = torch._C._has_storage
-version = operator.attrgetter("_version")
 is_view = Tensor._is_view
 is_laid_out_as = is_contiguous_for_memory_format_or_false
 STANDARD_STRIDES: dict[torch.memory_format, Callable[..., Any]] = {

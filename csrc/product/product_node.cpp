@@ -1,12 +1,10 @@
-#include "autograd/product_node.h"
+#include "product/product_node.h"
 
 #include <ATen/ops/convolution.h>
 #include <ATen/ops/convolution_backward.h>
 #include <ATen/ops/linear.h>
 
 #include "autograd/chain_node.h"
-#include "chain/builder.h"
-#include "chain/checks.h"
 #include "plan/private_calls.h"
 #include "product/run.h"
 #include "pytorch/autograd_internals.h"
@@ -29,7 +27,7 @@ struct Factors {
 
 // A dispatch mode, such as one that counts operations, sees PyTorch's own product. The node is ours
 // all the same, since a checkpoint must save the same tensors when it recomputes without the mode.
-at::Tensor start_product(const Factors& factors, const at::Tensor& bias) {
+at::Tensor unrecorded_product(const Factors& factors, const at::Tensor& bias) {
   const auto& [shape, input, weight] = factors;
   if (!operators_are_watched()) return run::fresh_product(shape, input);
   const BelowAutograd below;
@@ -113,7 +111,7 @@ struct Product : torch::autograd::Function<Product> {
       state.weight_strides[d] = is_dense ? weight.stride(d) : stride;
     }
     ctx->saved_data["state"] = at::IntArrayRef(c10::bit_cast<PackedState>(state));
-    return start_product(*factors, bias.value_or(at::Tensor()));
+    return unrecorded_product(*factors, bias.value_or(at::Tensor()));
   }
 
   static variable_list backward(AutogradContext* ctx, const variable_list& output_grads) {
@@ -157,62 +155,18 @@ at::Tensor recorded_product(const Factors& factors, const at::Tensor& input,
                         bias.defined() ? std::optional(bias) : std::nullopt, &factors);
 }
 
-// PyTorch does not keep a bias, so the program may change it before backward.
-void copy_bias_if_kept(ChainBuilder& chain, const at::Tensor& product) {
-  const SavePlan plan(chain.decoded(), SaveCriteria::of(product, chain.operands, false));
-  if (plan.saved_operand(0)) chain.operands[0] = chain.operands[0].clone();
-}
-
 }  // namespace
 
-at::Tensor differentiable_product(const ProductShape& shape, const at::Tensor& given_input,
-                                  const at::Tensor& weight, const at::Tensor& given_bias,
-                                  const Chain& chain, Encoded encoded, at::TensorList operands) {
-  const Factors factors{shape, given_input, weight};
-  const bool flattens =
-      shape.kind == ProductShape::linear && shape.rank > 2 &&
-      (needs_grad(given_input, {weight, given_bias}) || !given_input.is_contiguous());
-  const at::Tensor input =
-      flattens ? given_input.reshape({shape.images, shape.inputs}) : given_input;
-  // The chain's backward sums the bias's gradient as it goes. A 16-bit product is rounded too soon.
-  const bool chain_adds_bias = given_bias.defined() && needs_grad(given_bias, {}) &&
-                               !chain.empty() && input.itemsize() == 4 &&
-                               fits_one_pass(chain.size() + 1, operands.size() + 1);
-  const at::Tensor bias = chain_adds_bias ? at::Tensor() : given_bias;
-  const at::Tensor product = needs_grad(input, {weight, bias})
-                                 ? recorded_product(factors, input, bias)
-                                 : start_product(factors, bias);
-  check_chain("fused_postops", chain, product, operands);
-
-  const auto compute = [&](const Pass* pass) {
-    run::product(shape, input, weight, bias, product, pass);
-  };
-  const auto finish = [&](const Chain& steps, Encoded encoding, at::TensorList tensors) {
-    const run::Host host = compute;
-    return operators_are_watched() ? differentiable_chain(steps, encoding, product, tensors)
-                                   : chain_on_fresh(steps, encoding, product, tensors, &host);
-  };
-  if (chain_adds_bias) {
-    ChainBuilder whole;
-    whole.append(Code::add, 0, 1, given_bias, shape.kind == ProductShape::linear ? -1 : 1);
-    whole.append(encoded, operands);
-    copy_bias_if_kept(whole, product);
-    return finish(whole.decoded(), whole.encoded(), whole.operands);
+at::Tensor start_product(const ProductShape& shape, at::Tensor& input, const at::Tensor& weight,
+                         const at::Tensor& bias) {
+  const at::Tensor given = input;
+  const Factors factors{shape, given, weight};
+  const bool is_recorded = needs_grad(input, {weight, bias});
+  if (shape.kind == ProductShape::linear && shape.rank > 2 &&
+      (is_recorded || !input.is_contiguous())) {
+    input = input.reshape({shape.images, shape.inputs});
   }
-  if (!chain.empty()) return finish(chain, encoded, operands);
-  if (!operators_are_watched()) compute(nullptr);
-  return product;
-}
-
-at::Tensor chain_after_pytorchs(const at::Tensor& product, const Chain& chain, Encoded encoded,
-                                at::TensorList operands) {
-  check_chain("fused_postops", chain, product, operands);
-  if (chain.empty()) return product;
-  if (product.is_view() && !product.is_contiguous()) {
-    return differentiable_chain(chain, encoded, product, operands);
-  }
-  return chain_on_fresh(chain, encoded, product.is_view() ? untracked_view(product) : product,
-                        operands, nullptr);
+  return is_recorded ? recorded_product(factors, input, bias) : unrecorded_product(factors, bias);
 }
 
 }  // namespace postops

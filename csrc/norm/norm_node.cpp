@@ -1,4 +1,4 @@
-#include "autograd/norm_node.h"
+#include "norm/norm_node.h"
 
 #include "autograd/chain_node.h"
 #include "autograd/node_state.h"
@@ -6,8 +6,8 @@
 #include "autograd/shared_gradients.h"
 #include "autograd/zero_curvature.h"
 #include "composite/plain_backward.h"
-#include "composite/plain_norm.h"
-#include "norm/private_calls.h"
+#include "norm/operators.h"
+#include "norm/plain_norm.h"
 #include "plan/allocation.h"
 
 namespace postops {
@@ -22,6 +22,11 @@ struct NormCall {
   const run::RunningStatistics& running;
   at::Tensor statistics = {};  // set by forward
 };
+
+const SavePlan& plan_of_no_chain() {
+  static const SavePlan plan({}, {{1}, 0, false});
+  return plan;
+}
 
 // What is saved after the chain's own tensors.
 struct SavedHead {
@@ -54,7 +59,7 @@ variable_list backward_on_kernels(SavedHead head, SavedForward& forward, Encoded
   // A chain of plain additions hands the gradient on as it is.
   const variable_list results = computed.bits != 0
                                     ? run(forward, encoded)
-                                    : run({{}, SavePlan({}, {{1}, 0, false}), {order, {}}, {}}, {});
+                                    : run({{}, plan_of_no_chain(), {order, {}}, {}}, {});
   const auto parameters = results.end() - head.norm.weight.defined() - head.norm.bias.defined();
   variable_list grads = shared.spread({results.begin() + !computed.input(), parameters}, grad,
                                       1 + forward.geometry.operands.size());
@@ -71,8 +76,8 @@ struct FusedNorm : torch::autograd::Function<FusedNorm> {
     const Norm& norm = call->norm;
     const SavePlan& plan = call->plan;
     const at::TensorList operands = others.slice(0, call->operand_count);
-    const variable_list written =
-        private_calls::norm(norm, call->encoded, plan.criteria, input, operands, {}, call->running);
+    const variable_list written = private_calls::norm(norm, call->chain, call->encoded, plan, input,
+                                                      operands, {}, call->running);
     call->statistics = written.back();
 
     variable_list outputs{written[0]};
@@ -142,33 +147,16 @@ at::Tensor savable(const at::Tensor& tensor) {
 
 }  // namespace
 
-std::pair<at::Tensor, at::Tensor> differentiable_norm(const Norm& given, const Chain& chain,
-                                                      Encoded encoded, const at::Tensor& input,
-                                                      at::TensorList operands,
+std::pair<at::Tensor, at::Tensor> differentiable_norm(const Norm& given, const PlannedChain& chain,
+                                                      const at::Tensor& input,
                                                       const run::RunningStatistics& running) {
-  const auto inputs_after = [](at::TensorList operands, const Norm& norm) {
-    variable_list others = operands.vec();
-    for (const at::Tensor& parameter : {norm.weight, norm.bias}) {
-      if (parameter.defined()) others.push_back(parameter);
-    }
-    return others;
-  };
-  if (!needs_grad(input, inputs_after(operands, given))) {
-    const variable_list written =
-        private_calls::norm(given, encoded, {{0}, 0, false}, input, operands, {}, running);
-    return {written.front(), written.back()};
-  }
-  const SavePlan plan(chain, SaveCriteria::behind_head(input, operands));
-  // Where PyTorch's backward does not read them, the program is free to change them first.
-  const bool normalises_again = plan.kept_tensors() & 1;
-  const auto kept = [](const at::Tensor& parameter, bool copies) {
-    return copies && parameter.defined() ? parameter.clone() : savable(parameter);
-  };
-  const Norm norm{given.kind, given.size, given.eps, kept(given.weight, normalises_again),
-                  kept(given.bias, normalises_again || given.kind != NormKind::layer)};
-  variable_list others = inputs_after(operands, norm);
+  const SavePlan& plan = chain.saves ? *chain.saves : plan_of_no_chain();
+  const Norm norm{given.kind, given.size, given.eps, savable(given.weight), savable(given.bias)};
+  c10::SmallVector<at::Tensor, kMaxPassOperands + 2> others(chain.operands);
   for (const int i : plan.operands) others[i] = savable(others[i]);
-  NormCall call{norm, chain, encoded, operands.size(), plan, running};
+  if (norm.weight.defined()) others.push_back(norm.weight);
+  if (norm.bias.defined()) others.push_back(norm.bias);
+  NormCall call{norm, chain.steps, chain.encoded, chain.operands.size(), plan, running};
   const at::Tensor result = FusedNorm::apply(savable(input), at::TensorList(others), &call)[0];
   return {result, call.statistics};
 }

@@ -1,4 +1,4 @@
-#include "composite/plain_norm.h"
+#include "norm/plain_norm.h"
 
 #include <ATen/TensorOperators.h>
 

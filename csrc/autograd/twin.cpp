@@ -1,0 +1,31 @@
+#include "autograd/twin.h"
+
+#include "plan/allocation.h"
+#include "pytorch/autograd_internals.h"
+#include "pytorch/internals.h"
+
+namespace postops {
+
+bool is_trainable(const at::Tensor& tensor) {
+  const at::TensorBase& base = base_of(tensor);
+  return base.requires_grad() && base.is_leaf();
+}
+
+at::Tensor twin_of(const at::Tensor& tensor) {
+  constexpr size_t kMostBytesForOneThread = 1 << 16;
+  if (!tensor.defined()) return tensor;
+  // A tracer must see where the copy comes from.
+  if (operators_are_watched()) return tensor.clone();
+  const at::Tensor twin = fresh_like(tensor);
+  if (tensor.is_cpu() && tensor.is_non_overlapping_and_dense() && 0 < tensor.nbytes() &&
+      tensor.nbytes() <= kMostBytesForOneThread) {
+    std::memcpy(twin.mutable_data_ptr(), tensor.const_data_ptr(), tensor.nbytes());
+  } else {
+    const BelowAutograd below;
+    twin.copy_(tensor);
+  }
+  if (tensor.requires_grad()) send_gradient_along(twin, gradient_edge_of(tensor));
+  return twin;
+}
+
+}  // namespace postops

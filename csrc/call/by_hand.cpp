@@ -1,0 +1,51 @@
+#include "call/by_hand.h"
+
+#include "call/fused_call.h"
+#include "chain/checks.h"
+#include "plan/find_operator.h"
+#include "recipe/saving.h"
+
+namespace postops {
+namespace {
+
+at::Tensor in_one_pass(Head& head, const ChainBuilder& chain, const Rules& rules) {
+  const auto steps = std::make_shared<const Steps>(chain.encoded(), chain.operands.size());
+  return FusedCall(&head, {}, steps, chain.operands, rules, {}).finish(nullptr);
+}
+
+// The public operator takes every chain and every kind of operand.
+at::Tensor after_head(Head& head, const ChainBuilder& chain) {
+  static const auto op = private_calls::find<at::Tensor>("torch_postops::fused_postops");
+  const Rules rules;
+  FusedCall call(&head, {}, no_steps(), {}, rules, {});
+  const at::Tensor input = call.finish_without_chain();
+  const RecipePointer recipe = call.recipe_for_head();
+  const SavingRecipes saving({&recipe, size_t(recipe != nullptr)});
+  return op.call(input, chain.codes, chain.numbers, chain.operands);
+}
+
+}  // namespace
+
+at::Tensor run_by_hand(Head& head, const ChainBuilder& chain) {
+  const Chain steps = decode("fused_postops", chain.encoded(), chain.operands.size());
+  const auto fits = [&](size_t more) {
+    return fits_one_pass(steps.size() + more, chain.operands.size() + more);
+  };
+  const bool is_usual = fits(0) && !dequantizes(steps) && !quantizes(steps) &&
+                        std::all_of(chain.operands.begin(), chain.operands.end(), is_ordinary);
+  const bool is_hosted = is_usual && head.accepts() && head.hosts(steps, chain.operands);
+  if (dequantizes(steps) || !(is_hosted || head.is_plain_by_hand())) return {};
+  // A bad chain must raise before the running statistics move.
+  if (!is_hosted && head.writes()) check_chain("fused_postops", steps, *head.kept_input(), chain.operands);
+  if (!is_usual) return after_head(head, chain);
+
+  const auto bias = !steps.empty() && fits(1) ? head.give_up_bias() : std::nullopt;
+  if (!bias) return in_one_pass(head, chain, {});
+  ChainBuilder with_bias;
+  with_bias.append(Code::add, 0, 1, bias->tensor, bias->dim);
+  with_bias.append(chain.encoded(), chain.operands);
+  // PyTorch does not keep the bias, so the program may change it before backward.
+  return in_one_pass(head, with_bias, {.exposed = kInputBit << 1});
+}
+
+}  // namespace postops

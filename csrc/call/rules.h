@@ -1,0 +1,27 @@
+// What a fused call may do with its tensors. The backend reads that off the graph.
+#pragma once
+
+#include <cstdint>
+
+namespace postops {
+
+// A set of a chain's tensors: bit 0 is its input, and bit 1 + i is operand i. Behind a head that
+// keeps its input, bit 0 is that input.
+using TensorBits = int64_t;
+constexpr TensorBits kInputBit = 1;
+
+struct Rules {
+  bool may_overwrite = false;   // Nothing else reads the chain's input.
+  bool must_overwrite = false;  // Eager does, so another buffer would raise the peak.
+  // Others can reach these. The program is free to overwrite what eager does not keep for backward,
+  // so we keep a copy of such a tensor.
+  TensorBits exposed = 0;
+  // Eager keeps the input where the first step's derivative reads it, with these two exceptions.
+  bool eager_drops_input = false;
+  TensorBits eager_keeps_input_for = 0;  // It keeps the input if one of these needs a gradient.
+
+  bool offers_recipe = false;     // for the result
+  TensorBits kept_by_others = 0;  // Other nodes keep these for backward, whatever the call does.
+};
+
+}  // namespace postops

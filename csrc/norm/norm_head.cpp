@@ -1,0 +1,209 @@
+#include "norm/norm_head.h"
+
+#include <ATen/Context.h>
+#include <ATen/ops/batch_norm.h>
+#include <ATen/ops/group_norm.h>
+#include <ATen/ops/layer_norm.h>
+#include <ATen/ops/rms_norm.h>
+
+#include <cfloat>
+
+#include "autograd/twin.h"
+#include "norm/norm_node.h"
+#include "norm/operators.h"
+#include "plan/allocation.h"
+#include "pytorch/internals.h"
+
+namespace postops {
+namespace {
+
+// PyTorch makes some results contiguous, such as a group norm's on CUDA.
+at::Tensor laid_out_like(const at::Tensor& input, const at::Tensor& result) {
+  if (result.strides() == input.strides() || (input.is_contiguous() && result.is_contiguous()))
+    return result;
+  return fresh_like(input, result.scalar_type()).copy_(result);
+}
+
+at::Tensor by_pytorch(const Norm& norm, const at::Tensor& input,
+                      const run::RunningStatistics& running) {
+  const bool cudnn = at::globalContext().userEnabledCuDNN();
+  const auto weight = if_defined(norm.weight), bias = if_defined(norm.bias);
+  if (norm.kind == NormKind::batch) {
+    return at::batch_norm(input, weight, bias, if_defined(running.mean),
+                          if_defined(running.variance),
+                          /*training=*/true, running.momentum, norm.eps, cudnn);
+  }
+  if (norm.kind == NormKind::group)
+    return at::group_norm(input, norm.size, weight, bias, norm.eps, cudnn);
+  const at::IntArrayRef shape = input.sizes().slice(input.dim() - norm.size);
+  return norm.kind == NormKind::layer ? at::layer_norm(input, shape, weight, bias, norm.eps, cudnn)
+                                      : at::rms_norm(input, shape, weight, norm.eps);
+}
+
+// Autocast may have widened the arguments in forward, which `dtype` then shows.
+at::Tensor by_pytorch_again(Norm norm, at::Tensor input, at::ScalarType dtype) {
+  if (input.scalar_type() != dtype) {
+    for (at::Tensor* tensor : {&input, &norm.weight, &norm.bias}) {
+      if (tensor->defined()) *tensor = tensor->to(dtype);
+    }
+  }
+  return laid_out_like(input, by_pytorch(norm, input, {}));
+}
+
+class NormHead final : public Head {
+ public:
+  static std::unique_ptr<Head> read(Arguments arguments) {
+    auto head = std::make_unique<NormHead>();
+    return head->read_tensors(arguments) && head->read_numbers(arguments) ? std::move(head)
+                                                                          : nullptr;
+  }
+
+  bool accepts() override {
+    const auto shape = NormShape::of(norm_, input_);
+    // Our node differentiates through the batch's statistics.
+    if (!shape || !run::takes(running_, norm_, input_) || (!measures_ && is_trained()))
+      return false;
+    return !switches.norms_must_pay || shape->pays(norm_, input_, is_trained());
+  }
+
+  at::Tensor plain() override {
+    std::optional<NoAutocast> no_autocast;
+    if (is_written_out_) no_autocast.emplace();
+    return laid_out_like(input_, by_pytorch(norm_, input_, running_));
+  }
+
+  // In evaluation mode, a batch norm is three steps of its chain.
+  bool is_plain_by_hand() const override { return measures_; }
+
+  bool hosts(const Chain& chain, at::TensorList operands) const override {
+    // Our node keeps the input, which PyTorch's would not do for an operand's sake.
+    return !converts(chain) && (is_trained() || !needs_grad(input_, operands));
+  }
+
+  at::Tensor start() override { return input_; }
+
+  at::Tensor finish(const at::Tensor&, const PlannedChain& chain) override {
+    if (!is_trained()) {
+      const at::Tensor given = measures_ ? at::Tensor() : run::statistics_of(running_, norm_.eps);
+      return private_calls::norm(norm_, chain.steps, chain.encoded, nothing_saved(), input_,
+                                 chain.operands, given,
+                                 measures_ ? running_ : run::RunningStatistics{})[0];
+    }
+    // Where PyTorch's backward does not read them, the program is free to change them first.
+    const bool normalises_again = chain.saves && chain.saves->kept_tensors() & 1;
+    copy_parameters(normalises_again, normalises_again || norm_.kind != NormKind::layer);
+    at::Tensor result;
+    std::tie(result, statistics_) = differentiable_norm(norm_, chain, input_, running_);
+    return result;
+  }
+
+  at::Tensor* kept_input() override { return &input_; }
+  bool is_trained() const override { return needs_grad(input_, {norm_.weight, norm_.bias}); }
+  bool writes() const override { return measures_ && running_.mean.defined(); }
+
+  Replay replay(at::ScalarType dtype) override {
+    copy_parameters(true, true);
+    return [norm = norm_, statistics = statistics_, dtype](const at::Tensor& input,
+                                                           const PlannedChain& chain) {
+      if (statistics.defined() && !converts(chain.steps)) {
+        return private_calls::norm(norm, chain.steps, chain.encoded, nothing_saved(), input,
+                                   chain.operands, statistics, {})[0];
+      }
+      const at::Tensor normalised =
+          statistics.defined()
+              ? private_calls::norm(norm, {}, {}, nothing_saved(), input, {}, statistics, {})[0]
+              : by_pytorch_again(norm, input, dtype);
+      if (chain.steps.empty()) return normalised;
+      return run_planned(
+          {chain.steps, chain.encoded, chain.operands, nullptr, !converts(chain.steps)},
+          normalised);
+    };
+  }
+
+  size_t replay_bytes() const override {
+    const auto bytes = [](const at::Tensor& tensor) {
+      return tensor.defined() ? tensor.nbytes() : 0;
+    };
+    return bytes(norm_.weight) + bytes(norm_.bias);
+  }
+
+ private:
+  enum Place {
+    kInput,
+    kKind,
+    kSize,
+    kEps,
+    kWeight,
+    kBias,
+    kMean,
+    kVariance,
+    kMomentum,
+    kMeasures,
+    kIsWrittenOut
+  };
+
+ public:
+  static constexpr size_t kArgumentCount = kIsWrittenOut + 1;
+
+ private:
+  static const SavePlan& nothing_saved() {
+    static const SavePlan plan({}, {{0}, 0, false});
+    return plan;
+  }
+
+  bool read_tensors(Arguments arguments) {
+    return read_tensor(arguments[kInput], input_) && is_floating(input_.scalar_type()) &&
+           read_optional_tensor(arguments[kWeight], norm_.weight) &&
+           read_optional_tensor(arguments[kBias], norm_.bias) &&
+           read_optional_tensor(arguments[kMean], running_.mean) &&
+           read_optional_tensor(arguments[kVariance], running_.variance);
+  }
+
+  // It declines what torch.nn.functional refuses before it calls the operator.
+  bool read_numbers(Arguments arguments) {
+    const auto kind = exact_integer(arguments[kKind]);
+    const auto momentum = exact_number(arguments[kMomentum]);
+    auto eps = exact_number(arguments[kEps]);
+    if (kind == int64_t(NormKind::rms) && arguments[kEps] == Py_None) {
+      eps = Number{input_.scalar_type() == at::kDouble ? DBL_EPSILON : FLT_EPSILON, std::nullopt};
+    }
+    if (!kind || !momentum || !eps || !PyBool_Check(arguments[kMeasures])) return false;
+    norm_.kind = NormKind(*kind), norm_.eps = eps->real, running_.momentum = momentum->real;
+    measures_ = arguments[kMeasures] == Py_True;
+    is_written_out_ = arguments[kIsWrittenOut] == Py_True;
+    if (norm_.has_rows()) return read_normalised_shape(arguments[kSize]);
+    norm_.size = exact_integer(arguments[kSize]).value_or(0);
+    if (input_.dim() < 2 || input_.numel() == 0) return false;
+    if (norm_.kind == NormKind::group) return norm_.size > 0 && input_.numel() / norm_.size > 1;
+    if (norm_.kind != NormKind::batch || !(norm_.eps > 0)) return false;
+    return measures_ ? input_.numel() > input_.size(1) : running_.mean.defined();
+  }
+
+  // None stands for the last dimension.
+  bool read_normalised_shape(PyObject* given) {
+    at::DimVector shape;
+    if (given != Py_None && !read_integers(given, shape)) return false;
+    norm_.size = given == Py_None ? 1 : shape.size();
+    if (norm_.size < 1 || norm_.size > input_.dim()) return false;
+    return given == Py_None || input_.sizes().slice(input_.dim() - norm_.size).equals(shape);
+  }
+
+  // The node and the recipe share the copies.
+  void copy_parameters(bool weight, bool bias) {
+    if (weight && !std::exchange(weight_is_copy_, true)) norm_.weight = twin_of(norm_.weight);
+    if (bias && !std::exchange(bias_is_copy_, true)) norm_.bias = twin_of(norm_.bias);
+  }
+
+  Norm norm_{};
+  at::Tensor input_, statistics_;
+  run::RunningStatistics running_{};
+  bool measures_ = true;         // A batch norm in evaluation mode does not.
+  bool is_written_out_ = false;  // in other operators, whose result autocast does not widen
+  bool weight_is_copy_ = false, bias_is_copy_ = false;
+};
+
+}  // namespace
+
+const HeadKind kNormHead{NormHead::kArgumentCount, NormHead::read};
+
+}  // namespace postops

@@ -1,0 +1,26 @@
+// The functions of run.h on a checked chain. They check the rest, and go through the private
+// operators where a dispatch mode, a tracer or the profiler is watching.
+#pragma once
+
+#include "norm/run.h"
+
+namespace postops {
+
+// As an operator takes an optional tensor.
+inline std::optional<at::Tensor> if_defined(const at::Tensor& tensor) {
+  return tensor.defined() ? std::optional(tensor) : std::nullopt;
+}
+
+namespace private_calls {
+
+std::vector<at::Tensor> norm(const Norm& norm, const Chain& chain, Encoded encoded,
+                             const SavePlan& plan, const at::Tensor& input, at::TensorList operands,
+                             const at::Tensor& statistics, const run::RunningStatistics& running);
+
+std::vector<at::Tensor> norm_backward(const Norm& norm, const SavedForward& forward,
+                                      Encoded encoded, const at::Tensor& input,
+                                      const at::Tensor& statistics, const at::Tensor& grad,
+                                      Wanted wanted);
+
+}  // namespace private_calls
+}  // namespace postops

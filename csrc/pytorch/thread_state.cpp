@@ -1,0 +1,57 @@
+// The part of internals.h that asks about the running thread, and needs Python's headers for it.
+#include <ATen/Context.h>
+#include <ATen/SavedTensorHooks.h>
+#include <ATen/autocast_mode.h>
+#include <c10/core/impl/TorchDispatchModeTLS.h>
+#include <torch/csrc/PyInterpreter.h>
+#include <torch/csrc/autograd/anomaly_mode.h>
+#include <torch/csrc/utils/pybind.h>
+
+#include "pytorch/internals.h"
+
+namespace postops {
+
+bool in_anomaly_mode() { return torch::autograd::AnomalyMode::is_enabled(); }
+
+bool in_dispatch_mode() { return c10::impl::TorchDispatchModeTLS::stack_len() > 0; }
+
+bool in_selective_checkpoint() {
+  if (!in_dispatch_mode()) return false;
+  const pybind11::gil_scoped_acquire gil;
+  for (int64_t i = 0; i < c10::impl::TorchDispatchModeTLS::stack_len(); ++i) {
+    const pybind11::handle mode =
+        c10::impl::TorchDispatchModeTLS::get_stack_at(i)->ptr(getPyInterpreter());
+    if (mode.attr("__module__").cast<std::string>() == "torch.utils.checkpoint") return true;
+  }
+  return false;
+}
+
+std::optional<at::ScalarType> autocast_dtype(at::Device device) {
+  if (!at::autocast::is_autocast_enabled(device.type())) return std::nullopt;
+  return at::autocast::get_autocast_dtype(device.type());
+}
+
+bool float32_is_lowered(bool for_convolutions) {
+  const at::Float32Precision precision = at::globalContext().float32Precision(
+      at::Float32Backend::MKLDNN, for_convolutions ? at::Float32Op::CONV : at::Float32Op::MATMUL);
+  return precision != at::Float32Precision::NONE && precision != at::Float32Precision::IEEE;
+}
+
+bool has_saved_tensor_hooks() {
+  return !at::SavedTensorDefaultHooks::get_tls_state().stack.empty();
+}
+
+bool saved_tensor_hooks_are_free() {
+  return at::SavedTensorDefaultHooks::is_enabled() && !has_saved_tensor_hooks() &&
+         !in_func_transform();
+}
+
+void push_saved_tensor_hooks(PyObject* pack, PyObject* unpack) {
+  at::SavedTensorDefaultHooks::lazy_initialize();
+  at::SavedTensorDefaultHooks::push_hooks({Py_NewRef(pack), getPyInterpreter()},
+                                          {Py_NewRef(unpack), getPyInterpreter()});
+}
+
+void pop_saved_tensor_hooks() { at::SavedTensorDefaultHooks::pop_hooks(); }
+
+}  // namespace postops
