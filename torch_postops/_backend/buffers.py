@@ -44,7 +44,7 @@ def plan(links: Sequence[Link], chain: tuple[ChainStep, ...], effects: Effects) 
         keeps_dtype and writes_its_input(first, effects),
         exposed,
         first.casts or len(first.nodes) > 1 or first.steps[0].name == "div_reverse",
-        (2 << its_operands) - 1 if first.name == "batch_norm" else 0,
+        (2 << its_operands) - 1 if first.operator.keeps_an_input else 0,
     )
 
 

@@ -58,10 +58,6 @@ class Call:
         """The argument that the call announces it overwrites, or None."""
         return self.first if self.inplace else self.kwargs.get("out")
 
-    @property
-    def reads_only_the_shape(self) -> bool:
-        return self.name in ("size", "numel", "new_empty")
-
     def argument(self, position: int, name: str, default: Any = None) -> Any:
         return self.args[position] if len(self.args) > position else self.kwargs.get(name, default)
 
@@ -75,7 +71,7 @@ def is_tensor(value: object) -> bool:
     return isinstance(example(value), Tensor)
 
 
-def is_plain(tensor: object) -> bool:
+def is_dense_example(tensor: object) -> bool:
     """Whether this example is a dense tensor. Inside `torch.func`, it is a wrapper instead."""
     return (
         type(tensor) is pytorch.FakeTensor
@@ -86,7 +82,11 @@ def is_plain(tensor: object) -> bool:
 
 def tensors_of(value: Any) -> list[Tensor]:
     """The dense tensors among some nodes' examples."""
-    return [tensor for tensor in pytorch.tree_leaves(map_arg(value, example)) if is_plain(tensor)]
+    return [
+        tensor
+        for tensor in pytorch.tree_leaves(map_arg(value, example))
+        if is_dense_example(tensor)
+    ]
 
 
 def storages_of(value: Any) -> list[UntypedStorage]:

@@ -13,7 +13,6 @@ from torch_postops._backend.lifetimes import Lifetimes
 from torch_postops._backend.links import Link
 from torch_postops._backend.matching import is_candidate, match_bias, match_call, match_formulas
 from torch_postops._backend.options import Options
-from torch_postops._backend.patterns import CASTS
 from torch_postops._backend.ranges import ranges_of
 from torch_postops._backend.recomputation import is_worth_a_recipe
 from torch_postops._backend.report import Entry, source_line
@@ -24,11 +23,11 @@ from torch_postops._platform.extension import _C
 class Search:
     """The `fusions` of one graph, and the candidates that are `left`."""
 
-    def __init__(self, graph: Graph, delicate: Mapping[Node, str], options: Options) -> None:
+    def __init__(self, graph: Graph, sensitive: Mapping[Node, str], options: Options) -> None:
         self._options = options
         self._effects = Effects(graph)
         self._lifetimes = Lifetimes(graph)
-        self._delicate = delicate
+        self._sensitive = sensitive
         self._cuts: dict[Node, str] = {}  # why a chain ends just before or after a node
         self.left: list[Entry] = []
         self.fusions = [fusion for links in self._grow() if (fusion := self._plan(links))]
@@ -74,7 +73,7 @@ class Search:
     def _why_not(self, way: Link | str) -> str | None:
         if isinstance(way, str):
             return way
-        use = self._delicate.get(way.nodes[-1])
+        use = self._sensitive.get(way.nodes[-1])
         if use and not whole_numbers.may_precede(way, use):
             return f"its last bit could change the result of a later `{use}`"
         return safety.why_not_link(way, self._effects)
@@ -105,7 +104,7 @@ class Search:
         takes_bias = False
         if bias and _fits_one_pass((bias, *chain)) and safety.may_take_bias(links, effects):
             chain, names, takes_bias = (bias, *chain), ["bias", *names], True
-        if len(names) == 1 and first.name in CASTS:
+        if len(names) == 1 and first.operator.is_cast:
             return None
         # Eager's mask of a dropout has the tensor's dtype.
         needs_recipe = len(names) == 1 and not first.pays_alone and not first.draws

@@ -13,7 +13,7 @@ from torch.fx import GraphModule, Node
 from torch.utils.checkpoint import checkpoint
 
 from torch_postops._backend.bodies import Bodies, find_bodies
-from torch_postops._backend.calls import example, is_plain, read_call
+from torch_postops._backend.calls import example, is_dense_example, read_call
 from torch_postops._platform import pytorch
 from torch_postops._platform.dynamo.reentrant_checkpoints import reentrant_checkpoint
 
@@ -115,7 +115,9 @@ def _places_of_inputs(body: GraphModule) -> list[int]:
     return [
         place
         for place, node in enumerate(body.graph.find_nodes(op="placeholder"))
-        if is_plain(example(node)) and node not in written and not pytorch.is_module_state(node)
+        if is_dense_example(example(node))
+        and node not in written
+        and not pytorch.is_module_state(node)
     ]
 
 

@@ -12,25 +12,8 @@ import torch
 from torch.fx import Graph, Node
 
 from torch_postops._backend.calls import Call, example, is_tensor, read_call
-from torch_postops._backend.patterns import CASTS, FAKE_QUANTIZERS, PATTERNS, PRODUCTS
+from torch_postops._backend.operators import Result, operator_of
 from torch_postops._platform import pytorch
-
-# These return new memory, and their backward does not read it.
-_FORGET_THEIR_RESULT = PRODUCTS | {
-    *("cat", "add", "sub", "mul", "masked_fill", "avg_pool2d", "max_pool2d"),
-    *("batch_norm", "group_norm", "layer_norm", "rms_norm", "empty", "new_empty"),
-}
-# These return their first argument, a view of all of it, or a copy.
-_PASS_THROUGH = frozenset(
-    ("view", "reshape", "flatten", "contiguous", "permute", "transpose", "dropout", *CASTS)
-)
-_ALLOCATE = (_FORGET_THEIR_RESULT | {pattern.name for pattern in PATTERNS}) - _PASS_THROUGH
-
-# These are known to draw no random numbers.
-_DETERMINISTIC = (_ALLOCATE | _PASS_THROUGH | {"size", "getitem", "unsqueeze"}) - {"dropout"}
-
-# Parts of the names of functions that may update an argument unannounced.
-_HIDDEN_WRITERS = ("batch_norm", "instance_norm", "embedding", "fake_quant")
 
 # Not operators, but known to change nothing.
 _INERT = (getattr, *pytorch.INERT_FUNCTIONS)
@@ -61,8 +44,7 @@ class Effects:
 
     def readers(self, node: Node) -> Iterator[Node]:
         """The users that need the node's elements. A chain's input has the same shape."""
-        calls = ((user, self.calls[user]) for user in node.users)
-        return (user for user, call in calls if call is None or not call.reads_only_the_shape)
+        return (user for user in node.users if operator_of(self.calls[user]).reads_values)
 
     def lends_its_dtype(self, node: Node) -> bool:
         return any((call := self.calls[user]) and call.name == "new_empty" for user in node.users)
@@ -76,8 +58,7 @@ class Effects:
         return all(user in to and self._scope.get(user) == scope for user in self.readers(node))
 
     def forgets_result(self, node: Node) -> bool:
-        call = self.calls[node]
-        return call is not None and call.name in _FORGET_THEIR_RESULT
+        return operator_of(self.calls[node]).result is Result.UNSAVED
 
     def writes(self, node: Node) -> bool:
         """Whether the node may write a tensor that others can reach, or do worse."""
@@ -88,13 +69,10 @@ class Effects:
         return self._stretch[first] == self._stretch[last]
 
     def may_draw(self, node: Node) -> bool:
-        call = self.calls[node]
-        is_call = node.op not in ("placeholder", "get_attr")
-        return is_call and (call is None or call.name not in _DETERMINISTIC)
+        return node.op not in ("placeholder", "get_attr") and operator_of(self.calls[node]).may_draw
 
     def may_read_callers_tensors(self, node: Node) -> bool:
-        call = self.calls[node]
-        if call is not None and call.reads_only_the_shape:
+        if not operator_of(self.calls[node]).reads_values:
             return False
         return any(is_tensor(x) and not self.has_own_memory(x) for x in node.all_input_nodes)
 
@@ -108,22 +86,17 @@ class Effects:
     def _gets_own_memory(self, node: Node, call: Call) -> bool:
         if "out" in call.kwargs:
             return False
-        if call.inplace or call.name in _PASS_THROUGH:
+        result = operator_of(call).result
+        if call.inplace or result is Result.WHOLE_INPUT:
             return self.is_private(call.first, (node,))
-        return call.name in _ALLOCATE
+        return result in (Result.NEW, Result.UNSAVED)
 
     def _writes_shared(self, node: Node, call: Call) -> bool:
         if "out" in call.kwargs:
             return True
         if call.inplace:
             return not self.is_private(call.first, (node,))
-        if call.name == "batch_norm":
-            return call.argument(5, "training", False) is not False
-        if call.name == "embedding":
-            return call.argument(3, "max_norm") is not None
-        return call.name not in FAKE_QUANTIZERS and any(
-            part in call.name for part in _HIDDEN_WRITERS
-        )
+        return operator_of(call).writes(call)
 
 
 def _is_unknown(node: Node, call: Call | None) -> bool:

@@ -26,7 +26,7 @@ from torch_postops._backend.replacements import Watch
 from torch_postops._backend.report import Entry, Report, open_report, rows, source_line
 from torch_postops._backend.rewriting import rewrite, thread_writes
 from torch_postops._backend.strides import correct_examples
-from torch_postops._backend.whole_numbers import find_delicate
+from torch_postops._backend.whole_numbers import find_rounding_sensitive
 from torch_postops._platform import pytorch
 
 _log = logging.getLogger("torch_postops")
@@ -85,8 +85,8 @@ class FusedGraph:
     ) -> None:
         thread_writes(module.graph)
         correct_examples(module.graph)
-        delicate = find_delicate(module, bodies, use_of_outputs)
-        search = Search(module.graph, delicate, options)
+        sensitive = find_rounding_sensitive(module, bodies, use_of_outputs)
+        search = Search(module.graph, sensitive, options)
         self._left += search.left
         spellings = [set(filter(None, map(spelling_of, f.nodes))) for f in search.fusions]
         for fusion in search.fusions:
@@ -101,7 +101,7 @@ class FusedGraph:
         module.recompile()
         for node, body in bodies.items():
             if checkpoint := next(filter(checkpoints.is_checkpoint, node.users), None):
-                self._fuse_checkpoint(checkpoint, node, body, options, delicate.get(checkpoint))
+                self._fuse_checkpoint(checkpoint, node, body, options, sensitive.get(checkpoint))
             elif any(user.op != "output" for user in node.users):
                 self._leave(body, "it is inside a custom autograd function, a hook or control flow")
 

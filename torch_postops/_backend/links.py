@@ -6,6 +6,7 @@ from torch.fx import Node
 
 from torch_postops._backend.calls import example
 from torch_postops._backend.chain_steps import ChainStep
+from torch_postops._backend.operators import Operator, operator_named
 from torch_postops._functional.norm_call import Norm
 
 
@@ -21,6 +22,10 @@ class Link:
     standard_layout: bool = False
     head: Norm | None = None  # with nodes for its tensors. Only a chain's first link has one.
     widens_input: bool = False  # Eager normalises a float32 copy of it.
+
+    @property
+    def operator(self) -> Operator:
+        return operator_named(self.name)
 
     @property
     def does_nothing(self) -> bool:

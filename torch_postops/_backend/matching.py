@@ -13,12 +13,11 @@ from torch.fx import Node
 from torch_postops._backend.calls import Call, example, is_tensor, same_sizes
 from torch_postops._backend.chain_steps import ChainStep
 from torch_postops._backend.links import Link
+from torch_postops._backend.operators import operator_of
 from torch_postops._backend.patterns import (
-    CASTS,
     FORMULAS,
     GATES,
     PATTERNS,
-    PRODUCERS,
     Pattern,
 )
 from torch_postops._backend.polynomial import NotPolynomial, Polynomial, X
@@ -39,7 +38,7 @@ _MAX_FORMULA_NODES = 16
 
 def is_candidate(node: Node, call: Call) -> bool:
     """Whether a user would want to know why this call is in no chain."""
-    if not is_tensor(node) or call.name in CASTS or not _patterns_for(call):
+    if not is_tensor(node) or operator_of(call).is_cast or not _patterns_for(call):
         return False
     does_nothing = any(isinstance(way, Link) and way.does_nothing for way in match_call(node, call))
     result = example(node)
@@ -69,7 +68,7 @@ def match_call(node: Node, call: Call) -> Iterator[Link | str]:
         head, chain = (built, ()) if isinstance(built, Norm) else (None, tuple(built))
         # Off the CPU, a normalisation stays on PyTorch's kernel.
         pays_alone &= head is None or example(value).is_cpu
-        pays_alone |= call.name not in CASTS and _casts_a_copy(node)
+        pays_alone |= not operator_of(call).is_cast and _casts_a_copy(node)
         yield Link(call.name, value, (node,), chain, pays_alone, pattern.standard_layout, head)
 
 
@@ -104,9 +103,9 @@ def _patterns_for(call: Call) -> list[Pattern]:
 
 def match_bias(producer: Node, call: Call | None) -> ChainStep | None:
     """The step that adds a product's bias, if it has one that is worth taking."""
-    if call is None or call.name not in PRODUCERS:
+    row, result = operator_of(call).bias, example(producer)
+    if call is None or row is None:
         return None
-    row, result = PRODUCERS[call.name], example(producer)
     bias = call.argument(2, "bias")
     if not is_tensor(bias) or example(bias).dim() != 1 or result.dim() < -row.dim:
         return None
@@ -115,7 +114,7 @@ def match_bias(producer: Node, call: Call | None) -> ChainStep | None:
         return None
     # Its gradient costs PyTorch a pass on any device.
     learns = example(bias).requires_grad and result.requires_grad
-    pays = learns or result.device.type in row.pays_on
+    pays = learns or result.device.type in row.costs_a_pass_on
     return ChainStep("add", bias, 1, row.dim) if pays else None
 
 

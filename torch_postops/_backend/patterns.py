@@ -205,8 +205,6 @@ PATTERNS = (
     Pattern("type_as", lambda input, other: []),
 )
 
-CASTS = ("to", "float", "half", "bfloat16", "type_as")
-FAKE_QUANTIZERS = ("fake_quantize_per_tensor_affine", "fake_quantize_per_channel_affine")
 GATES = ("sigmoid", "tanh", "erf")
 
 FORMULAS = (
@@ -219,23 +217,3 @@ FORMULAS = (
         lambda k: [steps.gelu("tanh")],
     ),
 )
-
-
-@dataclass(frozen=True)
-class Producer:
-    """A product whose third argument is a bias."""
-
-    dim: int  # of the result, which the bias lies along
-    pays_on: tuple[str, ...]  # the devices where PyTorch spends a pass on that bias
-
-
-# oneDNN adds a convolution's bias as it goes, and so does cuBLASLt for a matrix product.
-PRODUCERS = {
-    "linear": Producer(-1, ("cpu",)),
-    **{
-        f"{kind}{rank}d": Producer(-1 - rank, ("cuda",))
-        for kind in ("conv", "conv_transpose")
-        for rank in (1, 2, 3)
-    },
-}
-PRODUCTS = frozenset(PRODUCERS) | {"matmul", "mm", "bmm", "addmm", "baddbmm"}

@@ -12,19 +12,18 @@ from torch import Tensor
 from torch.fx import Graph, Node
 from torch.fx.experimental.symbolic_shapes import statically_known_true
 
-from torch_postops._backend.calls import example, is_plain, read_call, storages_of
+from torch_postops._backend.calls import (
+    example,
+    is_dense_example,
+    read_call,
+    same_sizes,
+    storages_of,
+)
 from torch_postops._backend.chain_steps import tensor_operands
 from torch_postops._backend.fusion import Fused
-from torch_postops._backend.patterns import PRODUCTS
+from torch_postops._backend.operators import Keeps, Operator, operator_of
 from torch_postops._platform import pytorch
 from torch_postops._platform.extension import _C
-
-# Their backward reads their input.
-_KEEP_THEIR_INPUT = PRODUCTS | {
-    *("batch_norm", "group_norm", "layer_norm", "rms_norm", "scaled_dot_product_attention"),
-    *(f"{kind}_pool{rank}d" for kind in ("max", "avg") for rank in (1, 2, 3)),
-}
-_KEEP_NOTHING = frozenset(("add", "sub", "mean", "sum", "cat", "stack", "size", "numel"))
 
 
 @dataclass
@@ -57,7 +56,7 @@ def plan_recomputation(graph: Graph) -> Recomputation:
         for reader, views in savers.items():
             for view in views:
                 plan.readers.setdefault(reader, {})[view] = node
-                dtype = example(reader).dtype if _name(reader) in PRODUCTS else None
+                dtype = example(reader).dtype if _operator(reader).is_product else None
                 if dtype is not None and dtype.itemsize == 2 and dtype != example(view).dtype:
                     plan.casts[reader, view] = dtype
     return plan
@@ -92,33 +91,28 @@ def _readers(node: Node) -> Mapping[Node, set[Node]] | None:
     return readers
 
 
-def _name(node: Node) -> str | None:
-    return call.name if (call := read_call(node)) else None
+def _operator(node: Node) -> Operator:
+    return operator_of(read_call(node))
 
 
 def _keeps_input(reader: Node) -> bool:
-    chain = reader.target
-    keeps = (
-        chain.fusion.head is not None
-        if isinstance(chain, Fused)
-        else _name(reader) in _KEEP_THEIR_INPUT
-    )
-    return keeps and _is_trained(reader)
+    has_head = isinstance(reader.target, Fused) and reader.target.fusion.head is not None
+    return (has_head or _operator(reader).keeps_an_input) and _is_trained(reader)
 
 
 def _may_save(reader: Node) -> bool:
-    return _name(reader) not in _KEEP_NOTHING and _is_trained(reader)
+    return _operator(reader).keeps is not Keeps.NOTHING and _is_trained(reader)
 
 
 def _is_trained(node: Node) -> bool:
-    return any(is_plain(x) and x.requires_grad for x in pytorch.tree_leaves(example(node)))
+    return any(is_dense_example(x) and x.requires_grad for x in pytorch.tree_leaves(example(node)))
 
 
 def _is_kept(source: object, chain: Node) -> bool:
     """Whether autograd keeps this tensor, whatever the chain does."""
-    if not isinstance(source, Node) or not is_plain(tensor := example(source)):
+    if not isinstance(source, Node) or not is_dense_example(tensor := example(source)):
         return False
-    if _name(source) == "softmax" and tensor.requires_grad:
+    if _operator(source).keeps is Keeps.RESULT and tensor.requires_grad:
         return True
     return any(_keeps_as_it_is(reader, source) for reader in source.users if reader is not chain)
 
@@ -127,16 +121,18 @@ def _keeps_as_it_is(reader: Node, source: Node) -> bool:
     """A wrong yes would make backward raise after a write that eager allows."""
     if not _is_trained(reader) or not reader.args or reader.args[0] is not source:
         return False
-    tensor, name = example(source), _name(reader) or ""
+    tensor, keeps = example(source), _operator(reader).keeps
     # Autocast keeps a copy, and so do some operators for other layouts.
     if getattr(example(reader), "dtype", None) != tensor.dtype:
         return False
-    if name.startswith("conv") and name in PRODUCTS:
+    if keeps is Keeps.INPUT:
         return len(reader.args) < 5 or not isinstance(reader.args[4], str)  # "same" may pad a copy
     if not pytorch.is_laid_out_as(tensor, memory_format=torch.contiguous_format):
         return False
-    if name in ("linear", "mm", "bmm", "matmul") and len(reader.args) > 1:
-        other = example(reader.args[1])
-        is_broadcast = name == "matmul" and other.dim() > 2
-        return other.requires_grad and not is_broadcast
-    return name in _KEEP_THEIR_INPUT - PRODUCTS - {"rms_norm", "scaled_dot_product_attention"}
+    if keeps is Keeps.INPUT_FOR_SECOND and len(reader.args) > 1:
+        # A batch of second matrices may broadcast the first, into a copy.
+        second = example(reader.args[1])
+        return second.requires_grad and (
+            second.dim() <= 2 or same_sizes(second.shape[:-2], tensor.shape[:-2])
+        )
+    return keeps is Keeps.CONTIGUOUS_INPUT

@@ -11,12 +11,11 @@ from torch.fx.experimental.symbolic_shapes import (
     statically_known_true,
 )
 
-from torch_postops._backend.calls import example, is_plain, is_tensor, same_sizes
+from torch_postops._backend.calls import example, is_dense_example, is_tensor, same_sizes
 from torch_postops._backend.chain_steps import ChainStep, Derived, tensors_in
 from torch_postops._backend.effects import Effects
 from torch_postops._backend.links import Link
 from torch_postops._backend.matching import is_cpu_float64
-from torch_postops._backend.patterns import CASTS
 from torch_postops._backend.ranges import ranges_of
 from torch_postops._backend.rounding import rounds_twice, steps_of
 from torch_postops._platform import pytorch
@@ -42,7 +41,7 @@ def why_not_link(link: Link, effects: Effects) -> str | None:
         return "it takes or gives something other than a dense floating tensor of known shape"
     if any(_meets_reshaped(node, effects) for node in link.nodes):
         return "the graph changes the shape or the autograd state of one of its tensors in place"
-    if any(map(effects.writes, link.nodes)) and not (link.head and link.name == "batch_norm"):
+    if any(map(effects.writes, link.nodes)) and link.head is None:
         return "it writes a tensor that something else can reach"
     if not effects.is_quiet_between(link.nodes[0], result):
         return "something between its nodes may write a tensor or change a mode"
@@ -185,7 +184,7 @@ def _may_cast(link: Link, value: Tensor, result: Tensor) -> bool:
     """Between the dtypes that share float32 arithmetic. Only a cast itself may narrow."""
     if link.head is not None or len(link.nodes) > 1 or torch.float64 in (value.dtype, result.dtype):
         return False
-    return link.name in CASTS or result.dtype == torch.float32
+    return link.operator.is_cast or result.dtype == torch.float32
 
 
 def _has_odd_strides(tensor: Tensor) -> bool:
@@ -206,4 +205,8 @@ def _has_standard_layout(tensor: Tensor) -> bool:
 
 
 def _kernels_take(tensor: Tensor, dtypes: Collection[torch.dtype] = _FLOATS) -> bool:
-    return is_plain(tensor) and tensor.dtype in dtypes and not has_free_unbacked_symbols(tensor)
+    return (
+        is_dense_example(tensor)
+        and tensor.dtype in dtypes
+        and not has_free_unbacked_symbols(tensor)
+    )

@@ -6,12 +6,9 @@ import torch
 from torch import Tensor
 from torch.fx import Graph, Node, map_arg
 
-from torch_postops._backend.calls import example, is_plain, read_call
-from torch_postops._backend.patterns import PATTERNS
+from torch_postops._backend.calls import example, is_dense_example, read_call
+from torch_postops._backend.operators import operator_of
 from torch_postops._platform import pytorch
-
-_ELEMENTWISE = {pattern.name for pattern in PATTERNS if not pattern.name.endswith("_norm")}
-_ELEMENTWISE |= {"erf"}
 
 
 def correct_examples(graph: Graph) -> None:
@@ -19,11 +16,11 @@ def correct_examples(graph: Graph) -> None:
     corrected: set[Node] = set()
     for node in graph.nodes:
         call, old = read_call(node), example(node)
-        if call is None or not is_plain(old) or "out" in call.kwargs:
+        if call is None or not is_dense_example(old) or "out" in call.kwargs:
             continue
         if call.name == "group_norm" and _is_channels_last_on_cpu(example(call.first)):
             pytorch.set_example_value(node, _laid_out_as(example(call.first), old))
-        elif call.name not in _ELEMENTWISE or corrected.isdisjoint(node.all_input_nodes):
+        elif not operator_of(call).is_elementwise or corrected.isdisjoint(node.all_input_nodes):
             continue
         elif call.inplace:
             pytorch.set_example_value(node, example(call.first))
@@ -35,7 +32,7 @@ def correct_examples(graph: Graph) -> None:
 def _is_channels_last_on_cpu(tensor: Tensor) -> bool:
     formats = (torch.channels_last, torch.channels_last_3d)
     return (
-        is_plain(tensor)
+        is_dense_example(tensor)
         and tensor.is_cpu
         and not pytorch.is_laid_out_as(tensor, memory_format=torch.contiguous_format)
         and any(pytorch.is_laid_out_as(tensor, memory_format=layout) for layout in formats)

@@ -12,53 +12,23 @@ from torch.fx import GraphModule, Node
 from torch_postops._backend.bodies import Bodies, find_bodies
 from torch_postops._backend.calls import Call, example, is_tensor, read_call, storages_of
 from torch_postops._backend.links import Link
-from torch_postops._backend.patterns import CASTS, FAKE_QUANTIZERS, PRODUCTS
+from torch_postops._backend.operators import LastBits, operator_named, operator_of
 from torch_postops._platform import pytorch
-
-_ROUNDINGS = {
-    *("floor", "ceil", "round", "trunc", "fix", "frac", "sign", "sgn", "heaviside"),
-    *("floordiv", "floor_divide", "mod", "fmod", "remainder", "histc", "histogram"),
-    *("threshold", "hardshrink"),
-}
-# These give integers or booleans that no last bit can change.
-_INSENSITIVE = ("isnan", "isinf", "isfinite", "isposinf", "isneginf")
-# Their results are sums of many rounded terms, so no program can count on their last bits.
-_MIXING = PRODUCTS | {
-    *("einsum", "scaled_dot_product_attention"),
-    *("batch_norm", "group_norm", "instance_norm", "layer_norm", "rms_norm"),
-}
-
-
-# These have eager's very bits. The second kind does in float32, where nothing is rounded again.
-_SELECTING = ("relu", "relu6", *CASTS)
-_ROUNDED_ONCE = (
-    "add",
-    "sub",
-    "mul",
-    "leaky_relu",
-    "hardtanh",
-    "clamp",
-    "clamp_min",
-    "clamp_max",
-    *FAKE_QUANTIZERS,
-)
 
 
 def may_precede(link: Link, use: str) -> bool:
-    """Fake quantisation, which follows an activation in every layer, can join such links."""
-    if use not in FAKE_QUANTIZERS:
-        return False
-    is_wide = example(link.nodes[-1]).itemsize >= 4
+    """Fake quantisation follows an activation in every layer, so it joins links that are exact."""
     has_alpha = link.name in ("add", "sub") and link.steps[0].second not in (0, 1)
-    is_exact = (link.name in _ROUNDED_ONCE and not has_alpha) or link.name in _MIXING
-    return link.name in _SELECTING or (is_wide and is_exact)
+    is_exact = link.operator.last_bits is LastBits.EXACT and not has_alpha
+    is_mixed = link.operator.last_bits is LastBits.MIXED
+    return operator_named(use).quantizes and (is_exact or is_mixed or link.operator.quantizes)
 
 
-def find_delicate(
+def find_rounding_sensitive(
     module: GraphModule, bodies: Bodies, use_of_outputs: str | None = None
 ) -> Mapping[Node, str]:
     """For each such value, the name of the operator that makes whole numbers of it."""
-    delicate: dict[Node, str] = {}
+    sensitive: dict[Node, str] = {}
     read_later: dict[UntypedStorage, str] = {}  # for writes, whose readers need not be their users
     for node in reversed(module.graph.nodes):
         call = read_call(node)
@@ -67,32 +37,32 @@ def find_delicate(
         if node.op == "output":
             use = use_of_outputs
         elif any(source in bodies for source in node.all_input_nodes):
-            use = _use_inside(node, bodies, delicate.get(node))
-        elif call is not None and (call.name in _MIXING or _ignores_values(call)):
+            use = _use_inside(node, bodies, sensitive.get(node))
+        elif call is not None and _hides_last_bits(call):
             continue
         else:
             # An unknown call may write any of its arguments.
             written = storages_of(call.written if call else node.all_input_nodes)
             later = next((read_later[s] for s in written if s in read_later), None)
-            use = _own_use(node, call) or delicate.get(node) or later
+            use = _own_use(node, call) or sensitive.get(node) or later
         for source in node.all_input_nodes:
             if use and _has_floats(source):
-                delicate[source] = use
+                sensitive[source] = use
                 read_later.update(dict.fromkeys(storages_of(source), use))
-    return delicate
+    return sensitive
 
 
 def _use_inside(node: Node, bodies: Bodies, use_of_result: str | None) -> str | None:
     for body in (bodies[source] for source in node.all_input_nodes if source in bodies):
-        for inner, use in find_delicate(body, find_bodies(body), use_of_result).items():
+        for inner, use in find_rounding_sensitive(body, find_bodies(body), use_of_result).items():
             if inner.op == "placeholder":
                 return use
     return None
 
 
-def _ignores_values(call: Call) -> bool:
+def _hides_last_bits(call: Call) -> bool:
     makes_another = call.name.startswith("new") or call.name.endswith("_like")
-    return makes_another or call.reads_only_the_shape or call.name in _INSENSITIVE
+    return makes_another or operator_of(call).last_bits in (LastBits.MIXED, LastBits.IGNORED)
 
 
 def _own_use(node: Node, call: Call | None) -> str | None:
@@ -100,7 +70,8 @@ def _own_use(node: Node, call: Call | None) -> str | None:
     if name == "getitem" and not is_tensor(node.args[0]):
         return None  # It only picks one of several results.
     bare = name.partition(".")[0].removeprefix("_foreach_").strip("_")
-    if bare in _ROUNDINGS or "fake_quant" in name or node.kwargs.get("rounding_mode"):
+    is_decisive = operator_named(bare).last_bits is LastBits.DECISIVE
+    if is_decisive or "fake_quant" in name or node.kwargs.get("rounding_mode"):
         return name
     results = pytorch.tree_leaves([example(node), example(call and call.written)])
     return name if any(map(_is_discrete, results)) else None

@@ -13,7 +13,7 @@ from torch.fx import Node
 
 from torch_postops._backend.calls import Call, example, is_tensor, same_sizes
 from torch_postops._backend.links import Link
-from torch_postops._backend.patterns import CASTS
+from torch_postops._backend.operators import operator_of
 from torch_postops._functional.norm_call import Kind, Norm
 
 Calls = Mapping[Node, Call | None]
@@ -113,8 +113,10 @@ class _Matcher:
         return weight if fits else None
 
     def _cast_of(self, node: Node) -> Any:
-        call = self._call(node, *CASTS)
-        if call is None or not call.kwargs.keys() <= {"dtype", "other"} or len(call.args) > 2:
+        call = self._calls[node] if isinstance(node, Node) else None
+        if call is None or not operator_of(call).is_cast:
+            return None
+        if not call.kwargs.keys() <= {"dtype", "other"} or len(call.args) > 2:
             return None
         return call.first if example(node).device == example(call.first).device else None
 
