@@ -82,7 +82,9 @@ EXACT = [
     *("{v} + {o}", "{v} - {o}", "{o} - {v}", "{v} * {o}", "{v} + {channel}", "{channel} * {v}"),
     *("{v} + {scalar}", "{scalar} + {v}", "{v} - {scalar}", "{scalar} - {v}"),
     *("{v} * {scalar}", "{scalar} * {v}", "{v}.add_({o})", "{v}.mul_({n})", "{v}.sub_({n})"),
-    *("F.relu({v})", "F.relu6({v})", "F.leaky_relu({v}, {n})", "{v}.abs()", "F.hardsigmoid({v})"),
+    *("F.relu({v})", "F.relu6({v})", "F.leaky_relu({v}, {n})", "{v}.abs()"),
+    # It divides, and in float32 its last bit is our own.
+    *("F.hardsigmoid({v}.to(torch.float16))", "F.hardsigmoid({v}.to(torch.bfloat16))"),
     *("F.hardtanh({v}, -0.3, 1000.3)", "{v}.clamp(min={n})", "{v}.clamp(-0.3, 0.7)"),
     *("torch.maximum({v}, {o})", "torch.minimum({v}, {scalar})", "F.prelu({v}, {vector})"),
     *("{v}.masked_fill({mask}, {n})", "F.dropout({v}, 0.3)"),
