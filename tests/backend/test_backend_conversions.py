@@ -18,7 +18,7 @@ CASTS = {
     "h.float().abs()": ["float, abs"],
     "(s * 2).relu().to(torch.bfloat16)": ["mul, relu, to"],
     "(h.float() * 2).type_as(h)": ["float, mul, type_as"],
-    "(s / 3).half().abs() * 2": ["div, half", "abs, mul"],
+    "(s / 3).half().abs() * 2": ["div, half, abs, mul"],
     "(h.relu() + s).bfloat16()": ["relu, add"],
     "(s * 2).double().relu()": [],
     "h.float()": [],

@@ -77,7 +77,9 @@ def test_rms_norms_of_language_models_round_where_their_authors_wrote(device, ki
     with logged() as log:
         found = through_backend(norm)(x)
     widens_its_weight = kind is GemmaRMSNorm and dtype != torch.float32
-    assert log.operators == ["float, add"] * widens_its_weight + ["rms_norm"]
+    rounds_before_its_weight = kind is not GemmaRMSNorm and dtype != torch.float32
+    chain = "rms_norm, mul" if rounds_before_its_weight else "rms_norm"
+    assert log.operators == ["float, add"] * widens_its_weight + [chain]
     expected = norm(x)
     torch.testing.assert_close(found, expected)
     # One rounding more or less would change about a quarter of them.

@@ -459,7 +459,8 @@ def test_an_input_without_a_gradient_may_be_overwritten(device):
 
 
 def test_an_input_that_eager_keeps_is_not_copied(device):
-    x, y = squares(device)
+    # A trainable leaf would be copied, since it can be written through `.data`.
+    x, y = (leaf.clone() for leaf in squares(device))
     saved = []
     function = torch.compile(lambda x, y: F.gelu(x) * y, backend="postops")
     with torch.autograd.graph.saved_tensors_hooks(lambda t: saved.append(t.data_ptr()), id):

@@ -87,6 +87,11 @@ def gradients(loss, model, x, **options):
     return torch.autograd.grad(loss, [x, *model.parameters()], **options)
 
 
+def activation():
+    """No leaf, since a recipe never reads a trainable one."""
+    return torch.randn(512, 64, requires_grad=True).clone()
+
+
 def count_recomputations(profile):
     """In a backward that has none of our products."""
     return sum("backward" not in name for name in profile.our_operators)
@@ -176,8 +181,8 @@ def test_a_later_write_raises_or_has_no_effect(device, unseen):
 
 
 def test_a_write_to_the_input_of_a_recipe_raises():
-    weight, x = torch.randn(64, 64, requires_grad=True), torch.randn(512, 64, requires_grad=True)
-    y = through_backend(lambda x: F.gelu(x) @ weight)(x := x * 1)
+    weight, x = torch.randn(64, 64, requires_grad=True), activation()
+    y = through_backend(lambda x: F.gelu(x) @ weight)(x)
     x.detach().add_(1)
     with pytest.raises(RuntimeError, match="modified by an inplace operation"):
         torch.autograd.grad(y.sum(), weight)
@@ -190,7 +195,7 @@ def test_several_readers_share_one_recomputation():
         h = F.gelu(x)
         return [h @ weight for weight in weights]
 
-    loss = sum(through_backend(function)(torch.randn(512, 64, requires_grad=True))).sum()
+    loss = sum(through_backend(function)(activation())).sum()
     for _ in range(2):
         with profiled() as profile:
             loss.backward(retain_graph=True)
@@ -200,7 +205,7 @@ def test_several_readers_share_one_recomputation():
 def test_a_result_that_leaves_the_graph_is_not_computed_again():
     weight = torch.randn(64, 64, requires_grad=True)
     function = through_backend(lambda x: ((h := F.gelu(x)) @ weight, h[0]))
-    y, _ = function(torch.randn(512, 64, requires_grad=True))
+    y, _ = function(activation())
     with profiled() as profile:
         y.sum().backward()
     assert count_recomputations(profile) == 0
