@@ -8,16 +8,18 @@
 namespace postops {
 namespace {
 
-at::Tensor in_one_pass(Head& head, const ChainBuilder& chain, const Rules& rules) {
-  const auto steps = std::make_shared<const Steps>(chain.encoded(), chain.operands.size());
-  return FusedCall(&head, {}, steps, chain.operands, rules, {}).finish(nullptr);
+constexpr Rules kRules{.trusts_dispatch_modes = true};
+
+FusedCall start(Head& head, const ChainBuilder& chain, const Rules& rules) {
+  return {
+      &head,          {},    std::make_shared<const Steps>(chain.encoded(), chain.operands.size()),
+      chain.operands, rules, {}};
 }
 
 // The public operator takes every chain and every kind of operand.
 at::Tensor after_head(Head& head, const ChainBuilder& chain) {
   static const auto op = private_calls::find<at::Tensor>("torch_postops::fused_postops");
-  const Rules rules;
-  FusedCall call(&head, {}, no_steps(), {}, rules, {});
+  FusedCall call(&head, {}, no_steps(), {}, kRules, {});
   const at::Tensor input = call.finish_without_chain();
   const RecipePointer recipe = call.recipe_for_head();
   const SavingRecipes saving({&recipe, size_t(recipe != nullptr)});
@@ -36,16 +38,21 @@ at::Tensor run_by_hand(Head& head, const ChainBuilder& chain) {
   const bool is_hosted = is_usual && head.accepts() && head.hosts(steps, chain.operands);
   if (dequantizes(steps) || !(is_hosted || head.is_plain_by_hand())) return {};
   // A bad chain must raise before the running statistics move.
-  if (!is_hosted && head.writes()) check_chain("fused_postops", steps, *head.kept_input(), chain.operands);
+  if (!is_hosted && head.writes())
+    check_chain("fused_postops", steps, *head.kept_input(), chain.operands);
   if (!is_usual) return after_head(head, chain);
 
   const auto bias = !steps.empty() && fits(1) ? head.give_up_bias() : std::nullopt;
-  if (!bias) return in_one_pass(head, chain, {});
+  if (!bias) return start(head, chain, kRules).finish(nullptr);
   ChainBuilder with_bias;
   with_bias.append(Code::add, 0, 1, bias->tensor, bias->dim);
   with_bias.append(chain.encoded(), chain.operands);
   // PyTorch does not keep the bias, so the program may change it before backward.
-  return in_one_pass(head, with_bias, {.exposed = kInputBit << 1});
+  constexpr Rules kWithBias{.exposed = kInputBit << 1, .trusts_dispatch_modes = true};
+  FusedCall call = start(head, with_bias, kWithBias);
+  check_chain("fused_postops", steps, call.input(),
+              chain.operands);  // Errors count the user's steps.
+  return call.finish(nullptr);
 }
 
 }  // namespace postops

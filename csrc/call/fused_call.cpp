@@ -29,9 +29,12 @@ FusedCall::FusedCall(Head* head, at::Tensor input, std::shared_ptr<const Steps> 
       exposed_(rules.exposed) {
   if (!head) return;
   if (!head_replays()) exposed_ &= ~kInputBit;
-  if (head_replays() && rules.eager_drops_input && exposed_ & kInputBit && head->is_trained()) {
-    *head->kept_input() = twin_of(*head->kept_input());
-    exposed_ &= ~kInputBit;
+  if (exposed_ & kInputBit && head->is_trained()) {
+    at::Tensor& kept = *head->kept_input();
+    if (rules.eager_drops_input || (rules.eager_keeps_input_for && !kept.requires_grad())) {
+      kept = twin_of(kept);
+      exposed_ &= ~kInputBit;
+    }
   }
   const bool is_accepted = head->accepts();
   is_hosted_ = is_accepted && head->hosts(steps_->chain, operands_);
@@ -63,7 +66,8 @@ at::Tensor FusedCall::finish(PlanCache* cache) {
     if (const RecipePointer recipe = find_recipe(known_, input_)) recipe->forget_result();
     if (input_.is_view()) input_ = untracked_view(input_);
   }
-  const PlannedChain planned{chain, steps_->encoded(), operands_, plan->saves ? &*plan->saves : nullptr, plan->overwrites};
+  const PlannedChain planned{chain, steps_->encoded(), operands_,
+                             plan->saves ? &*plan->saves : nullptr, plan->overwrites};
   at::Tensor result = input_;
   if (is_hosted_) {
     result = head_->finish(input_, planned);
@@ -73,25 +77,27 @@ at::Tensor FusedCall::finish(PlanCache* cache) {
     result = run_planned(planned, input_);
   }
   if (held) {
-    recipe_ = make_recipe(result, std::move(*held), head_replays() ? head_->replay(head_dtype) : nullptr, steps_);
+    recipe_ = make_recipe(result, std::move(*held),
+                          head_replays() ? head_->replay(head_dtype) : nullptr, steps_);
   }
   return result;
 }
 
 RecipePointer FusedCall::recipe_for_head() {
   if (!head_replays() || !head_->is_trained() || !is_worth_a_recipe(input_)) return nullptr;
-  // A public function does not know who else can reach its input.
-  const TensorBits exposed = is_trainable(*head_->kept_input()) ? kInputBit : 0;
-  auto held = gather_ingredients(*head_->kept_input(), {}, kInputBit, exposed, head_->replay_bytes(), known_);
+  auto held = gather_ingredients(*head_->kept_input(), {}, kInputBit, exposed_,
+                                 head_->replay_bytes(), known_);
   if (!held) return nullptr;
   return make_recipe(input_, std::move(*held), head_->replay(input_.scalar_type()), no_steps());
 }
 
 bool FusedCall::may_overwrite() const {
-  // A dispatch mode may have kept the buffer, as selective checkpointing does.
-  if (is_behind_head() || in_dispatch_mode() || !can_hold_a_result(input_)) return false;
+  const bool mode_may_hold_it =
+      rules_.trusts_dispatch_modes ? in_selective_checkpoint() : in_dispatch_mode();
+  if (is_behind_head() || mode_may_hold_it || !can_hold_a_result(input_)) return false;
   if (!head_) return rules_.may_overwrite;
-  return !steps_->chain.empty() && Dtypes(steps_->chain, input_.scalar_type()).result == input_.scalar_type();
+  return !steps_->chain.empty() &&
+         Dtypes(steps_->chain, input_.scalar_type()).result == input_.scalar_type();
 }
 
 void FusedCall::put_in_copies(TensorBits copied) {
@@ -112,7 +118,8 @@ std::optional<Ingredients> FusedCall::ingredients(const CallPlan& plan) {
   TensorBits kept = plan.kept | (rules_.kept_by_others & ~plan.copied);
   if (head_replays()) {
     if (!head_->is_trained()) return std::nullopt;
-    return gather_ingredients(*head_->kept_input(), operands_, kept | kInputBit, exposed_, head_->replay_bytes(), known_);
+    return gather_ingredients(*head_->kept_input(), operands_, kept | kInputBit, exposed_,
+                              head_->replay_bytes(), known_);
   }
   if (rules_.must_overwrite) kept &= ~kInputBit;
   return gather_ingredients(input_, operands_, kept, exposed_, 0, known_);

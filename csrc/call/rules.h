@@ -16,9 +16,13 @@ struct Rules {
   // Others can reach these. The program is free to overwrite what eager does not keep for backward,
   // so we keep a copy of such a tensor.
   TensorBits exposed = 0;
-  // Eager keeps the input where the first step's derivative reads it, with these two exceptions.
+  // Eager keeps the input where a head or the first step's derivative reads it, with two
+  // exceptions.
   bool eager_drops_input = false;
-  TensorBits eager_keeps_input_for = 0;  // It keeps the input if one of these needs a gradient.
+  TensorBits eager_keeps_input_for = 0;  // If there are any, it keeps it for their gradients.
+  // A dispatch mode may hold on to a buffer. A public function promises to overwrite it all the
+  // same, except under selective checkpointing.
+  bool trusts_dispatch_modes = false;
 
   bool offers_recipe = false;     // for the result
   TensorBits kept_by_others = 0;  // Other nodes keep these for backward, whatever the call does.

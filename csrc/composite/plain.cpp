@@ -210,14 +210,19 @@ at::Tensor saturating(Code code, const at::Tensor& v, const at::Tensor& operand,
 }
 
 // Pointwise operators choose strides from all their arguments, and ours from the input alone.
-at::Tensor laid_out_like(const at::Tensor& input, const at::Tensor& result) {
+at::Tensor laid_out_like(const at::Tensor& input, const at::Tensor& result,
+                         Derivatives derivatives) {
   if (is_wrapped(result)) return result;
   const at::Tensor model = input.is_non_overlapping_and_dense() ? input : at::empty_like(input);
   const c10::SymIntArrayRef strides = result.sym_strides();
   if (std::equal(strides.begin(), strides.end(), model.sym_strides().begin(), known_equal)) {
     return result;
   }
-  return result.new_empty_strided_symint(model.sym_sizes(), model.sym_strides()).copy_(result);
+  const at::Tensor target = result.new_empty_strided_symint(model.sym_sizes(), model.sym_strides());
+  // A decomposed export cannot differentiate `copy_`. Adding to -0.0 changes no value.
+  const bool may_be_exported =
+      derivatives == Derivatives::possible && result.is_floating_point() && is_stand_in(result);
+  return may_be_exported ? target.fill_(-0.0).add_(result) : target.copy_(result);
 }
 
 at::Tensor cast(const at::Tensor& tensor, at::ScalarType dtype) {
@@ -263,7 +268,7 @@ at::Tensor plain_chain(const Chain& chain, const at::Tensor& input, at::TensorLi
                             : plain_step(step, cast(value, dtypes.computed), operand, derivatives);
   }
   const at::Tensor result = rounded_once(value, dtypes.result);
-  return laid_out_like(input, result.is_same(input) ? input.clone() : result);
+  return laid_out_like(input, result.is_same(input) ? input.clone() : result, derivatives);
 }
 
 }  // namespace postops

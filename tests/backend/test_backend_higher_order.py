@@ -46,7 +46,7 @@ def test_checkpoints(device, options, inside):
             found = gradients(checkpointed(through_backend(block, fullgraph=False)))
     torch.testing.assert_close(found, gradients(block))
     # Dynamo itself stands aside under a dispatch mode.
-    assert log.chains or ("context_fn" in options and not inside)
+    assert log.operators or ("context_fn" in options and not inside)
 
 
 def dropout(v):

@@ -178,3 +178,19 @@ def test_a_sparse_gradient_stays_sparse(device, code):
     ours, eagers = gradient(through_backend(function)), gradient(function)
     assert ours.is_sparse
     torch.testing.assert_close(ours.to_dense(), eagers.to_dense())
+
+
+@pytest.mark.parametrize(
+    ("dtype", "trains_input"), [(torch.float32, False), (torch.bfloat16, True)]
+)
+def test_a_write_to_an_input_that_an_rms_norm_does_not_keep(dtype, trains_input):
+    weight = torch.ones(64, dtype=dtype, requires_grad=True)
+    source = torch.randn(4, 64).to(dtype).requires_grad_(trains_input)
+
+    def gradient(function):
+        y = function(x := source.clone(), [64], weight)
+        x.detach().zero_()
+        return torch.autograd.grad(y.sum(), weight)
+
+    ours = gradient(through_backend(lambda *args: F.rms_norm(*args)))
+    torch.testing.assert_close(ours, gradient(F.rms_norm))

@@ -10,7 +10,7 @@ from support import randn
 from support.backend_support import check
 
 from torch_postops._backend.calls import read_call
-from torch_postops._backend.patterns import FAKE_QUANTIZERS, PATTERNS
+from torch_postops._backend.patterns import PATTERNS
 
 pytestmark = pytest.mark.slow
 
@@ -153,7 +153,8 @@ def test_every_pattern_has_a_spelling():
         torch.compiler.reset()
         torch.compile(function_of(spelling), backend=note_names)(*on_every_kink("cpu", grad=False))
     in_test_backend_heads = {"group_norm", "layer_norm", "rms_norm", "masked_fill"}
-    conversions = {"half", "bfloat16", *FAKE_QUANTIZERS}  # test_backend_conversions.py has these.
+    # test_backend_conversions.py has these.
+    conversions = {"half", "bfloat16", *(p.name for p in PATTERNS if "quantize" in p.name)}
     assert {pattern.name for pattern in PATTERNS} - names == in_test_backend_heads | conversions
 
 

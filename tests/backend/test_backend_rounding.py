@@ -113,3 +113,9 @@ def test_a_value_from_the_middle_is_kept_in_16_bits(dtype):
     compiled = through_backend(function)
     torch.testing.assert_close(compiled(x, y).to(dtype), function(x, y).to(dtype))
     assert kept_bytes(lambda: compiled(x, y)) <= kept_bytes(lambda: function(x, y))
+
+
+@each_dtype(HALVES)
+def test_a_wider_operand_in_place_is_not_rounded_first(device, dtype):
+    x, row = torch.ones(4, 64).to(device, dtype), torch.full([64], -0.999).to(device)
+    assert_eagers_bits(lambda x, row: x.abs().add_(row), x, row)

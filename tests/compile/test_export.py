@@ -88,3 +88,22 @@ def test_module_exported_without_gradients_trains(device, name):
     with torch.no_grad():
         module = exported(ours, device).module()
     assert_close(*(with_gradients(m(*inputs), inputs) for m in (module, theirs)))
+
+
+@pytest.mark.parametrize(
+    "function",
+    [
+        lambda x, y: tp.fused_postops(x, [steps.sub(y.t(), reverse=True), steps.relu()]),
+        lambda x, y: tp.layer_norm(x.t(), [4], post_ops=[steps.mul(y)]),
+    ],
+    ids=["chain", "norm"],
+)
+def test_a_decomposed_program_trains_where_its_result_is_laid_out_anew(function):
+    class Model(torch.nn.Module):
+        def forward(self, x, y):
+            return function(x, y)
+
+    inputs = tuple(torch.randn(4, 4, requires_grad=True) for _ in range(2))
+    module = torch.export.export(Model(), inputs).run_decompositions().module()
+    results = [f(*inputs) for f in (module, function)]
+    torch.testing.assert_close(*(torch.autograd.grad(y.square().sum(), inputs) for y in results))

@@ -52,3 +52,9 @@ def test_numbers_that_have_no_literal():
     x = randn(5, device="cpu")
     traced = symbolic_trace(lambda x: tp.fused_postops(x, [steps.clamp(-torch.inf, 0.5)]))
     assert_equal(traced(x), x.clamp(max=0.5))
+
+
+def test_a_pickled_trace_of_an_int8_layer_opens():
+    traced = symbolic_trace(lambda x, w: tp.linear(x, w, post_ops=[steps.dequantize(0.5)]))
+    x, w = torch.randint(-9, 9, (2, 4, 4), dtype=torch.int8)
+    assert_equal(pickle.loads(pickle.dumps(traced))(x, w), x.float() @ w.float().t() / 2)

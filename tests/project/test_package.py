@@ -88,7 +88,7 @@ def test_includes_and_imports_point_one_way():
         (
             "csrc",
             r'#include "(\w+)/',
-            "pytorch engine cpu cuda chain plan norm product composite autograd ops",
+            "pytorch engine cpu cuda chain plan composite recipe autograd head norm product call ops",
         ),
         (
             "torch_postops",

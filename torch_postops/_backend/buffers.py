@@ -5,14 +5,16 @@ since that depends on sizes and on which tensors need a gradient.
 """
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
+from torch import Tensor
 from torch.fx import Node
 
 from torch_postops._backend.calls import example
 from torch_postops._backend.chain_steps import ChainStep, tensor_operands
 from torch_postops._backend.effects import Effects
 from torch_postops._backend.links import Link
+from torch_postops._functional.norm_call import Kind, Norm
 
 
 @dataclass(frozen=True)
@@ -33,7 +35,7 @@ def plan(links: Sequence[Link], chain: tuple[ChainStep, ...], effects: Effects) 
         for bit, tensor in enumerate([first.value, *tensor_operands(chain)])
     )
     if first.head is not None:
-        return Buffers(exposed=exposed, eager_drops_input=first.widens_input)
+        return replace(_of_norm(first.head, example(first.value)), exposed=exposed)
     keeps_dtype = not any(link.casts for link in links)
     # A batch norm in evaluation mode keeps its input for any gradient of its own.
     its_operands = len(tensor_operands(chain)) - sum(
@@ -46,6 +48,14 @@ def plan(links: Sequence[Link], chain: tuple[ChainStep, ...], effects: Effects) 
         first.casts or len(first.nodes) > 1 or first.steps[0].name == "div_reverse",
         (2 << its_operands) - 1 if first.operator.keeps_an_input else 0,
     )
+
+
+def _of_norm(norm: Norm, input: Tensor) -> Buffers:
+    """An RMS norm in separate operators keeps its input only for that input's own gradient."""
+    if not (norm.is_written_out or (norm.kind == Kind.RMS and input.is_cpu)):
+        return Buffers()
+    # In 16 bits, it keeps a float32 copy.
+    return Buffers(eager_drops_input=input.itemsize < 4, eager_keeps_input_for=1)
 
 
 def may_overwrite(first: Link, effects: Effects) -> bool:

@@ -9,7 +9,7 @@ from torch_postops._backend.calls import example, replaced_call
 from torch_postops._backend.chain_steps import ChainStep, tensor_operands
 from torch_postops._backend.effects import Effects
 from torch_postops._backend.fusion import Fusion
-from torch_postops._backend.lifetimes import Lifetimes
+from torch_postops._backend.lifetimes import Lifetimes, gradient_buffers
 from torch_postops._backend.links import Link
 from torch_postops._backend.matching import is_candidate, match_bias, match_call, match_formulas
 from torch_postops._backend.options import Options
@@ -84,6 +84,8 @@ class Search:
             objection = "the chain before it fills one pass"
         if not objection and self._raises_peak(links, link):
             objection = "a longer chain would hold tensors that eager has freed"
+        if not objection and gradient_buffers(steps_of([*links, link]), link.nodes[-1]) > 1:
+            objection = "a longer chain's backward would hold more gradients at once than eager's"
         if objection:
             self._cuts[link.value] = self._cuts[link.nodes[-1]] = objection
         return not objection

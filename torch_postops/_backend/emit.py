@@ -47,7 +47,7 @@ class Emitter:
             with graph.inserting_before(node):
                 if isinstance(node.target, Fused):
                     self._emit_chain(node, node.target, products_of.get(node))
-                elif products.get(node) is node:
+                elif node in products and products[node] is node:
                     self._emit_product(node)
                 elif node in recomputation.readers and node not in products:
                     self._emit_reader(node)

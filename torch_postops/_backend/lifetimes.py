@@ -1,20 +1,22 @@
-"""The rule that keeps a chain from raising the peak of memory.
+"""The rules that keep a chain from raising the peak of memory.
 
 A chain runs at its last node, so until then it holds tensors that eager PyTorch has already freed.
 Eager holds the running value instead. This finds views by comparing the storages of Dynamo's
 example tensors. A mistake can only cost memory or time, never a wrong result.
 
-The rule reads which dimensions a tensor has, and never their sizes. A checkpoint may recompute
+The rules read which dimensions a tensor has, and never their sizes. A checkpoint may recompute
 through a graph that was compiled for other sizes, which must then make the same chains.
 """
 
+import itertools
 import math
-from collections.abc import Collection, Iterable
+from collections.abc import Collection, Iterable, Sequence
 
 from torch import Tensor, UntypedStorage
 from torch.fx import Graph, Node
 
 from torch_postops._backend.calls import example, same_sizes, storages_of, tensors_of
+from torch_postops._backend.chain_steps import ChainStep
 
 
 class Lifetimes:
@@ -53,6 +55,25 @@ class Lifetimes:
         storages = set(storages_of(list(tensors)))
         freed = (s for s in storages if self._last_use[s] < self._position[node])
         return (not storages.isdisjoint(storages_of(value))) + size_of(freed)
+
+
+def gradient_buffers(chain: Sequence[ChainStep], result: Node) -> int:
+    """How many operands of the result's size get a gradient in memory of its own.
+
+    One backward pass writes them all while it holds what was saved. Eager makes one at a time. A
+    plain addition at either end of the chain shares the tensor of another gradient.
+    """
+
+    def adds(step: ChainStep) -> bool:
+        return (step.name == "add" and step.second == 1) or step.name.startswith("to_")
+
+    inner = list(itertools.dropwhile(adds, chain))
+    inner = list(itertools.dropwhile(adds, reversed(inner)))
+    operands = (example(step.first) for step in inner if isinstance(step.tensor_operand, Node))
+    return example(result).requires_grad * sum(
+        operand.requires_grad and same_sizes(operand.shape, example(result).shape)
+        for operand in operands
+    )
 
 
 def _relative_size(tensor: Tensor, value: Tensor) -> float:

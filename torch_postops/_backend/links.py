@@ -21,7 +21,6 @@ class Link:
     pays_alone: bool
     standard_layout: bool = False
     head: Norm | None = None  # with nodes for its tensors. Only a chain's first link has one.
-    widens_input: bool = False  # Eager normalises a float32 copy of it.
 
     @property
     def operator(self) -> Operator:

@@ -4,6 +4,7 @@ The kernels may decline any call, and PyTorch's product then runs as before.
 """
 
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import torch
@@ -15,10 +16,10 @@ from torch_postops._functional.product_call import Form, Product
 
 # Each takes the arguments of PyTorch's function.
 _READERS: dict[str, Callable[..., Product]] = {
-    "linear": lambda input, weight, bias=None: Product(Form.LINEAR, input, weight, bias),
+    "linear": partial(Product, Form.LINEAR),
     "addmm": lambda input, mat1, mat2: Product(Form.ADDMM, mat1, mat2, input),
-    "conv1d": lambda *args, **kwargs: Product(Form.CONV1D, *args, **kwargs),
-    "conv2d": lambda *args, **kwargs: Product(Form.CONV2D, *args, **kwargs),
+    "conv1d": partial(Product, Form.CONV1D),
+    "conv2d": partial(Product, Form.CONV2D),
 }
 
 

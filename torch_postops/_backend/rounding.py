@@ -61,7 +61,9 @@ def as_eager_computes(step: ChainStep, call: Call, result: Tensor) -> list[Chain
     if name in _ARITHMETIC and _reads_in_float32(name, operand, call, result):
         return [step]
     if isinstance(tensor := example(operand), Tensor):
-        if tensor.dtype in (result.dtype, torch.bool):
+        # In place, a wider tensor widens the arithmetic, unless it alone has rank 0.
+        promotes = name != "prelu" and (tensor.dim() > 0 or result.dim() == 0)
+        if promotes or tensor.dtype in (result.dtype, torch.bool):
             return [step]
         return [replace(step, first=Derived(_cast, (operand, result.dtype)))]
     return [_flagged(step, flag | _C.ROUNDS_NUMBERS) if name in _ROUND_THEIR_NUMBERS else step]

@@ -65,7 +65,7 @@ class _Matcher:
             return None
         head = Norm(Kind.RMS, None, eps, weight, is_written_out=True)
         ordered = tuple(sorted(nodes))
-        return Link("rms_norm", x, ordered, (), True, head=head, widens_input=dtype != computed)
+        return Link("rms_norm", x, ordered, (), True, head=head)
 
     def _call(self, node: object, *names: str) -> Call | None:
         call = self._calls.get(node) if isinstance(node, Node) else None

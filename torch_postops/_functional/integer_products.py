@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from torch_postops._functional.lowering import PLAIN_TYPES
+from torch_postops._functional.lowering import PLAIN_TYPES, as_one_traced_call
 from torch_postops._operators.encoding import describe
 from torch_postops._platform import pytorch
 
@@ -16,6 +16,9 @@ _CUBLAS_ALIGNMENT = 4
 
 
 def linear(input: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+    traced: Tensor | None = as_one_traced_call(linear, input, weight, bias)
+    if traced is not None:
+        return traced
     _check(input, weight, bias)
     rows = input.flatten(0, -2) if input.dim() > 1 else input[None]
     if _has_integer_kernel(rows, weight):

@@ -6,11 +6,12 @@ two bases here, so the functions take their objects without importing them.
 
 import re
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 from torch import Tensor
 from torch.compiler import is_dynamo_compiling
+from torch.fx import Proxy
 from torch.nn import Parameter
 
 from torch_postops._operators import dispatch, quantization
@@ -136,6 +137,14 @@ def lower(entries: Sequence[Entry]) -> list[Step]:
         else:
             chain.append(entry)
     return chain
+
+
+def as_one_traced_call(function: Callable[..., Tensor], *args: Any) -> Any:
+    """The call's node, if `torch.fx` is tracing one of the arguments. None otherwise."""
+    for value in args:
+        if isinstance(value, Proxy):
+            return value.tracer.create_proxy("call_function", function, args, {})
+    return None
 
 
 def reword(error: Exception, op: str, entries: Sequence[Entry], has_bias: bool = False) -> None:

@@ -127,6 +127,8 @@ def _laid_out_like(input: Tensor, result: Tensor) -> Tensor:
         return result
     if input.is_contiguous() and result.is_contiguous():
         return result
+    if pytorch.is_exporting():  # Decomposed, it could not differentiate `copy_`.
+        return torch.full_like(input, -0.0, dtype=result.dtype).add_(result)
     return torch.empty_like(input, dtype=result.dtype).copy_(result)
 
 

@@ -11,7 +11,6 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 from torch.compiler import is_dynamo_compiling
-from torch.fx import Proxy
 
 from torch_postops import steps
 from torch_postops._functional import integer_products, lowering
@@ -44,8 +43,7 @@ def linear(
         return result
     entries = _checked_call("linear", bias, post_ops)
     if quantization.starts_with_dequantize(entries):
-        sums = _traced(integer_products.linear, input, weight, bias)
-        sums = integer_products.linear(input, weight, bias) if sums is None else sums
+        sums = integer_products.linear(input, weight, bias)
         return _finish("linear", sums, None, None, entries)
     if (traced := _traced_with_bias(linear, input, weight, bias)) is not None:
         return _finish("linear", traced, None, None, entries)
@@ -127,14 +125,7 @@ def _check_wide_enough(input: Tensor) -> None:
 
 def _traced_with_bias(function: Callable[..., Tensor], *args: Any) -> Any:
     """A symbolic trace knows no dtypes, so the product and its bias stay one call in it."""
-    return None if args[2] is None else _traced(function, *args)
-
-
-def _traced(function: Callable[..., Tensor], *args: Any) -> Any:
-    for value in args[:3]:
-        if isinstance(value, Proxy):
-            return value.tracer.create_proxy("call_function", function, args, {})
-    return None
+    return None if args[2] is None else lowering.as_one_traced_call(function, *args)
 
 
 def _split_bias(
@@ -169,7 +160,8 @@ def _finish(
 ) -> Tensor:
     if bias is None and len(entries) == 0:
         return product
-    if bias is not None and entries and torch.is_grad_enabled() and bias.shape != product.shape:
+    is_small = bias is not None and (bias.dim() < product.dim() or 1 in bias.shape)
+    if bias is not None and is_small and entries and torch.is_grad_enabled():
         # Backward may add it again, and the program is free to change it first.
         bias = bias.clone()
     add_bias = None if bias is None else steps.add(bias, dim=dim)
