@@ -12,7 +12,7 @@ from torch import nn
 from torch._dynamo.testing import CompileCounter
 
 import torch_postops as tp
-from torch_postops._backend import graphs
+from torch_postops._backend import pipeline
 
 pytestmark = pytest.mark.slow
 
@@ -135,7 +135,7 @@ class Tagged(torch.Tensor):
     ],
 )
 def test_one_warning_where_a_whole_graph_is_left_alone(x, cause):
-    graphs._warn_once.cache_clear()
+    pipeline._warn_once.cache_clear()
     with pytest.warns(UserWarning, match=f"left a whole graph unfused.*{cause}"):
         through_backend(lambda x: (x + 1).relu())(x)
     with warnings.catch_warnings():

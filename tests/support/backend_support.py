@@ -5,7 +5,7 @@ import contextlib
 import torch
 
 from support.profiling import profiled
-from torch_postops._backend import graphs
+from torch_postops._backend import pipeline
 
 
 class Log:
@@ -25,7 +25,7 @@ class Log:
 
 @contextlib.contextmanager
 def logged():
-    with graphs.reporting() as report:
+    with pipeline.reporting() as report:
         yield Log(report)
 
 

@@ -3,31 +3,16 @@
 Dynamo's graph stays in Python and under eager autograd, so nothing is compiled, weights are read at
 each call, and double backward works.
 
-    graphs         takes one graph through all of the below
-    options        what the user can set
-    retracing      has Dynamo trace again, where its graph does not mean what the program meant
-    bodies         finds the graphs inside a graph
-    checkpoints    runs checkpoints as the program would
-    blocks         ends `with` blocks when an exception leaves them
-    calls          reads a node as a call, however it is spelled
-    strides        corrects examples whose strides are known to be wrong
-    replacements   notices functions that are no longer PyTorch's own
-    patterns       the table of what can become steps
-    links          a piece of a graph that can become part of a chain
-    matching       finds the table's rows in a graph
-    written_rms    finds RMS norms that are written out by hand
-    effects        what each node may write, and who can reach a tensor
-    safety         the rules that keep a program's meaning
-    whole_numbers  the values whose last bit matters
-    lifetimes      the rule that keeps the peak of memory
-    buffers        the rules for what may be overwritten, and kept for backward
-    chains         grows the longest chains that the rules allow
-    rewriting      puts one call in the place of each
-    runtime        that call, which checks what only real tensors can tell
-    recomputation  which results backward computes again, and who saves their recipes
-    ingredients    what one call's recipe may hold
-    products       puts our CPU kernels in the place of PyTorch's products
-    report         what was done, and why not
+    pipeline   takes one graph through the stages below
+    graph/     reads Dynamo's graph, and says what each operator does
+    tracing/   gives back the meaning that a program loses when Dynamo traces it
+    match/     finds the pieces that can become steps or a head
+    analysis/  effects, lifetimes, and where a last bit matters
+    plan/      what to fuse, what to keep for backward, and the rules for both
+    emit       puts a prepared call in the place of each fusion
+    prepared   describes one such call to C++
+    options    what the user can set
+    report     what was done, and why not
 """
 
 from collections.abc import Callable, Mapping, Sequence
@@ -35,9 +20,9 @@ from typing import Any
 
 from torch.fx import GraphModule
 
-from torch_postops._backend.graphs import FusedGraph
 from torch_postops._backend.options import Options
-from torch_postops._backend.retracing import require_a_faithful_trace
+from torch_postops._backend.pipeline import FusedGraph
+from torch_postops._backend.tracing.retracing import require_a_faithful_trace
 
 
 def postops(

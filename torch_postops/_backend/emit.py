@@ -13,14 +13,14 @@ from typing import Any
 from torch import Tensor
 from torch.fx import Graph, Node
 
-from torch_postops._backend.buffers import Buffers
-from torch_postops._backend.calls import example
-from torch_postops._backend.chain_steps import ChainStep, Derived
-from torch_postops._backend.fusion import Fused
+from torch_postops._backend.graph.calls import example
+from torch_postops._backend.match.chain_steps import ChainStep, Derived
 from torch_postops._backend.options import Options
+from torch_postops._backend.plan.buffers import Buffers
+from torch_postops._backend.plan.fusion import Fused
+from torch_postops._backend.plan.hosting import as_product
+from torch_postops._backend.plan.recomputation import Recomputation
 from torch_postops._backend.prepared import Description, PreparedCall, layout_of
-from torch_postops._backend.products import as_product
-from torch_postops._backend.recomputation import Recomputation
 from torch_postops._backend.report import source_line
 from torch_postops._platform import pytorch
 from torch_postops._platform.extension import _C

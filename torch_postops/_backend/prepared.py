@@ -10,9 +10,9 @@ from typing import Any
 from torch import Tensor
 from torch.fx import Node, map_arg
 
-from torch_postops._backend.buffers import Buffers
-from torch_postops._backend.calls import example, is_tensor
-from torch_postops._backend.chain_steps import ChainStep, KeepMask
+from torch_postops._backend.graph.calls import example, is_tensor
+from torch_postops._backend.match.chain_steps import ChainStep, KeepMask
+from torch_postops._backend.plan.buffers import Buffers
 from torch_postops._platform import pytorch
 from torch_postops._platform.extension import _C
 from torch_postops._platform.step_table import CODES

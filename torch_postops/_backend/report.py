@@ -11,7 +11,7 @@ from pathlib import Path
 
 from torch.fx import Node
 
-from torch_postops._backend.replacements import PYTORCH_FOLDER
+from torch_postops._backend.graph.replacements import PYTORCH_FOLDER
 
 _log = logging.getLogger("torch_postops")
 

@@ -25,7 +25,7 @@ def explain(model: Callable[..., Any], /, *args: Any, **kwargs: Any) -> "Report"
         raise TypeError(f"explain: model must be callable, got {type(model).__name__}")
     # The backend imports SymPy, which is slow.
     from torch_postops._backend import postops
-    from torch_postops._backend.graphs import reporting
+    from torch_postops._backend.pipeline import reporting
 
     module = pytorch.uncompiled(model)
     breaks_before = pytorch.graph_break_count()

@@ -10,19 +10,19 @@ import torch
 from torch import Tensor
 from torch.fx import Node
 
-from torch_postops._backend.calls import Call, example, is_tensor, same_sizes
-from torch_postops._backend.chain_steps import ChainStep
-from torch_postops._backend.links import Link
-from torch_postops._backend.operators import operator_of
-from torch_postops._backend.patterns import (
+from torch_postops._backend.graph.calls import Call, example, is_tensor, same_sizes
+from torch_postops._backend.graph.operators import operator_of
+from torch_postops._backend.match.chain_steps import ChainStep
+from torch_postops._backend.match.links import Link
+from torch_postops._backend.match.patterns import (
     FORMULAS,
     GATES,
     PATTERNS,
     Pattern,
 )
-from torch_postops._backend.polynomial import NotPolynomial, Polynomial, X
-from torch_postops._backend.rounding import as_eager_computes
-from torch_postops._backend.written_rms import match_written_rms
+from torch_postops._backend.match.polynomial import NotPolynomial, Polynomial, X
+from torch_postops._backend.match.rounding import as_eager_computes
+from torch_postops._backend.match.written_rms import match_written_rms
 from torch_postops._functional.norm_call import Norm
 
 Calls = Mapping[Node, Call | None]

@@ -12,8 +12,8 @@ from torch import Tensor
 from torch.fx import GraphModule, Node
 from torch.utils.checkpoint import checkpoint
 
-from torch_postops._backend.bodies import Bodies, find_bodies
-from torch_postops._backend.calls import example, is_dense_example, read_call
+from torch_postops._backend.graph.bodies import Bodies, find_bodies
+from torch_postops._backend.graph.calls import example, is_dense_example, read_call
 from torch_postops._platform import pytorch
 from torch_postops._platform.dynamo.reentrant_checkpoints import reentrant_checkpoint
 

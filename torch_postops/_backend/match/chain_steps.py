@@ -7,7 +7,7 @@ from typing import Any
 from torch import Tensor
 from torch.fx import Node
 
-from torch_postops._backend.calls import example, is_tensor
+from torch_postops._backend.graph.calls import example, is_tensor
 from torch_postops._platform.step_table import CODES, ROWS, TAKE_OPERANDS
 from torch_postops.steps import Step
 

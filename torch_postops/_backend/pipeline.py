@@ -12,21 +12,22 @@ from torch import Tensor
 from torch.fx import GraphModule, Node
 from torch.nn import Parameter
 
-from torch_postops._backend import blocks, checkpoints, safety
-from torch_postops._backend.bodies import Bodies, find_bodies
-from torch_postops._backend.calls import read_call, spelling_of
-from torch_postops._backend.chains import Search
+from torch_postops._backend.analysis.whole_numbers import find_rounding_sensitive
 from torch_postops._backend.emit import Emitter
-from torch_postops._backend.matching import is_candidate
+from torch_postops._backend.graph.bodies import Bodies, find_bodies
+from torch_postops._backend.graph.calls import read_call, spelling_of
+from torch_postops._backend.graph.replacements import Watch
+from torch_postops._backend.graph.strides import correct_examples
+from torch_postops._backend.match.matching import is_candidate
 from torch_postops._backend.options import Options
+from torch_postops._backend.plan import safety
+from torch_postops._backend.plan.hosting import find_products
+from torch_postops._backend.plan.recomputation import Recomputation, plan_recomputation
+from torch_postops._backend.plan.rewriting import rewrite, thread_writes
+from torch_postops._backend.plan.search import Search
 from torch_postops._backend.prepared import PreparedCall
-from torch_postops._backend.products import find_products
-from torch_postops._backend.recomputation import Recomputation, plan_recomputation
-from torch_postops._backend.replacements import Watch
 from torch_postops._backend.report import Entry, Report, open_report, rows, source_line
-from torch_postops._backend.rewriting import rewrite, thread_writes
-from torch_postops._backend.strides import correct_examples
-from torch_postops._backend.whole_numbers import find_rounding_sensitive
+from torch_postops._backend.tracing import blocks, checkpoints
 from torch_postops._platform import pytorch
 
 _log = logging.getLogger("torch_postops")

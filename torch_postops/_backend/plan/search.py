@@ -4,19 +4,25 @@ from collections.abc import Iterator, Mapping, Sequence
 
 from torch.fx import Graph, Node
 
-from torch_postops._backend import buffers, safety, whole_numbers
-from torch_postops._backend.calls import example, replaced_call
-from torch_postops._backend.chain_steps import ChainStep, tensor_operands
-from torch_postops._backend.effects import Effects
-from torch_postops._backend.fusion import Fusion
-from torch_postops._backend.lifetimes import Lifetimes, gradient_buffers
-from torch_postops._backend.links import Link
-from torch_postops._backend.matching import is_candidate, match_bias, match_call, match_formulas
+from torch_postops._backend.analysis import whole_numbers
+from torch_postops._backend.analysis.effects import Effects
+from torch_postops._backend.analysis.lifetimes import Lifetimes, gradient_buffers
+from torch_postops._backend.graph.calls import example, replaced_call
+from torch_postops._backend.match.chain_steps import ChainStep, tensor_operands
+from torch_postops._backend.match.links import Link
+from torch_postops._backend.match.matching import (
+    is_candidate,
+    match_bias,
+    match_call,
+    match_formulas,
+)
+from torch_postops._backend.match.ranges import ranges_of
+from torch_postops._backend.match.rounding import steps_of
 from torch_postops._backend.options import Options
-from torch_postops._backend.ranges import ranges_of
-from torch_postops._backend.recomputation import is_worth_a_recipe
+from torch_postops._backend.plan import buffers, safety
+from torch_postops._backend.plan.fusion import Fusion
+from torch_postops._backend.plan.recomputation import is_worth_a_recipe
 from torch_postops._backend.report import Entry, source_line
-from torch_postops._backend.rounding import steps_of
 from torch_postops._platform.extension import _C
 
 

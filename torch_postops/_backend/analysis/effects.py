@@ -11,8 +11,8 @@ from collections.abc import Collection, Iterator
 import torch
 from torch.fx import Graph, Node
 
-from torch_postops._backend.calls import Call, example, is_tensor, read_call
-from torch_postops._backend.operators import Result, operator_of
+from torch_postops._backend.graph.calls import Call, example, is_tensor, read_call
+from torch_postops._backend.graph.operators import Result, operator_of
 from torch_postops._platform import pytorch
 
 # Not operators, but known to change nothing.

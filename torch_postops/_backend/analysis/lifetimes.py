@@ -15,8 +15,8 @@ from collections.abc import Collection, Iterable, Sequence
 from torch import Tensor, UntypedStorage
 from torch.fx import Graph, Node
 
-from torch_postops._backend.calls import example, same_sizes, storages_of, tensors_of
-from torch_postops._backend.chain_steps import ChainStep
+from torch_postops._backend.graph.calls import example, same_sizes, storages_of, tensors_of
+from torch_postops._backend.match.chain_steps import ChainStep
 
 
 class Lifetimes:

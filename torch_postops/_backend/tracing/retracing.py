@@ -4,8 +4,8 @@ from collections.abc import Sequence
 
 from torch.fx import Node
 
-from torch_postops._backend import blocks, checkpoints
 from torch_postops._backend.report import note_left_to_eager
+from torch_postops._backend.tracing import blocks, checkpoints
 from torch_postops._platform.dynamo.blocks import is_on_another_stream
 from torch_postops._platform.dynamo.frames import Frame
 

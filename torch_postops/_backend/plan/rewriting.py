@@ -7,8 +7,8 @@ from typing import Any
 from torch import Tensor
 from torch.fx import Graph, GraphModule, Node
 
-from torch_postops._backend.calls import example, is_tensor, read_call
-from torch_postops._backend.fusion import Fused, Fusion
+from torch_postops._backend.graph.calls import example, is_tensor, read_call
+from torch_postops._backend.plan.fusion import Fused, Fusion
 
 
 def thread_writes(graph: Graph) -> None:

@@ -11,9 +11,9 @@ from typing import Any
 import torch
 from torch.fx import Node
 
-from torch_postops._backend.calls import Call, example, is_tensor, same_sizes
-from torch_postops._backend.links import Link
-from torch_postops._backend.operators import operator_of
+from torch_postops._backend.graph.calls import Call, example, is_tensor, same_sizes
+from torch_postops._backend.graph.operators import operator_of
+from torch_postops._backend.match.links import Link
 from torch_postops._functional.norm_call import Kind, Norm
 
 Calls = Mapping[Node, Call | None]

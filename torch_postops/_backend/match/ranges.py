@@ -9,9 +9,9 @@ from typing import Any, NamedTuple
 
 import torch
 
-from torch_postops._backend.calls import example
-from torch_postops._backend.chain_steps import KeepMask
-from torch_postops._backend.links import Link
+from torch_postops._backend.graph.calls import example
+from torch_postops._backend.match.chain_steps import KeepMask
+from torch_postops._backend.match.links import Link
 
 
 class Range(NamedTuple):

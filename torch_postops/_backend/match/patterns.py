@@ -10,9 +10,9 @@ import torch
 from torch.fx import Node
 
 from torch_postops import steps
-from torch_postops._backend.calls import example, is_tensor
-from torch_postops._backend.chain_steps import ChainStep, Derived, KeepMask
-from torch_postops._backend.polynomial import Polynomial
+from torch_postops._backend.graph.calls import example, is_tensor
+from torch_postops._backend.match.chain_steps import ChainStep, Derived, KeepMask
+from torch_postops._backend.match.polynomial import Polynomial
 from torch_postops._functional import norms
 from torch_postops._functional.norm_call import Kind, Norm
 from torch_postops._operators import quantization

@@ -6,9 +6,9 @@ from dataclasses import dataclass
 from torch import Tensor
 from torch.fx import Node
 
-from torch_postops._backend.buffers import Buffers
-from torch_postops._backend.chain_steps import ChainStep
-from torch_postops._backend.ranges import Range
+from torch_postops._backend.match.chain_steps import ChainStep
+from torch_postops._backend.match.ranges import Range
+from torch_postops._backend.plan.buffers import Buffers
 from torch_postops._backend.report import Entry
 from torch_postops._functional.norm_call import Norm
 

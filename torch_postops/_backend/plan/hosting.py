@@ -10,8 +10,8 @@ from typing import Any
 import torch
 from torch.fx import Graph, Node
 
-from torch_postops._backend.calls import example, is_dense_example, read_call
-from torch_postops._backend.fusion import Fused
+from torch_postops._backend.graph.calls import example, is_dense_example, read_call
+from torch_postops._backend.plan.fusion import Fused
 from torch_postops._functional.product_call import Form, Product
 
 # Each takes the arguments of PyTorch's function.

@@ -7,7 +7,7 @@ import enum
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 
-from torch_postops._backend.calls import Call
+from torch_postops._backend.graph.calls import Call
 from torch_postops._platform.step_table import ROWS
 
 

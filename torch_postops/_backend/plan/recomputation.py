@@ -12,16 +12,16 @@ from torch import Tensor
 from torch.fx import Graph, Node
 from torch.fx.experimental.symbolic_shapes import statically_known_true
 
-from torch_postops._backend.calls import (
+from torch_postops._backend.graph.calls import (
     example,
     is_dense_example,
     read_call,
     same_sizes,
     storages_of,
 )
-from torch_postops._backend.chain_steps import tensor_operands
-from torch_postops._backend.fusion import Fused
-from torch_postops._backend.operators import Keeps, Operator, operator_of
+from torch_postops._backend.graph.operators import Keeps, Operator, operator_of
+from torch_postops._backend.match.chain_steps import tensor_operands
+from torch_postops._backend.plan.fusion import Fused
 from torch_postops._platform import pytorch
 from torch_postops._platform.extension import _C
 

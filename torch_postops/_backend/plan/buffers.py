@@ -10,10 +10,10 @@ from dataclasses import dataclass, replace
 from torch import Tensor
 from torch.fx import Node
 
-from torch_postops._backend.calls import example
-from torch_postops._backend.chain_steps import ChainStep, tensor_operands
-from torch_postops._backend.effects import Effects
-from torch_postops._backend.links import Link
+from torch_postops._backend.analysis.effects import Effects
+from torch_postops._backend.graph.calls import example
+from torch_postops._backend.match.chain_steps import ChainStep, tensor_operands
+from torch_postops._backend.match.links import Link
 from torch_postops._functional.norm_call import Kind, Norm
 
 

@@ -11,13 +11,13 @@ from torch.fx.experimental.symbolic_shapes import (
     statically_known_true,
 )
 
-from torch_postops._backend.calls import example, is_dense_example, is_tensor, same_sizes
-from torch_postops._backend.chain_steps import ChainStep, Derived, tensors_in
-from torch_postops._backend.effects import Effects
-from torch_postops._backend.links import Link
-from torch_postops._backend.matching import is_cpu_float64
-from torch_postops._backend.ranges import ranges_of
-from torch_postops._backend.rounding import rounds_twice, steps_of
+from torch_postops._backend.analysis.effects import Effects
+from torch_postops._backend.graph.calls import example, is_dense_example, is_tensor, same_sizes
+from torch_postops._backend.match.chain_steps import ChainStep, Derived, tensors_in
+from torch_postops._backend.match.links import Link
+from torch_postops._backend.match.matching import is_cpu_float64
+from torch_postops._backend.match.ranges import ranges_of
+from torch_postops._backend.match.rounding import rounds_twice, steps_of
 from torch_postops._platform import pytorch
 from torch_postops._platform.extension import _C
 

@@ -11,7 +11,7 @@ from torch import Tensor, UntypedStorage
 from torch.fx import Node, map_arg
 from torch.fx.experimental.symbolic_shapes import statically_known_true, sym_eq
 
-from torch_postops._backend.replacements import NAMESPACES, is_replaced
+from torch_postops._backend.graph.replacements import NAMESPACES, is_replaced
 from torch_postops._platform import pytorch
 
 # Those with in-place and reflected forms, such as `__iadd__` and `__radd__`.

@@ -11,9 +11,9 @@ import torch
 from torch import Tensor
 
 from torch_postops import steps
-from torch_postops._backend.calls import Call, example, is_tensor
-from torch_postops._backend.chain_steps import ChainStep, Derived
-from torch_postops._backend.links import Link
+from torch_postops._backend.graph.calls import Call, example, is_tensor
+from torch_postops._backend.match.chain_steps import ChainStep, Derived
+from torch_postops._backend.match.links import Link
 from torch_postops._platform.extension import _C
 
 _FLAGS = {torch.float16: _C.FROM_FLOAT16, torch.bfloat16: _C.FROM_BFLOAT16}

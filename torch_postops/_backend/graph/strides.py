@@ -6,8 +6,8 @@ import torch
 from torch import Tensor
 from torch.fx import Graph, Node, map_arg
 
-from torch_postops._backend.calls import example, is_dense_example, read_call
-from torch_postops._backend.operators import operator_of
+from torch_postops._backend.graph.calls import example, is_dense_example, read_call
+from torch_postops._backend.graph.operators import operator_of
 from torch_postops._platform import pytorch
 
 

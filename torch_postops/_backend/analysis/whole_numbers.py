@@ -9,10 +9,10 @@ from collections.abc import Mapping
 from torch import SymFloat, Tensor, UntypedStorage
 from torch.fx import GraphModule, Node
 
-from torch_postops._backend.bodies import Bodies, find_bodies
-from torch_postops._backend.calls import Call, example, is_tensor, read_call, storages_of
-from torch_postops._backend.links import Link
-from torch_postops._backend.operators import LastBits, operator_named, operator_of
+from torch_postops._backend.graph.bodies import Bodies, find_bodies
+from torch_postops._backend.graph.calls import Call, example, is_tensor, read_call, storages_of
+from torch_postops._backend.graph.operators import LastBits, operator_named, operator_of
+from torch_postops._backend.match.links import Link
 from torch_postops._platform import pytorch
 
 

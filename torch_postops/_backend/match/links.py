@@ -4,9 +4,9 @@ from dataclasses import dataclass
 
 from torch.fx import Node
 
-from torch_postops._backend.calls import example
-from torch_postops._backend.chain_steps import ChainStep
-from torch_postops._backend.operators import Operator, operator_named
+from torch_postops._backend.graph.calls import example
+from torch_postops._backend.graph.operators import Operator, operator_named
+from torch_postops._backend.match.chain_steps import ChainStep
 from torch_postops._functional.norm_call import Norm
 
 

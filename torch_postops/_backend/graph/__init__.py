@@ -1,0 +1,1 @@
+"""Reads Dynamo's graph, and says what each operator does."""

@@ -1,0 +1,1 @@
+"""Decides what to fuse and what to keep for backward."""

@@ -1,0 +1,1 @@
+"""Gives back the meaning that a program loses when Dynamo traces it."""
