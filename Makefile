@@ -85,7 +85,7 @@ ARM := build/arm
 ARM_SUPPORT := tests/support/emulated_arm
 ARM_CXX := aarch64-linux-gnu-g++
 ARM_FLAGS := -std=c++20 -Wall -Wextra -Werror -Wno-psabi -Icsrc
-ARM_HEADERS := $(wildcard csrc/cpu/*.h csrc/engine/*.h $(ARM_SUPPORT)/*.h)
+ARM_HEADERS := $(wildcard csrc/cpu/*.h csrc/cpu/*/*.h csrc/engine/*.h $(ARM_SUPPORT)/*.h)
 
 arm-tools:
 	@command -v $(ARM_CXX) >/dev/null && command -v qemu-aarch64 >/dev/null || { \

@@ -9,10 +9,10 @@
 #include <algorithm>
 #include <cmath>
 
+#include "cpu/chain/partial_sums.h"
 #include "cpu/huge_pages.h"
 #include "cpu/instruction_sets.h"
 #include "cpu/parallel.h"
-#include "cpu/partial_sums.h"
 
 namespace postops::cpu {
 namespace {

@@ -1,8 +1,8 @@
 // The CPU kernels, which are compiled once for each instruction set.
 #pragma once
 
-#include "cpu/norm_pass.h"
-#include "cpu/product_pass.h"
+#include "cpu/norm/norm_pass.h"
+#include "cpu/product/product_pass.h"
 #include "cpu/thresholds.h"
 #include "engine/pass.h"
 

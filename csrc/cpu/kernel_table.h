@@ -1,12 +1,12 @@
 // All the CPU kernels. Each kernels_*.cpp compiles them for one instruction set.
 #pragma once
 
-#include "cpu/depthwise_kernel.h"
+#include "cpu/chain/philox.h"
+#include "cpu/chain/runner.h"
 #include "cpu/instruction_sets.h"
-#include "cpu/matrix_kernel.h"
-#include "cpu/norm_kernels.h"
-#include "cpu/philox.h"
-#include "cpu/runner.h"
+#include "cpu/norm/norm_kernels.h"
+#include "cpu/product/depthwise_kernel.h"
+#include "cpu/product/matrix_kernel.h"
 
 namespace postops::cpu {
 namespace {

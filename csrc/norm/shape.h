@@ -3,7 +3,7 @@
 
 #include <ATen/core/Tensor.h>
 
-#include "cpu/norm_pass.h"
+#include "cpu/norm/norm_pass.h"
 
 namespace postops {
 

@@ -3,7 +3,7 @@
 
 #include <ATen/core/Tensor.h>
 
-#include "cpu/product_pass.h"
+#include "cpu/product/product_pass.h"
 
 namespace postops {
 

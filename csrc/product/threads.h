@@ -1,7 +1,7 @@
 // Deals products out to threads. No result depends on how many there are.
 #pragma once
 
-#include "cpu/product_pass.h"
+#include "cpu/product/product_pass.h"
 
 namespace postops::cpu {
 

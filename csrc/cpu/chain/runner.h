@@ -3,7 +3,7 @@
 
 #include <memory>
 
-#include "cpu/sequence.h"
+#include "cpu/chain/sequence.h"
 
 namespace postops::cpu {
 namespace {

@@ -3,8 +3,8 @@
 
 #include <optional>
 
-#include "cpu/product_pass.h"
-#include "cpu/runner.h"
+#include "cpu/chain/runner.h"
+#include "cpu/product/product_pass.h"
 
 namespace postops::cpu {
 namespace {

@@ -3,8 +3,8 @@
 // processor can look ahead to the loads of later tiles.
 #pragma once
 
+#include "cpu/chain/stream.h"
 #include "cpu/math.h"
-#include "cpu/stream.h"
 
 namespace postops::cpu {
 namespace {

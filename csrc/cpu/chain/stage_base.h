@@ -1,9 +1,9 @@
 // What the three kinds of stage in stage.h have in common.
 #pragma once
 
-#include "cpu/panel.h"
-#include "cpu/runs.h"
-#include "cpu/stream.h"
+#include "cpu/chain/panel.h"
+#include "cpu/chain/runs.h"
+#include "cpu/chain/stream.h"
 
 namespace postops::cpu {
 namespace {

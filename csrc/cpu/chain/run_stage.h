@@ -1,7 +1,7 @@
 // The stage for runs that each repeat one value, such as a bias over the planes of NCHW.
 #pragma once
 
-#include "cpu/stage_base.h"
+#include "cpu/chain/stage_base.h"
 
 namespace postops::cpu {
 namespace {

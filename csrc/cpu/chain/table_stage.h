@@ -2,7 +2,7 @@
 // to walk, so the pattern is laid out once, and tiles go round it.
 #pragma once
 
-#include "cpu/stage_base.h"
+#include "cpu/chain/stage_base.h"
 
 namespace postops::cpu {
 namespace {

@@ -3,9 +3,9 @@
 
 #include <memory>
 
-#include "cpu/norm_pass.h"
-#include "cpu/runs.h"
-#include "cpu/stream.h"
+#include "cpu/chain/runs.h"
+#include "cpu/chain/stream.h"
+#include "cpu/norm/norm_pass.h"
 
 namespace postops::cpu {
 namespace {

@@ -3,7 +3,7 @@
 // directions.
 #pragma once
 
-#include "cpu/pixels.h"
+#include "cpu/product/pixels.h"
 
 namespace postops::cpu {
 namespace {

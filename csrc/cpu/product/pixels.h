@@ -3,9 +3,9 @@
 
 #include <memory>
 
-#include "cpu/lines.h"
-#include "cpu/product_pass.h"
-#include "cpu/turn.h"
+#include "cpu/norm/lines.h"
+#include "cpu/product/product_pass.h"
+#include "cpu/product/turn.h"
 
 namespace postops::cpu {
 namespace {

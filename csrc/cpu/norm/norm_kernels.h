@@ -1,8 +1,8 @@
 // A normalisation and its chain take turns on each block, while it is in the L1 cache.
 #pragma once
 
-#include "cpu/norm_lines.h"
-#include "cpu/runner.h"
+#include "cpu/chain/runner.h"
+#include "cpu/norm/norm_lines.h"
 
 namespace postops::cpu {
 namespace {

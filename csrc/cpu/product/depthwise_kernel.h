@@ -1,8 +1,8 @@
 // Depthwise convolution, a rectangle of pixels and a group of channels at a time.
 #pragma once
 
-#include "cpu/follower.h"
-#include "cpu/sliding.h"
+#include "cpu/product/follower.h"
+#include "cpu/product/sliding.h"
 
 namespace postops::cpu {
 namespace {

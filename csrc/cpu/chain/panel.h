@@ -4,7 +4,7 @@
 
 #include <memory>
 
-#include "cpu/runs.h"
+#include "cpu/chain/runs.h"
 
 namespace postops::cpu {
 namespace {

@@ -1,7 +1,7 @@
 // Transposes float32 blocks, to pack a matrix or to bring planes into channels-last.
 #pragma once
 
-#include "cpu/runs.h"
+#include "cpu/chain/runs.h"
 
 namespace postops::cpu {
 namespace {

@@ -1,7 +1,7 @@
 // The arithmetic of a normalisation, on any range of its elements.
 #pragma once
 
-#include "cpu/lines.h"
+#include "cpu/norm/lines.h"
 
 namespace postops::cpu {
 namespace {

@@ -3,8 +3,8 @@
 
 #include <stdexcept>
 
-#include "cpu/actions.h"
-#include "cpu/stage.h"
+#include "cpu/chain/actions.h"
+#include "cpu/chain/stage.h"
 
 namespace postops::cpu {
 namespace {

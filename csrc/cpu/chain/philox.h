@@ -2,7 +2,7 @@
 // i % 4 of counter i / 4, so a mask depends on neither the threads nor the instruction set.
 #pragma once
 
-#include "cpu/stream.h"
+#include "cpu/chain/stream.h"
 
 namespace postops::cpu {
 namespace {

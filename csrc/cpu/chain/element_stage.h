@@ -2,7 +2,7 @@
 // through a buffer that stays in L1.
 #pragma once
 
-#include "cpu/stage_base.h"
+#include "cpu/chain/stage_base.h"
 
 namespace postops::cpu {
 namespace {

@@ -6,8 +6,8 @@
 
 #include <memory>
 
-#include "cpu/follower.h"
-#include "cpu/turn.h"
+#include "cpu/product/follower.h"
+#include "cpu/product/turn.h"
 
 namespace postops::cpu {
 namespace {

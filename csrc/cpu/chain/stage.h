@@ -3,9 +3,9 @@
 
 #include <variant>
 
-#include "cpu/element_stage.h"
-#include "cpu/run_stage.h"
-#include "cpu/table_stage.h"
+#include "cpu/chain/element_stage.h"
+#include "cpu/chain/run_stage.h"
+#include "cpu/chain/table_stage.h"
 
 namespace postops::cpu {
 namespace {

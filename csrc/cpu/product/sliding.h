@@ -2,7 +2,7 @@
 // sources, so one load serves a whole row of the kernel.
 #pragma once
 
-#include "cpu/stencil.h"
+#include "cpu/product/stencil.h"
 
 namespace postops::cpu {
 namespace {
