@@ -15,6 +15,7 @@ CHART = ROOT / "docs" / "models.png"
 PARTS = {
     "models": ["benchmarks.models", "--json", str(MODEL_SAMPLES)],
     "chart": ["benchmarks.models.chart", str(MODEL_SAMPLES), str(CHART)],
+    "host": ["benchmarks.host_cost"],
     "norms": ["benchmarks.norms"],
     "second-derivative": ["benchmarks.second_derivative"],
     "quantization": ["benchmarks.quantization"],

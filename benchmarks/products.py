@@ -124,6 +124,7 @@ LAYERS = [
     depthwise(1, 64, 28, 3, dtype=torch.bfloat16),
     # These stay PyTorch's products.
     Layer(1, 768, 768),
+    Layer(3, 256, 256),
     Layer(8, 64, 64),
     Layer(256, 128, 512, dtype=torch.float64),
     Layer(20000, 24, 144, dtype=torch.float64),

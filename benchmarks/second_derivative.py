@@ -12,6 +12,7 @@ from benchmarks import machine, tables
 from benchmarks.agreement import check_agreement
 from benchmarks.allocations import footprint
 from benchmarks.timing import time_interleaved
+from examples import stylegan_discriminator
 
 POINTS = 4096
 ACTIVATIONS = (nn.Tanh, nn.SiLU, nn.GELU)
@@ -19,6 +20,7 @@ SHAPES = ((4, 64), (6, 128))  # Hidden layers, and their width.
 ROUNDS = 9
 
 SPEED_TARGET = 1.2
+DISCRIMINATOR_TARGET = 1.0
 KEPT_TARGET = 1.0  # At most, as a fraction of eager's.
 
 
@@ -45,13 +47,18 @@ def train_step(forward: Callable[[], Tensor], backward: Callable) -> Sequence[Te
     return [loss, *backward(loss)]
 
 
-def measure(eager: nn.Module, score: tables.Score) -> list[str]:
+def penalised_loss(discriminator: Callable[[Tensor], Tensor], images: Tensor) -> Tensor:
+    return stylegan_discriminator.discriminator_loss(discriminator, *images)
+
+
+def measure(
+    eager: nn.Module, loss: Callable, x: Tensor, goal: float, score: tables.Score
+) -> list[str]:
     torch.compiler.reset()  # Past its recompile limit Dynamo would run eagerly.
     ours = torch.compile(copy.deepcopy(eager), backend="postops", fullgraph=True, dynamic=False)
-    x = torch.linspace(-2, 2, POINTS)[:, None].requires_grad_()
     halves = {
         name: (
-            partial(poisson_loss, network, x),
+            partial(loss, network, x),
             partial(torch.autograd.grad, inputs=list(network.parameters())),
         )
         for name, network in {"ours": ours, "eager": eager}.items()
@@ -62,7 +69,7 @@ def measure(eager: nn.Module, score: tables.Score) -> list[str]:
     seconds = time_interleaved(calls, "cpu", min_rounds=ROUNDS)
     return [
         *(tables.time_cell(seconds[name], 1e-3) for name in calls),
-        score.speed_cell(seconds["ours"], seconds["eager"], SPEED_TARGET),
+        score.speed_cell(seconds["ours"], seconds["eager"], goal),
         *(f"{kept[name]:.1f}" for name in calls),
         score.cell(kept["ours"] / kept["eager"], KEPT_TARGET, at_most=True),
     ]
@@ -73,13 +80,20 @@ def main() -> None:
     print(tables.machine_line(machine.describe("cpu")))
     columns = ["network", "ours, ms", "eager, ms", "speed over eager's"]
     columns += ["MiB kept: ours", "MiB kept: eager", "ours / eager"]
-    print(tables.heading(f"A training step on {POINTS:,} points, float32", columns), flush=True)
+    print(tables.heading("A training step, float32", columns), flush=True)
     score = tables.Score()
+    x = torch.linspace(-2, 2, POINTS)[:, None].requires_grad_()
     for activation, (depth, width) in itertools.product(ACTIVATIONS, SHAPES):
         torch.manual_seed(0)
-        cells = measure(make_network(activation, depth, width), score)
+        cells = measure(
+            make_network(activation, depth, width), poisson_loss, x, SPEED_TARGET, score
+        )
         name = f"{activation.__name__}, {depth} layers of {width}"
         print(tables.row([name, *cells]), flush=True)
+    images = torch.stack(stylegan_discriminator.make_batch())
+    discriminator = stylegan_discriminator.make_discriminator()
+    cells = measure(discriminator, penalised_loss, images, DISCRIMINATOR_TARGET, score)
+    print(tables.row(["A discriminator with a gradient penalty", *cells]))
     print(score.summary())
 
 

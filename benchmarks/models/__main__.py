@@ -12,7 +12,7 @@ from benchmarks.models.isolation import in_fresh_process
 from benchmarks.models.measure import measure
 from benchmarks.models.results import Result, Run
 
-ROUNDS = {"training": 15, "others": 15, "autocast": 9, "inference": 31}
+ROUNDS = {"training": 15, "others": 15, "pytorchs_products": 21, "autocast": 9, "inference": 31}
 
 
 def make_parser() -> argparse.ArgumentParser:

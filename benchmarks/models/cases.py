@@ -8,7 +8,7 @@ from typing import Literal
 from benchmarks.models import networks
 from benchmarks.models.networks import Network, from_timm, from_torchvision
 
-Table = Literal["training", "inference", "autocast", "others"]
+Table = Literal["training", "inference", "autocast", "others", "pytorchs_products"]
 
 FIRST_RESULT = 0.25  # At most, as a fraction of Inductor's time.
 
@@ -57,6 +57,11 @@ class Case:
         peers = {"training": ["inductor"], "inference": ["inductor", "onnxruntime"]}
         return peers.get(self.table, [])
 
+    @property
+    def options(self) -> dict[str, bool]:
+        """For our backend. Without its products, a transformer runs as on an Intel processor."""
+        return {"products": False} if self.table == "pytorchs_products" else {}
+
     def build(self) -> Network:
         return networks.build(MODELS[self.model][1], self.batch, self.trains)
 
@@ -81,10 +86,13 @@ CASES = [
     Case("inference", "resnet50", 4, against_peers=(0.9, None)),
     Case("inference", "bert", 8, against_peers=(1.0, 1.0)),
     Case("inference", "llama", 4, against_peers=(1.0, 1.0)),
-    Case("others", "densenet121", 2),
-    Case("others", "t5_encoder", 4),
-    Case("others", "unet", 4),
-    Case("others", "hifigan", 1),
+    Case("others", "densenet121", 2, speedup=1.0),
+    Case("others", "t5_encoder", 4, speedup=1.0),
+    Case("others", "unet", 4, speedup=1.0),
+    Case("others", "hifigan", 1, speedup=1.0),
+    Case("pytorchs_products", "vit_tiny", 4, speedup=1.0),
+    Case("pytorchs_products", "bert", 8, speedup=1.0),
+    Case("pytorchs_products", "llama", 4, speedup=1.1),
     *(
         replace(case, table="autocast", less_kept=case.less_kept * 2 / 3, speedup=1.0)
         for case in _TRAINING

@@ -84,7 +84,7 @@ def _checked_steps(case: Case, contenders: Sequence[str], result: Result) -> dic
                 step = Step(model, by_onnx_runtime(model, on_batch), [], autocast)
                 actual = step()
             else:
-                with compiling(contender, model) as call:
+                with compiling(contender, model, case.options) as call:
                     step = Step(call, on_batch, list(model.parameters()), autocast)
                     actual = step.seeded()
             seconds = time.perf_counter() - start

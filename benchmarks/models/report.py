@@ -11,6 +11,7 @@ Rows = Sequence[tuple[Case, Result]]
 TITLES: dict[Table, str] = {
     "training": "Training in float32",
     "others": "Training other architectures in float32",
+    "pytorchs_products": "Training on PyTorch's products",
     "autocast": "Training under bfloat16 autocast",
     "inference": "Inference",
 }
