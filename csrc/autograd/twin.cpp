@@ -24,8 +24,15 @@ at::Tensor twin_of(const at::Tensor& tensor) {
     const BelowAutograd below;
     twin.copy_(tensor);
   }
-  if (tensor.requires_grad()) send_gradient_along(twin, gradient_edge_of(tensor));
+  share_place_in_graph(twin, tensor);
   return twin;
+}
+
+at::Tensor alias_of(const at::Tensor& tensor) {
+  if (operators_are_watched() || tensor.is_inference()) return tensor.alias();
+  const at::Tensor alias = without_graph(tensor);
+  share_place_in_graph(alias, tensor);
+  return alias;
 }
 
 }  // namespace postops

@@ -1,6 +1,5 @@
 #include "autograd/zero_curvature.h"
 
-#include <ATen/ops/empty_strided.h>
 #include <ATen/ops/zeros.h>
 
 #include "plan/private_calls.h"
@@ -10,14 +9,6 @@ namespace postops {
 namespace {
 
 bool has_zero_curvature(const Step& step) { return step.traits().curvature == Curvature::zero; }
-
-// Has a forward tensor's shape and place in the graph, and none of its memory. It is never read.
-at::Tensor anchor_at(const torch::autograd::Edge& edge, const torch::autograd::VariableInfo& info) {
-  at::Tensor anchor = at::empty_strided_symint(info.size, c10::SymDimVector(info.size.size(), 0),
-                                               at::device(info.device).dtype(info.scalar_type));
-  send_gradient_along(anchor, edge);
-  return anchor;
-}
 
 // The identity on `grads`, with a derivative of zero for `anchors`.
 struct ZeroCurvature : torch::autograd::Function<ZeroCurvature> {
@@ -63,7 +54,6 @@ variable_list tied_by_operators(variable_list grads, const variable_list& anchor
 }  // namespace
 
 void add_zero_curvature(c10::ArrayRef<Step> steps, const NodeInputs& inputs, variable_list& grads) {
-  const auto& [edges, infos] = inputs;
   const auto last = std::find_if(steps.rbegin(), steps.rend(), has_zero_curvature);
   if (last == steps.rend()) return;
   const size_t upstream =
@@ -71,10 +61,10 @@ void add_zero_curvature(c10::ArrayRef<Step> steps, const NodeInputs& inputs, var
   variable_list tied, anchors;
   for (size_t i = 0; i < upstream; ++i) {
     if (grads[i].defined()) tied.push_back(grads[i]);
-    if (edges[i].is_valid()) anchors.push_back(anchor_at(edges[i], infos[i]));
+    if (inputs.needs_grad(i)) anchors.push_back(inputs.anchor(i));
   }
-  for (size_t i = grads.size(); i < edges.size(); ++i) {
-    if (edges[i].is_valid()) anchors.push_back(anchor_at(edges[i], infos[i]));
+  for (size_t i = grads.size(); i < inputs.size(); ++i) {
+    if (inputs.needs_grad(i)) anchors.push_back(inputs.anchor(i));
   }
   if (tied.empty()) return;
 

@@ -2,7 +2,6 @@
 #pragma once
 
 #include <ATen/ceil_div.h>
-#include <c10/util/llvmMathExtras.h>
 
 #include <algorithm>
 #include <numeric>
@@ -66,11 +65,9 @@ class CutSearch {
   static constexpr int64_t kMaxRows = 64;
   static constexpr int64_t kWarpSize = 32;
 
-  static int count(uint32_t views) { return c10::llvm::countPopulation(views); }
+  static int count(uint32_t views) { return __builtin_popcount(views); }
 
-  const Layout& first_of(uint32_t views) const {
-    return pass_.views[c10::llvm::countTrailingZeros(views)].layout;
-  }
+  const Layout& first_of(uint32_t views) const { return pass_.views[__builtin_ctz(views)].layout; }
 
   // A slice is the whole tensor, or ends where a summed dimension does.
   void try_sums(uint32_t sums) {

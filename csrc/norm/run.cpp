@@ -1,6 +1,7 @@
 #include "norm/run.h"
 
 #include <ATen/Dispatch.h>
+#include <c10/util/strides.h>
 
 #include <cmath>
 #include <numeric>
@@ -168,7 +169,9 @@ class Traversals {
     std::vector<at::Tensor> grads;
     const auto append = [&](const at::Tensor& parameter, double Sums::* sum) {
       if (!parameter.defined()) return;
-      for_each_element(grads.emplace_back(parameter.new_empty(parameter.sizes())),
+      for_each_element(grads.emplace_back(empty_on_cpu(parameter.sizes(),
+                                                       c10::contiguous_strides(parameter.sizes()),
+                                                       parameter.scalar_type())),
                        [&](int64_t i, auto& element) { element = sums[i].*sum; });
     };
     append(norm_.weight, &Sums::second), append(norm_.bias, &Sums::first);

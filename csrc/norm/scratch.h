@@ -11,8 +11,7 @@ template <class T>
 class Scratch {
  public:
   Scratch() = default;
-  explicit Scratch(int64_t size, const T& value = {})
-      : memory_(c10::GetCPUAllocator()->allocate(size * sizeof(T))) {
+  explicit Scratch(int64_t size, const T& value = {}) : memory_(allocate(size * sizeof(T))) {
     std::fill_n(data(), size, value);
   }
 
@@ -20,6 +19,13 @@ class Scratch {
   T& operator[](int64_t index) const { return data()[index]; }
 
  private:
+  // Aligning a small block takes several times as long as allocating it.
+  static c10::DataPtr allocate(size_t bytes) {
+    if (bytes > 1024) return c10::GetCPUAllocator()->allocate(bytes);
+    void* data = operator new(bytes);
+    return {data, data, [](void* block) { operator delete(block); }, c10::kCPU};
+  }
+
   c10::DataPtr memory_;
 };
 

@@ -4,7 +4,6 @@
 #include <ATen/ops/conv1d.h>
 #include <ATen/ops/conv2d.h>
 #include <ATen/ops/linear.h>
-#include <ATen/record_function.h>
 
 #include "product/product_node.h"
 #include "product/run.h"
@@ -44,15 +43,17 @@ class ProductHead final : public Head {
     const auto bias = bias_.defined() ? std::optional(bias_) : std::nullopt;
     if (form_ == kLinear) return at::linear(input_, weight_, bias);
     if (form_ == kAddmm) return at::addmm(bias_, input_, weight_);
-    return form_ == kConv1d ? at::conv1d(input_, weight_, bias, stride_, padding_, dilation_, groups_)
-                            : at::conv2d(input_, weight_, bias, stride_, padding_, dilation_, groups_);
+    return form_ == kConv1d
+               ? at::conv1d(input_, weight_, bias, stride_, padding_, dilation_, groups_)
+               : at::conv2d(input_, weight_, bias, stride_, padding_, dilation_, groups_);
   }
 
   // A step takes biases of more shapes and dtypes than PyTorch's products do.
   bool is_plain_by_hand() const override {
     if (!is_floating(input_.scalar_type()) || weight_.dim() < 2) return false;
     if (!bias_.defined()) return true;
-    const bool is_cast = autocast_dtype(input_.device()) && autocast_takes(input_) && autocast_takes(bias_);
+    const bool is_cast =
+        autocast_dtype(input_.device()) && autocast_takes(input_) && autocast_takes(bias_);
     return bias_.sizes().equals({weight_.size(0)}) && bias_.device() == input_.device() &&
            (is_cast || bias_.scalar_type() == input_.scalar_type());
   }
@@ -62,10 +63,11 @@ class ProductHead final : public Head {
   at::Tensor start() override { return start_product(*shape_, input_, weight_, bias_); }
 
   at::Tensor finish(const at::Tensor& product, const PlannedChain& chain) override {
-    // Then PyTorch has computed the product already.
-    if (operators_are_watched()) return chain.steps.empty() ? product : run_planned(chain, product);
-    RECORD_FUNCTION("torch_postops::product", c10::ArrayRef<const c10::IValue>());
-    const auto compute = [&](const Pass* pass) { run::product(*shape_, input_, weight_, bias_, product, pass); };
+    if (is_computed_at_start(*shape_))
+      return chain.steps.empty() ? product : run_planned(chain, product);
+    const auto compute = [&](const Pass* pass) {
+      run::product(*shape_, input_, weight_, bias_, product, pass);
+    };
     if (chain.steps.empty()) return compute(nullptr), product;
     const run::Host host = compute;
     return run_planned(chain, product, &host);
@@ -73,9 +75,12 @@ class ProductHead final : public Head {
 
   std::optional<Bias> give_up_bias() override {
     // PyTorch adds the bias before it rounds a product to 16 bits.
-    if (!bias_.defined() || input_.itemsize() < 4 || autocast_dtype(input_.device())) return std::nullopt;
-    // The chain's backward sums the bias's gradient as it goes, and cuDNN spends a pass on adding it.
-    const bool saves_a_pass = accepts() ? needs_grad(bias_, {}) : !input_.is_cpu() && is_convolution();
+    if (!bias_.defined() || input_.itemsize() < 4 || autocast_dtype(input_.device()))
+      return std::nullopt;
+    // The chain's backward sums the bias's gradient as it goes, and cuDNN spends a pass on adding
+    // it.
+    const bool saves_a_pass = accepts() ? needs_grad(bias_, {}) && !shape_->is_left_to_pytorch
+                                        : !input_.is_cpu() && is_convolution();
     if (!saves_a_pass) return std::nullopt;
     return Bias{std::exchange(bias_, {}), is_convolution() ? -1 - form_ : -1};
   }
@@ -90,31 +95,43 @@ class ProductHead final : public Head {
   bool read_all(Arguments arguments) {
     form_ = exact_integer(arguments[kForm]).value_or(-1);
     if (form_ < kLinear || form_ > kAddmm || !read_tensor(arguments[kInput], input_) ||
-        !read_tensor(arguments[kWeight], weight_) || !read_optional_tensor(arguments[kBias], bias_)) {
+        !read_tensor(arguments[kWeight], weight_) ||
+        !read_optional_tensor(arguments[kBias], bias_)) {
       return false;
     }
     if (!is_convolution()) return form_ == kLinear || bias_.defined();
     groups_ = exact_integer(arguments[kGroups]).value_or(0);
     return groups_ > 0 && read_option(arguments[kStride], form_, stride_) &&
-           read_option(arguments[kPadding], form_, padding_) && read_option(arguments[kDilation], form_, dilation_);
+           read_option(arguments[kPadding], form_, padding_) &&
+           read_option(arguments[kDilation], form_, dilation_);
   }
 
   void decide() {
     is_decided_ = true;
     // Selective checkpointing keeps the results of PyTorch's products, by their names.
-    if (!input_.is_cpu() || float32_is_lowered(is_convolution()) || in_selective_checkpoint()) return;
-    if (const auto dtype = autocast_dtype(input_.device()); dtype && !cast_depthwise(*dtype)) return;
-    shape_ = is_convolution() ? ProductShape::of_convolution(input_, weight_, bias_, stride_, padding_, dilation_, groups_)
+    if (!input_.is_cpu() || float32_is_lowered(is_convolution()) || in_selective_checkpoint())
+      return;
+    if (const auto dtype = autocast_dtype(input_.device()); dtype && !cast_depthwise(*dtype))
+      return;
+    shape_ = is_convolution() ? ProductShape::of_convolution(input_, weight_, bias_, stride_,
+                                                             padding_, dilation_, groups_)
                               : ProductShape::of_linear(input_, weight_, bias_, form_ == kAddmm);
-    if (shape_ && switches.products_must_pay && !shape_->pays(input_, weight_, needs_grad(input_, weight_))) {
+    if (!shape_ || !switches.products_must_pay) return;
+    const bool is_trained = needs_grad(input_, weight_);
+    if (shape_->pays(input_, weight_, is_trained)) return;
+    // PyTorch records a batched linear layer as four nodes, which cost more than our one.
+    shape_->is_left_to_pytorch = true;
+    if (!is_trained || form_ != kLinear || input_.dim() == 2 || !input_.is_contiguous())
       shape_.reset();
-    }
   }
 
   // As autocast would. Our other products take float32 only.
   bool cast_depthwise(at::ScalarType dtype) {
-    const bool is_depthwise = groups_ > 1 && weight_.dim() > 2 && weight_.size(0) == groups_ && weight_.size(1) == 1;
-    const auto is_cast = [](const at::Tensor& t) { return !t.defined() || (t.is_cpu() && autocast_takes(t)); };
+    const bool is_depthwise =
+        groups_ > 1 && weight_.dim() > 2 && weight_.size(0) == groups_ && weight_.size(1) == 1;
+    const auto is_cast = [](const at::Tensor& t) {
+      return !t.defined() || (t.is_cpu() && autocast_takes(t));
+    };
     if (!is_depthwise || !is_cast(input_) || !is_cast(weight_) || !is_cast(bias_)) return false;
     for (at::Tensor* tensor : {&input_, &weight_, &bias_}) {
       if (tensor->defined()) *tensor = tensor->to(dtype);

@@ -5,6 +5,7 @@
 #include <ATen/ops/linear.h>
 
 #include "autograd/chain_node.h"
+#include "autograd/twin.h"
 #include "plan/private_calls.h"
 #include "product/run.h"
 #include "pytorch/autograd_internals.h"
@@ -25,11 +26,9 @@ struct Factors {
   const at::Tensor &input, &weight;
 };
 
-// A dispatch mode, such as one that counts operations, sees PyTorch's own product. The node is ours
-// all the same, since a checkpoint must save the same tensors when it recomputes without the mode.
 at::Tensor unrecorded_product(const Factors& factors, const at::Tensor& bias) {
   const auto& [shape, input, weight] = factors;
-  if (!operators_are_watched()) return run::fresh_product(shape, input);
+  if (!is_computed_at_start(shape)) return run::fresh_product(shape, input);
   const BelowAutograd below;
   if (shape.kind == ProductShape::linear) {
     return at::linear(input, shape.weight_is_transposed ? weight.t() : weight, bias);
@@ -41,24 +40,10 @@ at::Tensor unrecorded_product(const Factors& factors, const at::Tensor& bias) {
 
 using Needs = std::array<bool, 3>;  // for the input, the weight and the bias
 
-variable_list plain_gradients(const ProductShape& shape, const at::Tensor& grad,
-                              const at::Tensor& input, const at::Tensor& weight, Needs needs) {
-  const NoAutocast no_autocast;
-  if (shape.kind != ProductShape::linear) {
-    const auto [of_input, of_weight, of_bias] =
-        at::convolution_backward(grad, input, weight, shape.outputs, shape.spatial(&Axis::stride),
-                                 shape.spatial(&Axis::padding), shape.spatial(&Axis::dilation),
-                                 false, at::DimVector(shape.rank - 2, 0), groups_of(shape), needs);
-    return {of_input, of_weight, of_bias};
-  }
-  return {needs[0] ? grad.mm(weight.t()) : at::Tensor(),
-          needs[1] ? grad.t().mm(input).t() : at::Tensor(), needs[2] ? grad.sum(0) : at::Tensor()};
-}
-
 // What backward must know besides the saved tensors, which hooks may have changed in any way.
 struct ProductState {
   ProductShape shape;
-  int64_t dtype, has_bias, input_is_by_columns, weight_strides[4];
+  int64_t dtype, has_bias, input_is_batched, input_is_by_columns, weight_strides[4];
 
   bool suits(const at::Tensor& grad, const at::Tensor& input, const at::Tensor& weight) const {
     const auto is_usual = [&](const at::Tensor& tensor) {
@@ -73,6 +58,30 @@ struct ProductState {
   }
 };
 using PackedState = std::array<int64_t, sizeof(ProductState) / sizeof(int64_t)>;
+
+variable_list plain_gradients(const ProductState& state, const at::Tensor& grad,
+                              const at::Tensor& input, const at::Tensor& weight, Needs needs) {
+  const ProductShape& shape = state.shape;
+  const NoAutocast no_autocast;
+  if (shape.kind != ProductShape::linear) {
+    const auto [of_input, of_weight, of_bias] =
+        at::convolution_backward(grad, input, weight, shape.outputs, shape.spatial(&Axis::stride),
+                                 shape.spatial(&Axis::padding), shape.spatial(&Axis::dilation),
+                                 false, at::DimVector(shape.rank - 2, 0), groups_of(shape), needs);
+    return {of_input, of_weight, of_bias};
+  }
+  variable_list grads(3);
+  if (needs[0]) grads[0] = grad.mm(shape.weight_is_transposed ? weight.t() : weight);
+  if (needs[1]) {
+    // It is laid out like the weight.
+    const bool is_by_columns = state.weight_strides[0] < state.weight_strides[1];
+    grads[1] =
+        is_by_columns == bool(shape.weight_is_transposed) ? grad.t().mm(input) : input.t().mm(grad);
+    if (is_by_columns) grads[1] = grads[1].t();
+  }
+  if (needs[2]) grads[2] = grad.sum(0);
+  return grads;
+}
 
 // A depthwise gradient that the padding may have spoilt is left undefined.
 variable_list kernel_gradients(const ProductState& state, const at::Tensor& given,
@@ -92,8 +101,7 @@ variable_list kernel_gradients(const ProductState& state, const at::Tensor& give
   return grads;
 }
 
-// It takes and keeps just what PyTorch's own node would. So a linear layer's tensors are the two
-// matrices of addmm.
+// It keeps just what PyTorch's own nodes would. Backward sees a linear layer's input as a matrix.
 struct Product : torch::autograd::Function<Product> {
   static at::Tensor forward(AutogradContext* ctx, const at::Tensor& input, const at::Tensor& weight,
                             const std::optional<at::Tensor>& bias, const Factors* factors) {
@@ -101,10 +109,12 @@ struct Product : torch::autograd::Function<Product> {
     const bool is_linear = factors->shape.kind == ProductShape::linear;
     ctx->save_for_backward({!is_linear || weight.requires_grad() ? input : at::Tensor(),
                             !is_linear || input.requires_grad() ? weight : at::Tensor()});
-    ProductState state{factors->shape, int64_t(input.scalar_type()), bias.has_value(), false, {}};
+    ProductState state{
+        factors->shape, int64_t(input.scalar_type()), bias.has_value(), false, false, {}};
     if (is_linear) {
-      state.shape.rank = 2, state.shape.weight_is_transposed = true;
-      state.input_is_by_columns = input.stride(0) == 1 && input.stride(1) == input.size(0);
+      state.shape.rank = 2, state.input_is_batched = input.dim() > 2;
+      state.input_is_by_columns =
+          input.dim() == 2 && input.stride(0) == 1 && input.stride(1) == input.size(0);
     }
     const bool is_dense = weight.is_non_overlapping_and_dense();
     for (int64_t d = weight.dim() - 1, stride = 1; d >= 0; stride *= weight.size(d--)) {
@@ -123,22 +133,29 @@ struct Product : torch::autograd::Function<Product> {
     const auto state = c10::bit_cast<ProductState>(packed);
     const ProductShape& shape = state.shape;
     const variable_list saved = ctx->get_saved_variables();
-    const at::Tensor &input = saved[0], &weight = saved[1];
+    const at::Tensor& weight = saved[1];
+    const bool flattens = state.input_is_batched && saved[0].defined();
+    const at::Tensor input = flattens ? saved[0].reshape({shape.images, shape.inputs}) : saved[0];
     Needs needs{ctx->needs_input_grad(0), ctx->needs_input_grad(1),
                 state.has_bias && ctx->needs_input_grad(2)};
     if (grad.is_sparse()) grad = grad.to_dense();
     if (grad.dim() > shape.rank) grad = grad.reshape({shape.images, shape.outputs});
     variable_list grads(3);
-    if (!at::GradMode::is_enabled() && !operators_are_watched() &&
+    if (!at::GradMode::is_enabled() && !is_computed_at_start(shape) &&
         state.suits(grad, input, weight)) {
       grads = kernel_gradients(state, grad, input, weight, needs);
       for (size_t i = 0; i < needs.size(); ++i) needs[i] &= !grads[i].defined();
     }
     if (needs != Needs{}) {
-      const variable_list rest = plain_gradients(shape, grad, input, weight, needs);
+      const variable_list rest = plain_gradients(state, grad, input, weight, needs);
       for (size_t i = 0; i < needs.size(); ++i) {
         if (needs[i]) grads[i] = rest[i];
       }
+    }
+    if (state.input_is_batched && grads[0].defined()) {
+      c10::SymDimVector sizes(output_grads[0].sym_sizes());
+      sizes.back() = shape.inputs;
+      grads[0] = grads[0].view_symint(sizes);
     }
     grads.emplace_back();  // for `factors`
     return grads;
@@ -150,20 +167,24 @@ struct Product : torch::autograd::Function<Product> {
 at::Tensor recorded_product(const Factors& factors, const at::Tensor& input,
                             const at::Tensor& bias) {
   const auto& [shape, _, weight] = factors;
-  const bool transposes = shape.kind == ProductShape::linear && !shape.weight_is_transposed;
-  return Product::apply(input, transposes ? weight.t() : weight,
+  const bool is_linear = shape.kind == ProductShape::linear && !shape.weight_is_transposed;
+  return Product::apply(is_linear && input.dim() > 2 ? alias_of(input) : input,
+                        is_linear ? alias_of(weight) : weight,
                         bias.defined() ? std::optional(bias) : std::nullopt, &factors);
 }
 
 }  // namespace
+
+bool is_computed_at_start(const ProductShape& shape) {
+  return shape.is_left_to_pytorch || operators_are_watched();
+}
 
 at::Tensor start_product(const ProductShape& shape, at::Tensor& input, const at::Tensor& weight,
                          const at::Tensor& bias) {
   const at::Tensor given = input;
   const Factors factors{shape, given, weight};
   const bool is_recorded = needs_grad(input, {weight, bias});
-  if (shape.kind == ProductShape::linear && shape.rank > 2 &&
-      (is_recorded || !input.is_contiguous())) {
+  if (shape.kind == ProductShape::linear && shape.rank > 2 && !input.is_contiguous()) {
     input = input.reshape({shape.images, shape.inputs});
   }
   return is_recorded ? recorded_product(factors, input, bias) : unrecorded_product(factors, bias);

@@ -17,6 +17,7 @@ struct ProductShape {
   int64_t is_channels_last;
   cpu::Axis height, width;  // A 1-D convolution has a height of 1, and a linear layer has both.
   int64_t weight_is_transposed = false;  // It has a column for each output, as addmm's does.
+  int64_t is_left_to_pytorch = false;    // Only the autograd node is ours.
 
   // Floating CPU tensors of one dtype, with a bias for each output or an undefined one.
   static bool are_ordinary(const at::Tensor& input, const at::Tensor& weight,

@@ -1,6 +1,7 @@
 // The part of internals.h that reaches into the autograd graph.
 #pragma once
 
+#include <ATen/ops/empty_strided.h>
 #include <torch/csrc/autograd/VariableTypeUtils.h>
 #include <torch/csrc/autograd/custom_function.h>
 #include <torch/csrc/autograd/functions/tensor.h>
@@ -14,6 +15,18 @@ using torch::autograd::variable_list;
 struct NodeInputs {
   const torch::autograd::edge_list& edges;
   const std::vector<torch::autograd::VariableInfo>& infos;
+
+  size_t size() const { return edges.size(); }
+  bool needs_grad(size_t i) const { return edges[i].is_valid(); }
+
+  // Has the input's shape and place in the graph, and none of its memory. It must never be read.
+  at::Tensor anchor(size_t i) const {
+    const torch::autograd::VariableInfo& info = infos[i];
+    at::Tensor anchor = at::empty_strided_symint(info.size, c10::SymDimVector(info.size.size(), 0),
+                                                 at::device(info.device).dtype(info.scalar_type));
+    torch::autograd::impl::set_gradient_edge(anchor, edges[i]);
+    return anchor;
+  }
 };
 
 // Those of the node that holds `ctx`, unless something other than the autograd engine called it.
@@ -28,12 +41,10 @@ std::optional<NodeInputs> inputs_of_running_node(const AutogradContext* ctx) {
   return NodeInputs{node->next_edges(), node->input_info_};
 }
 
-inline torch::autograd::Edge gradient_edge_of(const at::Tensor& tensor) {
-  return torch::autograd::impl::gradient_edge(tensor);
-}
-
-inline void send_gradient_along(const at::Tensor& tensor, const torch::autograd::Edge& edge) {
-  torch::autograd::impl::set_gradient_edge(tensor, edge);
+// Gradients of `tensor`, which has no graph yet, then go straight to where those of `original` go.
+inline void share_place_in_graph(const at::Tensor& tensor, const at::Tensor& original) {
+  if (!original.requires_grad()) return;
+  torch::autograd::impl::set_gradient_edge(tensor, torch::autograd::impl::gradient_edge(original));
 }
 
 inline void check_differentiable_write(const at::Tensor& tensor) {
