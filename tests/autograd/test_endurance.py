@@ -2,6 +2,7 @@
 
 import ctypes
 import gc
+import itertools
 import sys
 
 import pytest
@@ -82,3 +83,19 @@ def test_compile_backend():
         compiled(*(torch.ones(4, requires_grad=True) for _ in range(3)))
     assert log.operators
     check_flat_memory(compiled)
+
+
+@pytest.mark.usefixtures("recomputation_everywhere")
+def test_recomputation_at_thousands_of_sizes():
+    def layers(x, bias, scale):
+        hidden = F.gelu(F.layer_norm(x * 2, [3], scale, bias)) @ torch.diag(scale)
+        return (F.silu(hidden + bias) @ torch.diag(scale)).mean()
+
+    # Each size comes back after the warm-up, so the losses that are compared are of like inputs.
+    sizes, compiled = itertools.cycle(range(2, 2 + WARM_UP)), through_backend(layers, dynamic=True)
+
+    def loss_of(x, bias, scale):
+        rows = x.detach().flatten()[:3].repeat(next(sizes), 1)
+        return compiled(rows, bias.flatten(), scale.flatten())
+
+    check_flat_memory(loss_of)

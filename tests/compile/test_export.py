@@ -8,6 +8,7 @@ from support import forms, our_nodes, with_gradients
 from torch.testing import assert_close
 
 import torch_postops as tp
+from torch_postops import steps
 
 pytestmark = pytest.mark.slow
 

@@ -81,26 +81,39 @@ def test_the_version_is_the_distributions():
     assert tp.__version__ == importlib.metadata.version("torch-postops")
 
 
-def test_includes_and_imports_point_one_way():
-    """Each folder may use those before it."""
-    root = Path(__file__).parents[2]
-    for folder, pattern, order in [
+@pytest.mark.parametrize(
+    ("folder", "pattern", "order"),
+    [
         (
             "csrc",
             r'#include "(\w+)/',
-            "pytorch engine cpu cuda chain plan composite recipe autograd head norm product call ops",
+            "pytorch engine cpu cuda chain plan composite recipe autograd head norm product call "
+            "ops",
         ),
+        ("csrc/cpu", r'#include "cpu/(\w+)/', "chain norm product"),
         (
             "torch_postops",
             r"from torch_postops\.(_\w+)",
             "_platform _operators _functional _backend _diagnostics",
         ),
-    ]:
-        layers = order.split()
-        for path in (root / folder).glob("*/*.*"):
-            if path.parent.name in layers:
-                allowed = layers[: layers.index(path.parent.name) + 1]
-                assert set(re.findall(pattern, path.read_text())) <= set(allowed), path
+        (
+            "torch_postops/_backend",
+            r"from torch_postops\._backend\.(\w+)",
+            "graph options report tracing match analysis plan prepared emit pipeline",
+        ),
+    ],
+    ids=["csrc", "cpu", "package", "backend"],
+)
+def test_includes_and_imports_point_one_way(folder, pattern, order):
+    """Each folder or module may use those before it."""
+    root, layers = Path(__file__).parents[2] / folder, order.split()
+    for position, layer in enumerate(layers):
+        paths = [*root.glob(f"{layer}/**/*.*"), *root.glob(f"{layer}.py")]
+        assert paths, layer
+        for path in paths:
+            if path.suffix != ".pyc":
+                used = set(re.findall(pattern, path.read_text()))
+                assert used <= set(layers[: position + 1]), path
 
 
 @pytest.mark.parametrize(

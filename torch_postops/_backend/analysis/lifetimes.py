@@ -70,7 +70,7 @@ def gradient_buffers(chain: Sequence[ChainStep], result: Node) -> int:
     inner = list(itertools.dropwhile(adds, chain))
     inner = list(itertools.dropwhile(adds, reversed(inner)))
     operands = (example(step.first) for step in inner if isinstance(step.tensor_operand, Node))
-    return example(result).requires_grad * sum(
+    return bool(example(result).requires_grad) * sum(
         operand.requires_grad and same_sizes(operand.shape, example(result).shape)
         for operand in operands
     )
