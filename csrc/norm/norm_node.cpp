@@ -1,6 +1,7 @@
 #include "norm/norm_node.h"
 
 #include "autograd/chain_node.h"
+#include "autograd/gradients.h"
 #include "autograd/node_state.h"
 #include "autograd/operand_strides.h"
 #include "autograd/shared_gradients.h"
@@ -41,25 +42,65 @@ void fill_in_input(SavedForward& forward, const at::Tensor& stand_in) {
   if (forward.plan.kept_tensors() & 1) forward.saved[forward.plan.saved_snapshot(0)] = stand_in;
 }
 
-// Returns the gradients of the input and the operands, then those of the weight and the bias.
-variable_list backward_on_kernels(SavedHead head, SavedForward& forward, Encoded encoded,
-                                  const at::Tensor& grad, Wanted wanted) {
-  const at::DimVector& order = forward.geometry.order;
-  if (head.input.dim() == grad.dim() && !is_dense_in_order(head.input, order)) {  // after a hook
-    head.input =
-        fresh_in_order(head.input.sym_sizes(), 0, order, head.input.options()).copy_(head.input);
+// An unpack hook may hand the input back with other strides.
+void restore_layout(at::Tensor& input, const at::DimVector& order) {
+  if (input.dim() != int64_t(order.size()) || is_dense_in_order(input, order)) return;
+  input = fresh_in_order(input.sym_sizes(), 0, order, input.options()).copy_(input);
+}
+
+// Those of the input, the weight and the bias, without a chain.
+variable_list gradients_of_head(const SavedHead& head, const at::DimVector& order,
+                                const at::Tensor& grad) {
+  return private_calls::norm_backward(head.norm, {{}, plan_of_no_chain(), {order, {}}, {}}, {},
+                                      head.input, head.statistics, grad, {1});
+}
+
+void save_numbers(AutogradContext* ctx, const Norm& norm) {
+  ctx->saved_data["norm"] =
+      std::vector<int64_t>{int64_t(norm.kind), norm.size, c10::bit_cast<int64_t>(norm.eps)};
+}
+
+Norm saved_norm(AutogradContext* ctx, const at::Tensor& weight, const at::Tensor& bias) {
+  const at::DimVector numbers = ctx->saved_data["norm"].toDimVector();
+  return {NormKind(numbers[0]), numbers[1], c10::bit_cast<double>(numbers[2]), weight, bias};
+}
+
+// The same as one node, for a gradient penalty. In plain operators, it would keep several tensors
+// of the input's size until the second backward.
+struct NormGradients : torch::autograd::Function<NormGradients> {
+  static variable_list forward(AutogradContext* ctx, const at::Tensor& grad,
+                               const at::Tensor& input, const std::optional<at::Tensor>& weight,
+                               const SavedHead* head, const at::DimVector* order) {
+    ctx->set_materialize_grads(false);
+    ctx->save_for_backward({grad, input, weight.value_or(at::Tensor())});
+    save_numbers(ctx, head->norm);
+    return gradients_of_head(*head, *order, grad);
   }
+
+  static variable_list backward(AutogradContext* ctx, variable_list directions) {
+    const variable_list saved = ctx->get_saved_variables();
+    const Norm norm = saved_norm(ctx, saved[2], {});
+    if (!norm.weight.defined()) directions.emplace(directions.begin() + 1);
+    directions.resize(3);
+    const auto [of_grad, of_input, of_weight] =
+        PlainNorm(norm, saved[1])
+            .second_gradients(saved[0], {directions[0], directions[1], directions[2]},
+                              ctx->needs_input_grad(1));
+    return {of_grad, of_input, of_weight, {}, {}};
+  }
+};
+
+// Returns the gradients of the input and the operands, then those of the weight and the bias.
+variable_list backward_on_kernels(const SavedHead& head, SavedForward& forward, Encoded encoded,
+                                  const at::Tensor& grad, Wanted wanted) {
   fill_in_input(forward, head.input);
   const SharedGradients shared(forward, grad, wanted, /*keeps_input_grad=*/false);
   const Wanted computed = shared.computed();
-  const auto run = [&](const SavedForward& chain, Encoded steps) {
-    return private_calls::norm_backward(head.norm, chain, steps, head.input, head.statistics, grad,
-                                        {computed.bits | 1});
-  };
   // A chain of plain additions hands the gradient on as it is.
-  const variable_list results = computed.bits != 0
-                                    ? run(forward, encoded)
-                                    : run({{}, plan_of_no_chain(), {order, {}}, {}}, {});
+  const variable_list results =
+      computed.bits == 0 ? gradients_of_head(head, forward.geometry.order, grad)
+                         : private_calls::norm_backward(head.norm, forward, encoded, head.input,
+                                                        head.statistics, grad, {computed.bits | 1});
   const auto parameters = results.end() - head.norm.weight.defined() - head.norm.bias.defined();
   variable_list grads = shared.spread({results.begin() + !computed.input(), parameters}, grad,
                                       1 + forward.geometry.operands.size());
@@ -88,15 +129,14 @@ struct FusedNorm : torch::autograd::Function<FusedNorm> {
     ctx->save_for_backward(std::move(saved));
     NodeState(call->encoded, plan.criteria, geometry, /*cpu_scalars=*/0).save(ctx);
     OperandStrides::save(ctx, operands);
-    ctx->saved_data["norm"] =
-        std::vector<int64_t>{int64_t(norm.kind), norm.size, c10::bit_cast<int64_t>(norm.eps)};
+    save_numbers(ctx, norm);
     return outputs;
   }
 
   static variable_list backward(AutogradContext* ctx, const variable_list& output_grads) {
     NodeState state(ctx);
     SavedForward forward = state.with_saved(ctx, SavedHead::kCount);
-    const SavedHead head = take_head(ctx, forward.saved);
+    SavedHead head = take_head(ctx, forward.saved);
     const size_t first_parameter = 1 + forward.geometry.operands.size();
     const Wanted wanted{wanted_now(ctx, forward).bits | 1};
     const variable_list arriving = arriving_gradients(forward, output_grads);
@@ -105,21 +145,33 @@ struct FusedNorm : torch::autograd::Function<FusedNorm> {
     const auto is_usual = [](const at::Tensor& t) { return !t.defined() || is_ordinary(t); };
     const at::Tensor& grad = arriving.back();
     const bool reaches_snapshot = std::any_of(arriving.begin(), arriving.end() - 1, is_defined);
+    const bool suits_kernels = is_ordinary(head.input) &&
+                               std::all_of(arriving.begin(), arriving.end(), is_usual) &&
+                               std::all_of(forward.saved.begin(), forward.saved.end(), is_usual);
+    if (suits_kernels) restore_layout(head.input, forward.geometry.order);
     variable_list grads;
     if (!grad.defined() && !reaches_snapshot) {
       grads.resize(first_parameter + head.norm.weight.defined() + head.norm.bias.defined());
-    } else if (!reaches_snapshot && !at::GradMode::is_enabled() && is_ordinary(grad) &&
-               is_ordinary(head.input) &&
-               std::all_of(forward.saved.begin(), forward.saved.end(), is_usual)) {
+    } else if (suits_kernels && !reaches_snapshot && !at::GradMode::is_enabled()) {
       grads = backward_on_kernels(head, forward, state.encoded(), grad, wanted);
     } else {
-      const PlainNorm plain(head.norm, head.input);
-      if (forward.plan.kept_tensors() & 1) fill_in_input(forward, plain.result());
-      grads = plain_backward(forward, arriving, wanted);
+      std::optional<PlainNorm> plain;
+      if (!suits_kernels || in_func_transform()) plain.emplace(head.norm, head.input);
+      if (forward.plan.kept_tensors() & 1) {
+        fill_in_input(forward,
+                      plain ? plain->result()
+                            : differentiable_norm(head.norm, {{}, {}, {}}, head.input, {}).first);
+      }
+      grads = plain ? plain_backward(forward, arriving, wanted)
+                    : gradients(state, forward, arriving, wanted);
       if (const auto inputs = inputs_of_running_node<FusedNorm>(ctx)) {
         add_zero_curvature(steps_crossed(forward.chain, arriving), *inputs, grads);
       }
-      const variable_list of_head = plain.gradients(grads[0]);
+      const variable_list of_head =
+          plain
+              ? plain->gradients(grads[0])
+              : NormGradients::apply(grads[0].to(head.input.scalar_type()), head.input,
+                                     if_defined(head.norm.weight), &head, &forward.geometry.order);
       grads[0] = of_head[0];
       grads.insert(grads.end(), of_head.begin() + 1, of_head.end());
     }
@@ -130,12 +182,8 @@ struct FusedNorm : torch::autograd::Function<FusedNorm> {
 
  private:
   static SavedHead take_head(AutogradContext* ctx, variable_list& saved) {
-    const at::DimVector numbers = ctx->saved_data["norm"].toDimVector();
     const auto first = saved.end() - SavedHead::kCount;
-    const SavedHead head{
-        {NormKind(numbers[0]), numbers[1], c10::bit_cast<double>(numbers[2]), first[2], first[3]},
-        first[0],
-        first[1].to(at::kDouble)};
+    const SavedHead head{saved_norm(ctx, first[2], first[3]), first[0], first[1].to(at::kDouble)};
     saved.erase(first, saved.end());
     return head;
   }

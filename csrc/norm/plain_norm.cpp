@@ -26,25 +26,70 @@ PlainNorm::PlainNorm(const Norm& norm, const at::Tensor& input)
 }
 
 at::Tensor PlainNorm::result() const {
-  const at::Tensor scaled =
-      norm_.weight.defined() ? normalised_ * broadcastable(norm_.weight) : normalised_;
+  const at::Tensor scaled = weighted(normalised_);
   return norm_.bias.defined() ? scaled + broadcastable(norm_.bias) : scaled;
 }
 
 std::vector<at::Tensor> PlainNorm::gradients(const at::Tensor& grad) const {
   const NoAutocast no_autocast;
   const at::Tensor g = grad.to(computed_type(dtype_));
-  const at::Tensor weighted = norm_.weight.defined() ? g * broadcastable(norm_.weight) : g;
-  at::Tensor rest = weighted - normalised_ * mean_of(weighted * normalised_);
-  if (norm_.kind != NormKind::rms) rest = rest - mean_of(weighted);
-  std::vector<at::Tensor> grads{(rest * inverse_deviation_).to(dtype_)};
-  const auto sum_to = [&](const at::Tensor& parameter, const at::Tensor& terms) {
-    const at::Tensor sum = terms.sum_to_size_symint(broadcastable(parameter).sym_sizes());
-    grads.push_back(sum.reshape_symint(parameter.sym_sizes()).to(parameter.scalar_type()));
-  };
-  if (norm_.weight.defined()) sum_to(norm_.weight, g * normalised_);
-  if (norm_.bias.defined()) sum_to(norm_.bias, g);
+  std::vector<at::Tensor> grads{(projected(weighted(g)) * inverse_deviation_).to(dtype_)};
+  if (norm_.weight.defined()) grads.push_back(sum_to(norm_.weight, g * normalised_));
+  if (norm_.bias.defined()) grads.push_back(sum_to(norm_.bias, g));
   return grads;
+}
+
+// With n the normalised input, r the inverse deviation and P for projected(), the input's gradient
+// is r P(h), where h is the weighted gradient. Along u, its derivative for the input is
+//   -r^2 (n mean(u P(h)) + P(u) mean(h n) + P(h) mean(u n)).
+std::array<at::Tensor, 3> PlainNorm::second_gradients(const at::Tensor& grad,
+                                                      const std::array<at::Tensor, 3>& directions,
+                                                      bool for_input) const {
+  const NoAutocast no_autocast;
+  const at::Tensor g = grad.to(computed_type(dtype_));
+  const at::Tensor &n = normalised_, &r = inverse_deviation_;
+  at::Tensor of_grad, of_input, of_weight;
+  const auto add_to = [](at::Tensor& sum, const at::Tensor& term) {
+    sum = sum.defined() ? sum + term : term;
+  };
+  if (directions[0].defined()) {
+    const at::Tensor u = directions[0].to(g.scalar_type());
+    // In place where that is possible, since these temporaries set the peak of a gradient penalty.
+    at::Tensor along_n;
+    if (for_input) {
+      at::Tensor h = weighted(g);
+      along_n = mean_of(h * n);
+      h = projected(h);
+      of_input = (n * mean_of(u * h)).addcmul_(h, mean_of(u * n));
+    }
+    at::Tensor passed = projected(u);
+    if (for_input) of_input.addcmul_(passed, along_n).mul_(-(r * r));
+    passed = passed * r;
+    if (norm_.weight.defined()) of_weight = sum_to(norm_.weight, g * passed);
+    of_grad = weighted(passed);
+  }
+  if (directions[1].defined()) {
+    const at::Tensor direction = broadcastable(directions[1]);
+    add_to(of_grad, n * direction);
+    if (for_input) add_to(of_input, projected(g * direction) * r);
+  }
+  if (directions[2].defined()) add_to(of_grad, broadcastable(directions[2]).expand_as(g));
+  const auto rounded = [&](const at::Tensor& t) { return t.defined() ? t.to(dtype_) : t; };
+  return {rounded(of_grad), rounded(of_input), of_weight};
+}
+
+at::Tensor PlainNorm::projected(const at::Tensor& tensor) const {
+  const at::Tensor rest = tensor.addcmul(normalised_, -mean_of(tensor * normalised_));
+  return norm_.kind == NormKind::rms ? rest : rest.sub_(mean_of(tensor));
+}
+
+at::Tensor PlainNorm::weighted(const at::Tensor& tensor) const {
+  return norm_.weight.defined() ? tensor * broadcastable(norm_.weight) : tensor;
+}
+
+at::Tensor PlainNorm::sum_to(const at::Tensor& parameter, const at::Tensor& terms) const {
+  const at::Tensor sum = terms.sum_to_size_symint(broadcastable(parameter).sym_sizes());
+  return sum.reshape_symint(parameter.sym_sizes()).to(parameter.scalar_type());
 }
 
 at::Tensor PlainNorm::mean_of(const at::Tensor& tensor) const {

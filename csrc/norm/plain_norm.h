@@ -15,7 +15,17 @@ class PlainNorm {
   // From the result's gradient: the input's, then the weight's and the bias's where those exist.
   std::vector<at::Tensor> gradients(const at::Tensor& grad) const;
 
+  // The derivatives of gradients(grad) along `directions`, which may be undefined and stand for its
+  // three results. They are those for `grad`, the input if that is asked for, and the weight.
+  std::array<at::Tensor, 3> second_gradients(const at::Tensor& grad,
+                                             const std::array<at::Tensor, 3>& directions,
+                                             bool for_input) const;
+
  private:
+  // The part of a tensor that normalising lets through, either way.
+  at::Tensor projected(const at::Tensor& tensor) const;
+  at::Tensor weighted(const at::Tensor& tensor) const;
+  at::Tensor sum_to(const at::Tensor& parameter, const at::Tensor& terms) const;
   // Over the elements that share a statistic. It broadcasts to the input.
   at::Tensor mean_of(const at::Tensor& tensor) const;
   at::Tensor broadcastable(const at::Tensor& parameter) const;

@@ -59,9 +59,9 @@ def test_higher_derivatives(device, kind, layout, activation):
 
     def derivatives(y):
         found, loss = [], (y * weights).square().sum()
-        for _ in range(2):
+        for _ in range(3):
             grads = torch.autograd.grad(loss, case.tensors(), create_graph=True)
-            found, loss = [*found, *grads], sum(g.square().sum() for g in grads)
+            found, loss = [*found, *grads], sum(g.square().sum() for g in grads).sqrt()
         return found
 
     weights = torch.randn_like(x)
