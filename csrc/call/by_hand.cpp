@@ -8,7 +8,13 @@
 namespace postops {
 namespace {
 
-constexpr Rules kRules{.trusts_dispatch_modes = true};
+constexpr Rules rules_with(TensorBits exposed) {
+  Rules rules;
+  rules.exposed = exposed, rules.trusts_dispatch_modes = true;
+  return rules;
+}
+
+constexpr Rules kRules = rules_with(0);
 
 FusedCall start(Head& head, const ChainBuilder& chain, const Rules& rules) {
   return {
@@ -48,7 +54,7 @@ at::Tensor run_by_hand(Head& head, const ChainBuilder& chain) {
   with_bias.append(Code::add, 0, 1, bias->tensor, bias->dim);
   with_bias.append(chain.encoded(), chain.operands);
   // PyTorch does not keep the bias, so the program may change it before backward.
-  constexpr Rules kWithBias{.exposed = kInputBit << 1, .trusts_dispatch_modes = true};
+  constexpr Rules kWithBias = rules_with(/*exposed=*/kInputBit << 1);
   FusedCall call = start(head, with_bias, kWithBias);
   check_chain("fused_postops", steps, call.input(),
               chain.operands);  // Errors count the user's steps.

@@ -91,7 +91,9 @@ class NormHead final : public Head {
     }
     // Where PyTorch's backward does not read them, the program is free to change them first.
     const bool normalises_again = chain.saves && chain.saves->kept_tensors() & 1;
-    copy_parameters(normalises_again, normalises_again || norm_.kind != NormKind::layer);
+    const bool eager_drops_weight = norm_.kind == NormKind::rms && !input_.requires_grad();
+    copy_parameters(normalises_again || eager_drops_weight,
+                    normalises_again || norm_.kind != NormKind::layer);
     at::Tensor result;
     std::tie(result, statistics_) = differentiable_norm(norm_, chain, input_, running_);
     return result;

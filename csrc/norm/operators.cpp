@@ -54,9 +54,7 @@ Tensors norm_operator(const at::Tensor& input, at::IntArrayRef codes, at::ArrayR
                     ": running statistics must be two vectors that suit a batch norm's input");
   SaveCriteria criteria = SaveCriteria::unpack(packed_criteria);
   criteria.inplace = false;
-  // An operator may not return its argument.
-  const at::Tensor given =
-      statistics ? checked_statistics(kOp, *statistics, shape).clone() : at::Tensor();
+  const at::Tensor given = statistics ? checked_statistics(kOp, *statistics, shape) : at::Tensor();
   return run::norm(norm, shape, chain, SavePlan(chain, criteria), input, operands, given, running);
 }
 

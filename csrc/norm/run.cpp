@@ -338,7 +338,7 @@ std::vector<at::Tensor> norm(const Norm& norm, const NormShape& shape, const Cha
       cpu::host_forward(planned, [&](const Pass& pass) { traversals.forward(&pass, nullptr); });
     });
   });
-  written.push_back(std::move(statistics));
+  if (measures) written.push_back(std::move(statistics));
   return written;
 }
 

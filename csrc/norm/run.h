@@ -18,7 +18,8 @@ bool takes(const RunningStatistics& running, const Norm& norm, const at::Tensor&
 at::Tensor statistics_of(const RunningStatistics& running, double eps);
 
 // Returns what run::record() does, and then the statistics: float64, with the means in one row and
-// the inverse standard deviations in another. Given `statistics`, it does not measure them again.
+// the inverse standard deviations in another. Given `statistics`, it neither measures nor returns
+// any.
 std::vector<at::Tensor> norm(const Norm& norm, const NormShape& shape, const Chain& chain,
                              const SavePlan& plan, const at::Tensor& input, at::TensorList operands,
                              at::Tensor statistics, const RunningStatistics& running);

@@ -162,7 +162,9 @@ PyMethodDef call_entries[] = {
 // Python passes the members by their names.
 py::object prepare_call(const py::kwargs& members) {
   HANDLE_TH_ERRORS
-  const auto read = [&]<class T>(const char* name, T& member) { member = members[name].cast<T>(); };
+  const auto read = [&](const char* name, auto& member) {
+    member = py::cast<std::decay_t<decltype(member)>>(members[name]);
+  };
   const auto expected = [](py::handle given) {
     auto [dtype, order] = given.cast<std::pair<at::ScalarType, std::vector<int64_t>>>();
     return ExpectedTensor{dtype, std::move(order)};

@@ -43,6 +43,8 @@ class ProductHead final : public Head {
     const auto bias = bias_.defined() ? std::optional(bias_) : std::nullopt;
     if (form_ == kLinear) return at::linear(input_, weight_, bias);
     if (form_ == kAddmm) return at::addmm(bias_, input_, weight_);
+    if (padding_name_)
+      return at::conv2d(input_, weight_, bias, stride_, *padding_name_, dilation_, groups_);
     return form_ == kConv1d
                ? at::conv1d(input_, weight_, bias, stride_, padding_, dilation_, groups_)
                : at::conv2d(input_, weight_, bias, stride_, padding_, dilation_, groups_);
@@ -101,15 +103,19 @@ class ProductHead final : public Head {
     }
     if (!is_convolution()) return form_ == kLinear || bias_.defined();
     groups_ = exact_integer(arguments[kGroups]).value_or(0);
+    if (form_ == kConv2d && PyUnicode_CheckExact(arguments[kPadding])) {
+      padding_name_ = pybind11::cast<std::string>(arguments[kPadding]);
+    }
     return groups_ > 0 && read_option(arguments[kStride], form_, stride_) &&
-           read_option(arguments[kPadding], form_, padding_) &&
+           (padding_name_ || read_option(arguments[kPadding], form_, padding_)) &&
            read_option(arguments[kDilation], form_, dilation_);
   }
 
   void decide() {
     is_decided_ = true;
     // Selective checkpointing keeps the results of PyTorch's products, by their names.
-    if (!input_.is_cpu() || float32_is_lowered(is_convolution()) || in_selective_checkpoint())
+    if (!input_.is_cpu() || padding_name_ || float32_is_lowered(is_convolution()) ||
+        in_selective_checkpoint())
       return;
     if (const auto dtype = autocast_dtype(input_.device()); dtype && !cast_depthwise(*dtype))
       return;
@@ -134,7 +140,7 @@ class ProductHead final : public Head {
     };
     if (!is_depthwise || !is_cast(input_) || !is_cast(weight_) || !is_cast(bias_)) return false;
     for (at::Tensor* tensor : {&input_, &weight_, &bias_}) {
-      if (tensor->defined()) *tensor = tensor->to(dtype);
+      if (tensor->defined()) *tensor = cast_by_autocast(*tensor, dtype);
     }
     return true;
   }
@@ -142,6 +148,7 @@ class ProductHead final : public Head {
   int64_t form_, groups_ = 1;
   at::Tensor input_, weight_, bias_;
   at::DimVector stride_, padding_, dilation_;
+  std::optional<std::string> padding_name_;  // such as "same"
   bool is_decided_ = false;
   std::optional<ProductShape> shape_;  // where the kernels take the call
 };

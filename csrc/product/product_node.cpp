@@ -120,6 +120,10 @@ struct Product : torch::autograd::Function<Product> {
     for (int64_t d = weight.dim() - 1, stride = 1; d >= 0; stride *= weight.size(d--)) {
       state.weight_strides[d] = is_dense ? weight.stride(d) : stride;
     }
+    // PyTorch's linear layer makes a contiguous gradient of the transposed weight.
+    if (!is_dense && is_linear && !state.shape.weight_is_transposed) {
+      state.weight_strides[0] = 1, state.weight_strides[1] = weight.size(0);
+    }
     ctx->saved_data["state"] = at::IntArrayRef(c10::bit_cast<PackedState>(state));
     return unrecorded_product(*factors, bias.value_or(at::Tensor()));
   }

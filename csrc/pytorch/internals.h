@@ -33,14 +33,21 @@ inline bool has_symbolic_sizes(const at::Tensor& tensor) {
   return tensor.unsafeGetTensorImpl()->has_symbolic_sizes_strides();
 }
 
-inline int64_t version_of(const at::Tensor& tensor) { return tensor.is_inference() ? 0 : tensor._version(); }
+inline int64_t version_of(const at::Tensor& tensor) {
+  return tensor.is_inference() ? 0 : tensor._version();
+}
 
 // The same memory and version counter. Unlike `detach`, this calls no operator.
-inline at::Tensor without_graph(const at::Tensor& tensor) { return at::Tensor(tensor.tensor_data()); }
+inline at::Tensor without_graph(const at::Tensor& tensor) {
+  return at::Tensor(tensor.tensor_data());
+}
 
-inline const at::TensorBase& base_of(const at::Tensor& tensor) { return tensor.is_view() ? tensor._base() : tensor; }
+inline const at::TensorBase& base_of(const at::Tensor& tensor) {
+  return tensor.is_view() ? tensor._base() : tensor;
+}
 
-inline bool is_storage_of(const c10::weak_intrusive_ptr<c10::StorageImpl>& storage, const at::Tensor& tensor) {
+inline bool is_storage_of(const c10::weak_intrusive_ptr<c10::StorageImpl>& storage,
+                          const at::Tensor& tensor) {
   return storage._unsafe_get_target() == tensor.storage().unsafeGetStorageImpl();
 }
 
@@ -71,11 +78,14 @@ bool dispatcher_is_needed(const at::Tensor& input, at::TensorList others);
 // Nothing where autocast is off.
 std::optional<at::ScalarType> autocast_dtype(at::Device device);
 
+// The copy that autocast would use. It makes one of a weight only once in a block.
+at::Tensor cast_by_autocast(const at::Tensor& tensor, at::ScalarType dtype);
+
 // Whether the user lets the CPU's products round float32 to fewer bits.
 bool float32_is_lowered(bool for_convolutions);
 
 bool has_saved_tensor_hooks();
-bool saved_tensor_hooks_are_free();                          // They are allowed, and none are set.
+bool saved_tensor_hooks_are_free();  // They are allowed, and none are set.
 void push_saved_tensor_hooks(PyObject* pack, PyObject* unpack);  // with the GIL held
 void pop_saved_tensor_hooks();
 

@@ -31,6 +31,10 @@ std::optional<at::ScalarType> autocast_dtype(at::Device device) {
   return at::autocast::get_autocast_dtype(device.type());
 }
 
+at::Tensor cast_by_autocast(const at::Tensor& tensor, at::ScalarType dtype) {
+  return at::autocast::cached_cast(dtype, tensor, tensor.device().type());
+}
+
 bool float32_is_lowered(bool for_convolutions) {
   const at::Float32Precision precision = at::globalContext().float32Precision(
       at::Float32Backend::MKLDNN, for_convolutions ? at::Float32Op::CONV : at::Float32Op::MATMUL);

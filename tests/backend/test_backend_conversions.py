@@ -63,6 +63,7 @@ def test_a_residual_under_autocast():
         # Our last bit could land on the other side of a level.
         ("per_tensor(F.gelu(x), 0.1, 3, 0, 15)", ["fake_quantize_per_tensor_affine"]),
         ("per_tensor(x.double(), 0.1, 3, 0, 15)", []),
+        ("per_tensor(x, 0.1, 2**25 + 1, 0, 2**26)", []),
     ],
 )
 def test_fake_quantisation(device, code, chains):

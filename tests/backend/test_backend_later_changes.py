@@ -105,6 +105,21 @@ def test_a_checkpoint_recomputes_through_the_graph_of_another_size(device, rows)
     torch.testing.assert_close(gradients(ours), gradients(eager))
 
 
+def test_a_checkpoint_whose_first_length_happens_to_equal_the_width():
+    a, b = (nn.Linear(64, 64).double() for _ in range(2))
+    w, g = parameter(64, 64, device="cpu"), parameter(64, device="cpu")
+    inputs = [parameter(4, length, 64, device="cpu") for length in (64, 100)]
+
+    def gated(x):
+        return F.gelu(a(x) + b(x)) * (w @ g)
+
+    def gradients(function):
+        loss = sum(checkpoint(function, x * 1, use_reentrant=False).sum() for x in inputs)
+        return torch.autograd.grad(loss, [*inputs, w, g])
+
+    torch.testing.assert_close(gradients(through_backend(gated)), gradients(gated))
+
+
 def test_what_is_kept_does_not_depend_on_earlier_sizes():
     model = block()
 
@@ -188,8 +203,10 @@ def test_a_write_to_an_input_that_an_rms_norm_does_not_keep(dtype, trains_input)
     source = torch.randn(4, 64).to(dtype).requires_grad_(trains_input)
 
     def gradient(function):
-        y = function(x := source.clone(), [64], weight)
+        y = function(x := source.clone(), [64], scale := weight.clone())
         x.detach().zero_()
+        if not trains_input:
+            scale.detach().zero_()
         return torch.autograd.grad(y.sum(), weight)
 
     ours = gradient(through_backend(lambda *args: F.rms_norm(*args)))

@@ -3,7 +3,7 @@
 import pytest
 import torch
 import torch.nn.functional as F
-from support import peak_bytes, randn
+from support import kept_bytes, peak_bytes, randn
 from support.backend_support import check, count_fresh_buffers, logged, through_backend
 
 pytestmark = pytest.mark.slow
@@ -104,3 +104,43 @@ def test_what_is_kept_follows_the_sizes_of_each_call(device):
         y = function(x, bias)
         x.detach().zero_(), bias.detach().zero_()
         torch.testing.assert_close(torch.autograd.grad(y.sum(), [x, bias]), expected)
+
+
+@pytest.mark.parametrize("activation", [torch.nn.LeakyReLU, torch.nn.GELU])
+@pytest.mark.parametrize("kind", ["batch", "group", "layer", "rms"])
+def test_a_gradient_penalty_through_norms_does_not_raise_the_peak(kind, activation):
+    def stage():
+        norm = {
+            "batch": torch.nn.BatchNorm2d(16),
+            "group": torch.nn.GroupNorm(4, 16),
+            "layer": torch.nn.LayerNorm(64),
+            "rms": torch.nn.RMSNorm(64),
+        }[kind]
+        return [norm, activation(), torch.nn.Conv2d(16, 16, 3, padding=1)]
+
+    def step(function):
+        (slope,) = torch.autograd.grad(function(x * 1).sum(), x, create_graph=True)
+        return torch.autograd.grad(slope.square().sum(), model[0].weight)
+
+    model, x = (
+        torch.nn.Sequential(*stage(), *stage()),
+        randn(4, 16, 16, 64, device="cpu", grad=True),
+    )
+    compiled = through_backend(model)
+    step(compiled)
+    statistics_and_copies = 2048  # Our statistics are float64, and we copy each weight and bias.
+    ours, eagers = (peak_bytes(lambda f=f: step(f)) for f in (compiled, model))
+    assert ours <= eagers + statistics_and_copies
+
+
+def test_autocast_casts_a_depthwise_weight_once():
+    layer, x = torch.nn.Conv2d(256, 256, 7, groups=256, padding=3), torch.randn(1, 256, 4, 4)
+
+    def eight_times(x):
+        for _ in range(8):
+            x = layer(x)
+        return x
+
+    ours, eager = (torch.autocast("cpu")(f) for f in (through_backend(eight_times), eight_times))
+    ours(x)
+    assert kept_bytes(lambda: ours(x)) <= kept_bytes(lambda: eager(x))

@@ -213,8 +213,11 @@ def test_a_long_chain_is_cut_into_passes(device):
             x = (x + operand).relu() * 0.5
         return x
 
-    log = check(function, [randn(4, 5, device=device, grad=True) for _ in range(7)])
+    log = check(function, [randn(4, 5, device=device, grad=i < 2) for i in range(7)])
     assert [chain.count("add") for chain in log.operators] == [4, 2]
+    # One backward pass would write the gradients of all four at once.
+    log = check(function, [randn(4, 5, device=device, grad=True) for _ in range(7)])
+    assert [chain.count("add") for chain in log.operators] == [3, 2, 1]
 
 
 def test_a_lone_step_is_fused_only_if_that_pays(device):

@@ -1,5 +1,6 @@
 """Describes one fused call to the C++ object that runs it (csrc/call/prepared_call.h)."""
 
+import builtins
 import functools
 import logging
 from collections.abc import Callable, Sequence
@@ -123,4 +124,4 @@ def _function_at(source: str) -> FunctionType:
     path, _, line = source.rpartition(":")
     template = compile("lambda *arguments: run(*arguments)", path or "<fused call>", "eval")
     code = template.co_consts[0].replace(co_name="fused_call", co_firstlineno=int(line or 1))
-    return FunctionType(code, {"run": _C.run_here})
+    return FunctionType(code, {"run": _C.run_here, "__builtins__": builtins})

@@ -44,17 +44,27 @@ class Lifetimes:
         It counts what eager has freed by then, and the buffer of `value`, whose size is the unit.
         """
 
-        def size_of(storages: Iterable[UntypedStorage]) -> float:
-            return sum(_relative_size(self._owners[s], example(value)) for s in storages)
+        whole = _long_dims(example(value))
+
+        def allocates_much(node: Node) -> bool:
+            tensors = (self._owners[storage] for storage in self._demand.get(node, ()))
+            return any(_long_dims(tensor) >= min(whole, 2) for tensor in tensors)
 
         node = max(nodes, key=self._position.__getitem__)
-        while node is not value and (node in nodes or not size_of(self._demand.get(node, ()))):
+        while node is not value and (node in nodes or not allocates_much(node)):
             node = node.prev
         if node is value:
             return 0
-        storages = set(storages_of(list(tensors)))
-        freed = (s for s in storages if self._last_use[s] < self._position[node])
-        return (not storages.isdisjoint(storages_of(value))) + size_of(freed)
+        held = {tensor.untyped_storage(): tensor for tensor in tensors_of(list(tensors))}
+        total: float = not held.keys().isdisjoint(storages_of(value))
+        for storage, tensor in held.items():
+            if self._last_use[storage] >= self._position[node]:
+                continue
+            if not same_sizes([tensor.numel()], [self._owners[storage].numel()]):
+                return math.inf  # It is a part of something larger.
+            # It broadcasts to the value. Biases, gates and statistics count as nothing.
+            total += (_long_dims(tensor) == whole) * tensor.itemsize / example(value).itemsize
+        return total
 
 
 def gradient_buffers(chain: Sequence[ChainStep], result: Node) -> int:
@@ -76,15 +86,6 @@ def gradient_buffers(chain: Sequence[ChainStep], result: Node) -> int:
     )
 
 
-def _relative_size(tensor: Tensor, value: Tensor) -> float:
-    """Biases, gates and statistics count as nothing, and what may be larger as infinite."""
-    if same_sizes([tensor.numel()], [value.numel()]):
-        return tensor.itemsize / value.itemsize
-    unmatched = list(value.shape)
-    for size in tensor.shape:
-        if not same_sizes([size], [1]):
-            places = [place for place, other in enumerate(unmatched) if same_sizes([size], [other])]
-            if not places:
-                return math.inf
-            del unmatched[places[0]]
-    return 0
+def _long_dims(tensor: Tensor) -> int:
+    """Dynamo never lets a size of 1 vary, so every graph that serves a call counts the same."""
+    return sum(not same_sizes([size], [1]) for size in tensor.shape)
