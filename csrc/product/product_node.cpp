@@ -134,7 +134,8 @@ struct Product : torch::autograd::Function<Product> {
     PackedState packed;
     const c10::ArrayRef<c10::IValue> list = ctx->saved_data["state"].toListRef();
     for (size_t i = 0; i < packed.size(); ++i) packed[i] = list[i].toInt();
-    const auto state = c10::bit_cast<ProductState>(packed);
+    ProductState state;
+    std::memcpy(static_cast<void*>(&state), packed.data(), sizeof(state));
     const ProductShape& shape = state.shape;
     const variable_list saved = ctx->get_saved_variables();
     const at::Tensor& weight = saved[1];
