@@ -18,7 +18,7 @@ _SETTINGS = ("MALLOC_", "LD_PRELOAD", "GLIBC_TUNABLES", "THP_MEM_", "TORCH_POSTO
 def describe(device: str) -> dict[str, str]:
     """Everything that a reader needs in order to compare these figures with others."""
     # Imported late, so that a model's time to its first result includes the import.
-    from torch_postops import _C
+    from torch_postops import _C, __version__
 
     facts = {"GPU": torch.cuda.get_device_name()} if device == "cuda" else {}
     facts["CPU"] = _find("/proc/cpuinfo", r"model name\s*: (.*)") or platform.machine()
@@ -28,6 +28,7 @@ def describe(device: str) -> dict[str, str]:
     facts["threads"] = str(torch.get_num_threads())
     facts["instruction set"] = _C.instruction_set()
     facts["PyTorch"] = str(torch.__version__)
+    facts["torch_postops"] = __version__
     if huge_pages := _find("/sys/kernel/mm/transparent_hugepage/enabled", r"\[(\w+)\]"):
         facts["huge pages"] = huge_pages
     return facts | {name: value for name, value in os.environ.items() if name.startswith(_SETTINGS)}
