@@ -119,7 +119,8 @@ at::Tensor run_planned(const PlannedChain& chain, const at::Tensor& input, const
     Call call{chain.steps, chain.encoded, *chain.saves, host};
     return apply(call, input, chain.operands);
   }
-  if (!host && !chain.overwrites) return private_calls::chain(chain.steps, chain.encoded, input, chain.operands);
+  if (!host && !chain.overwrites)
+    return private_calls::chain(chain.steps, chain.encoded, input, chain.operands);
   const at::Tensor result = chain.overwrites ? input : fresh_result(chain.steps, input);
   if (host) {
     run::chain_into(chain.steps, input, chain.operands, result, host);

@@ -25,7 +25,8 @@ struct PlannedChain {
 };
 
 // A `host` has yet to write the input.
-at::Tensor run_planned(const PlannedChain& chain, const at::Tensor& input, const run::Host* host = nullptr);
+at::Tensor run_planned(const PlannedChain& chain, const at::Tensor& input,
+                       const run::Host* host = nullptr);
 
 // Runs a checked chain of one pass in place, and records it. Returns false, with nothing done,
 // where autograd cannot express that. A view can be rebased on a node with one output only, and a

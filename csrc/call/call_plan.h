@@ -11,7 +11,9 @@ namespace postops {
 // A chain in both of its forms. Recipes share it with their call.
 struct Steps {
   Steps(Encoded encoded, size_t operand_count)
-      : codes(encoded.codes), numbers(encoded.numbers), chain(decode_one_pass(encoded, operand_count)) {}
+      : codes(encoded.codes),
+        numbers(encoded.numbers),
+        chain(decode_one_pass(encoded, operand_count)) {}
 
   Encoded encoded() const { return {codes, numbers}; }
 
@@ -48,7 +50,8 @@ inline bool is_small_beside(const at::Tensor& tensor, const at::Tensor& input) {
 // The last few plans of one prepared call. Any thread may ask.
 class PlanCache {
  public:
-  std::shared_ptr<const CallPlan> get(const Chain& chain, const Rules& rules, const Situation& situation);
+  std::shared_ptr<const CallPlan> get(const Chain& chain, const Rules& rules,
+                                      const Situation& situation);
 
  private:
   static constexpr size_t kCapacity = 4;

@@ -18,9 +18,12 @@ bool is_worth_a_recipe(const at::Tensor& tensor) {
 }
 
 std::optional<Ingredients> gather_ingredients(const at::Tensor& input, at::TensorList operands,
-                                              TensorBits kept, TensorBits exposed, size_t head_bytes,
+                                              TensorBits kept, TensorBits exposed,
+                                              size_t head_bytes,
                                               c10::ArrayRef<RecipePointer> known) {
-  const auto tensor_at = [&](size_t bit) -> const at::Tensor& { return bit ? operands[bit - 1] : input; };
+  const auto tensor_at = [&](size_t bit) -> const at::Tensor& {
+    return bit ? operands[bit - 1] : input;
+  };
   size_t own_bytes = head_bytes;
   TensorBits copied = 0;
   for (size_t bit = 0; bit <= operands.size(); ++bit) {
@@ -31,7 +34,8 @@ std::optional<Ingredients> gather_ingredients(const at::Tensor& input, at::Tenso
     }
     // With a copy, a later write has no effect, even one that leaves no trace.
     const bool is_kept = kept >> bit & 1;
-    const bool copies = exposed >> bit & 1 && (!is_kept || is_trainable(tensor) || is_small_beside(tensor, input));
+    const bool copies =
+        exposed >> bit & 1 && (!is_kept || is_trainable(tensor) || is_small_beside(tensor, input));
     if (tensor.is_inference() && !copies) return std::nullopt;
     if (copies || !is_kept) own_bytes += tensor.nbytes();
     copied |= TensorBits(copies) << bit;
@@ -42,8 +46,9 @@ std::optional<Ingredients> gather_ingredients(const at::Tensor& input, at::Tenso
   for (size_t bit = 0; bit <= operands.size(); ++bit) {
     const at::Tensor& tensor = tensor_at(bit);
     RecipePointer recipe = find_recipe(known, tensor);
-    ingredients.push_back(recipe ? Ingredient::recomputed(std::move(recipe), tensor, /*is_reader=*/false)
-                                 : Ingredient::held(copied >> bit & 1 ? twin_of(tensor) : tensor));
+    ingredients.push_back(
+        recipe ? Ingredient::recomputed(std::move(recipe), tensor, /*is_reader=*/false)
+               : Ingredient::held(copied >> bit & 1 ? twin_of(tensor) : tensor));
   }
   return ingredients;
 }

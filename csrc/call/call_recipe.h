@@ -13,7 +13,8 @@ bool is_worth_a_recipe(const at::Tensor& tensor);
 // What the recipe would hold, or nothing where that is too much. Call this before the chain runs,
 // since that may overwrite its input. `known` has the recipes of the call's arguments.
 std::optional<Ingredients> gather_ingredients(const at::Tensor& input, at::TensorList operands,
-                                              TensorBits kept, TensorBits exposed, size_t head_bytes,
+                                              TensorBits kept, TensorBits exposed,
+                                              size_t head_bytes,
                                               c10::ArrayRef<RecipePointer> known);
 
 // `replay` may be null, and the ingredients are then the chain's own input and operands.

@@ -53,6 +53,8 @@ const std::shared_ptr<const Steps>& no_steps();
 
 // A view would hand its restrictions on to the result, and its node could save no values. One that
 // is contiguous can be made into a tensor of its own.
-inline bool can_hold_a_result(const at::Tensor& tensor) { return !tensor.is_view() || tensor.is_contiguous(); }
+inline bool can_hold_a_result(const at::Tensor& tensor) {
+  return !tensor.is_view() || tensor.is_contiguous();
+}
 
 }  // namespace postops

@@ -28,7 +28,8 @@ at::Tensor our_keep_mask(const at::Tensor& like, double p) {
 }  // namespace
 
 const char* ExpectedTensor::why_not(const at::Tensor& tensor) const {
-  if (tensor.scalar_type() != dtype) return "one of its tensors has another dtype than Dynamo predicted";
+  if (tensor.scalar_type() != dtype)
+    return "one of its tensors has another dtype than Dynamo predicted";
   const at::IntArrayRef sizes = tensor.sizes(), strides = tensor.strides();
   at::DimVector order;
   for (size_t d = 0; d < sizes.size(); ++d) {
@@ -36,7 +37,9 @@ const char* ExpectedTensor::why_not(const at::Tensor& tensor) const {
     const auto is_outer = [&](int64_t other) { return strides[other] > strides[d]; };
     order.insert(std::find_if(order.begin(), order.end(), is_outer), d);
   }
-  return at::IntArrayRef(order) == at::IntArrayRef(memory_order) ? nullptr : "one of its tensors has other strides than Dynamo predicted";
+  return at::IntArrayRef(order) == at::IntArrayRef(memory_order)
+             ? nullptr
+             : "one of its tensors has other strides than Dynamo predicted";
 }
 
 PreparedCall::PreparedCall(CallDescription description)
@@ -86,14 +89,16 @@ std::shared_ptr<const Steps> PreparedCall::steps_for(Arguments arguments) const 
     if (!number) return nullptr;
     numbers[index] = number->real;
   }
-  return std::make_shared<const Steps>(Encoded{description_.codes, numbers}, description_.operand_places.size());
+  return std::make_shared<const Steps>(Encoded{description_.codes, numbers},
+                                       description_.operand_places.size());
 }
 
 PreparedCall::Outcome PreparedCall::run(Arguments arguments, c10::ArrayRef<RecipePointer> known) {
   const CallDescription& d = description_;
   if (const char* objection = why_not(arguments)) return {objection, {}, {}};
   std::shared_ptr<const Steps> steps = steps_for(arguments);
-  const std::unique_ptr<Head> head = d.head ? d.head->read(arguments.slice(0, d.head->argument_count)) : nullptr;
+  const std::unique_ptr<Head> head =
+      d.head ? d.head->read(arguments.slice(0, d.head->argument_count)) : nullptr;
   if (!steps || (d.head && !head)) return {"one of its arguments is unusual", {}, {}};
   at::Tensor input;
   if (!head && !read_tensor(arguments[0], input)) return {kUnusual, {}, {}};
@@ -107,11 +112,13 @@ PreparedCall::Outcome PreparedCall::run(Arguments arguments, c10::ArrayRef<Recip
   }
   if (d.needs_recipe) {
     const at::Tensor* like_result = head ? head->kept_input() : &input;
-    if (like_result && !is_worth_a_recipe(*like_result)) return {"alone, it would gain nothing", {}, {}};
+    if (like_result && !is_worth_a_recipe(*like_result))
+      return {"alone, it would gain nothing", {}, {}};
   }
 
   const pybind11::gil_scoped_release no_gil;
-  FusedCall call(head.get(), std::move(input), std::move(steps), std::move(operands), d.rules, known);
+  FusedCall call(head.get(), std::move(input), std::move(steps), std::move(operands), d.rules,
+                 known);
   const char* objection = d.expected_product ? d.expected_product->why_not(call.input()) : nullptr;
   if (!objection && d.rules.must_overwrite && !can_hold_a_result(call.input())) {
     objection = "it could not work in place, as eager does";

@@ -8,7 +8,8 @@
 
 namespace postops {
 
-// What the safety rules took a tensor to be. Some operators' fake results differ from the real ones.
+// What the safety rules took a tensor to be. Some operators' fake results differ from the real
+// ones.
 struct ExpectedTensor {
   at::ScalarType dtype;
   // The dimensions that have a say in the strides of an elementwise result, innermost first.

@@ -27,7 +27,8 @@ inline std::optional<Number> exact_number(PyObject* object) {
 // A tuple or a list of integers.
 inline bool read_integers(PyObject* object, at::DimVector& integers) {
   if (!PyTuple_Check(object) && !PyList_Check(object)) return false;
-  for (PyObject* item : Arguments(PySequence_Fast_ITEMS(object), PySequence_Fast_GET_SIZE(object))) {
+  for (PyObject* item :
+       Arguments(PySequence_Fast_ITEMS(object), PySequence_Fast_GET_SIZE(object))) {
     const auto integer = exact_integer(item);
     if (!integer) return false;
     integers.push_back(*integer);

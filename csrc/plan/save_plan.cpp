@@ -75,12 +75,14 @@ SaveCriteria SaveCriteria::unpack(int64_t packed) {
           packed >> kLargeShift & 0xff,
           bool(packed >> kInplaceShift & 1),
           bool(packed >> kFloat64Shift & 1),
-          bool(packed >> kFloat16Shift & 1), packed >> kBarredShift & 0xff};
+          bool(packed >> kFloat16Shift & 1),
+          packed >> kBarredShift & 0xff};
 }
 
 int64_t SaveCriteria::pack() const {
   return wanted.bits | large_operands << kLargeShift | int64_t(inplace) << kInplaceShift |
-         int64_t(is_float64) << kFloat64Shift | int64_t(is_float16) << kFloat16Shift | barred_operands << kBarredShift;
+         int64_t(is_float64) << kFloat64Shift | int64_t(is_float16) << kFloat16Shift |
+         barred_operands << kBarredShift;
 }
 
 SavePlan::SavePlan(const Chain& chain, const SaveCriteria& criteria)
@@ -111,7 +113,8 @@ SavePlan::SavePlan(const Chain& chain, const SaveCriteria& criteria)
       // Recompute from the last snapshot, or from the input, which costs forward nothing. But
       // start anew where that would keep a large operand alive.
       const auto keeps_more = [&](int from) {
-        return operands_between(chain, from, k) & ((criteria.large_operands & ~kept) | criteria.barred_operands);
+        return operands_between(chain, from, k) &
+               ((criteria.large_operands & ~kept) | criteria.barred_operands);
       };
       if (keeps_more(snapshots.empty() ? 0 : snapshots.back())) {
         // A rounded value takes half the bytes.

@@ -28,8 +28,9 @@ at::Tensor Ingredient::get() const {
   if (!recipe_) {
     TORCH_CHECK(version_of(tensor_) == version_,
                 "one of the variables needed for gradient computation has been modified by an "
-                "inplace operation: [", tensor_.toString(), " ", tensor_.sizes(), "] is at version ",
-                version_of(tensor_), "; expected version ", version_, " instead");
+                "inplace operation: [",
+                tensor_.toString(), " ", tensor_.sizes(), "] is at version ", version_of(tensor_),
+                "; expected version ", version_, " instead");
     return tensor_;
   }
   at::Tensor value = recipe_->value(is_reader_);
@@ -47,7 +48,8 @@ Recipe::Recipe(const at::Tensor& result, Compute compute, Ingredients ingredient
       extent_(result),
       compute_(std::move(compute)),
       ingredients_(std::move(ingredients)) {
-  for (const Ingredient& ingredient : ingredients_) depth_ = std::max(depth_, 1 + ingredient.depth());
+  for (const Ingredient& ingredient : ingredients_)
+    depth_ = std::max(depth_, 1 + ingredient.depth());
 }
 
 bool Recipe::makes(const at::Tensor& tensor) const {
@@ -73,10 +75,13 @@ at::Tensor Recipe::compute() const {
   const at::Tensor value = compute_(tensors);
   if (extent_.is_that_of(value) && value.scalar_type() == dtype_) return value;
   // The program has given a leaf other `.data`.
-  TORCH_CHECK(value.sizes() == extent_.sizes && value.scalar_type() == dtype_,
-              "torch_postops: a tensor that backward needs has changed its shape or dtype since forward");
+  TORCH_CHECK(
+      value.sizes() == extent_.sizes && value.scalar_type() == dtype_,
+      "torch_postops: a tensor that backward needs has changed its shape or dtype since forward");
   const int64_t length = extent_.offset + value.numel();
-  return value.new_empty({length}).as_strided(extent_.sizes, extent_.strides, extent_.offset).copy_(value);
+  return value.new_empty({length})
+      .as_strided(extent_.sizes, extent_.strides, extent_.offset)
+      .copy_(value);
 }
 
 RecipePointer find_recipe(c10::ArrayRef<RecipePointer> recipes, const at::Tensor& tensor) {
@@ -86,7 +91,8 @@ RecipePointer find_recipe(c10::ArrayRef<RecipePointer> recipes, const at::Tensor
   return nullptr;
 }
 
-std::pair<at::Tensor, RecipePointer> cast_with_recipe(const at::Tensor& tensor, at::ScalarType dtype,
+std::pair<at::Tensor, RecipePointer> cast_with_recipe(const at::Tensor& tensor,
+                                                      at::ScalarType dtype,
                                                       const RecipePointer& recipe) {
   const at::Tensor result = tensor.to(dtype);
   if (!recipe || !recipe->makes(tensor)) return {result, nullptr};

@@ -18,7 +18,8 @@ struct Extent {
       : sizes(tensor.sizes()), strides(tensor.strides()), offset(tensor.storage_offset()) {}
 
   bool is_that_of(const at::Tensor& tensor) const {
-    return tensor.sizes() == sizes && tensor.strides() == strides && tensor.storage_offset() == offset;
+    return tensor.sizes() == sizes && tensor.strides() == strides &&
+           tensor.storage_offset() == offset;
   }
 
   at::DimVector sizes, strides;
@@ -85,7 +86,8 @@ class Recipe {
 RecipePointer find_recipe(c10::ArrayRef<RecipePointer> recipes, const at::Tensor& tensor);
 
 // `tensor.to(dtype)`, with a recipe made from the tensor's own, which may be null.
-std::pair<at::Tensor, RecipePointer> cast_with_recipe(const at::Tensor& tensor, at::ScalarType dtype,
+std::pair<at::Tensor, RecipePointer> cast_with_recipe(const at::Tensor& tensor,
+                                                      at::ScalarType dtype,
                                                       const RecipePointer& recipe);
 
 }  // namespace postops
