@@ -420,6 +420,8 @@ def test_a_call_that_cannot_be_in_the_graph(device, make, reason):
     assert_close(twice(compiled(between_chains(make()))), twice(between_chains(make())))
     report = tp.explain(between_chains(make()), x)
     assert {("mul", "tanh"), ("add", "sigmoid")} <= {entry.operators for entry in report.fused}
+    if make is draws_in_python and torch.__version__ < "2.13":
+        pytest.xfail("the report has no entry for it")
     (entry,) = (entry for entry in report.left if entry.operators[0].endswith(".apply"))
     assert reason in entry.reason
     assert entry.source.startswith(__file__)

@@ -12,6 +12,7 @@ from support.program_runs import Reference, Runner, UnsuitableError
 pytestmark = pytest.mark.slow
 
 SMALL_BATCH = 2  # Too small for a recomputation to pay.
+EAGER_GROUP_NORM_CRASHES = torch.__version__ < "2.13"  # in some channels-last backward passes
 
 
 def test_views_and_writes(device, rng):
@@ -30,6 +31,8 @@ def draw_layers(rng, device, batches_of, trains=True, checkpointed=False):
     """A program that eager can judge, and its reference for each list of batches."""
     for _ in range(100):
         program = random_layers(rng, trains)
+        if EAGER_GROUP_NORM_CRASHES and "group_norm" in program.source:
+            continue
         with contextlib.suppress(UnsuitableError):
             references = [Reference(program, device, b, checkpointed) for b in batches_of(program)]
             if not trains or any(name.startswith("gradient") for name in references[0].eager):
