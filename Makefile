@@ -108,7 +108,7 @@ $(ARM)/proxy.so: $(ARM_SUPPORT)/proxy.cpp $(ARM_HEADERS) | arm-tools
 test-arm: arm-tools $(STAMPS)/extra-test build $(ARM)/driver $(ARM)/proxy.so
 	$(BIN)/python -m pytest $(KERNEL_TESTS) --backend cpu --arm -n 2 $(ARGS)
 
-test-download: $(STAMPS)/extra-test $(STAMPS)/extra-resnet50 build
+test-download: $(STAMPS)/extra-test $(STAMPS)/extra-resnet50 $(STAMPS)/extra-finetune build
 	$(BIN)/python -m pytest tests -m download
 
 # Python is not instrumented, so the runtime is preloaded, with the library whose `throw` it wraps.

@@ -13,6 +13,8 @@ CHART = ROOT / "docs" / "models.png"
 
 # Each runs in a process of its own, since a warm allocator cannot be undone.
 PARTS = {
+    "steps": ["benchmarks.steps"],
+    "loss": ["benchmarks.loss"],
     "models": ["benchmarks.models", "--json", str(MODEL_SAMPLES)],
     "chart": ["benchmarks.models.chart", str(MODEL_SAMPLES), str(CHART)],
     "host": ["benchmarks.host_cost"],

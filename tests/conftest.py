@@ -194,6 +194,15 @@ def own_norms_everywhere():
 
 
 @pytest.fixture
+def own_losses_everywhere():
+    """Whatever the shape."""
+    from support import switches
+
+    with switches.own_losses_everywhere():
+        yield
+
+
+@pytest.fixture
 def recomputation_everywhere():
     """However small the tensor."""
     from support import switches

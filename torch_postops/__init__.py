@@ -3,6 +3,7 @@
 from torch_postops import aidge, arm, infini, nn, steps
 from torch_postops._diagnostics.explain import explain
 from torch_postops._functional.chains import fused_postops, leaky_relu, relu
+from torch_postops._functional.losses import linear_cross_entropy
 from torch_postops._functional.norms import batch_norm, group_norm, layer_norm, rms_norm
 from torch_postops._functional.products import conv2d, linear
 
@@ -20,6 +21,7 @@ __all__ = [
     "layer_norm",
     "leaky_relu",
     "linear",
+    "linear_cross_entropy",
     "nn",
     "relu",
     "rms_norm",

@@ -2,6 +2,7 @@
 
 #include "autograd/gradients.h"
 #include "autograd/operand_strides.h"
+#include "autograd/twin.h"
 #include "autograd/zero_curvature.h"
 #include "chain/overlap.h"
 #include "plan/allocation.h"
@@ -23,6 +24,27 @@ void make_sparse_like(const at::Tensor& sparse, variable_list& grads) {
   const at::Tensor entries = sparse.detach().coalesce();
   for (at::Tensor& grad : grads) {
     if (grad.defined() && grad.sizes() == sparse.sizes()) grad = grad.sparse_mask(entries);
+  }
+}
+
+// From this size on, backward writes the input's gradient over the input, if nobody else holds
+// that.
+constexpr size_t kLeastReusedBytes = 256 << 10;
+
+bool is_worth_reusing(const at::Tensor& input) {
+  return is_ordinary(input) && input.layout() == at::kStrided &&
+         input.nbytes() >= kLeastReusedBytes && !operators_are_watched();
+}
+
+void offer_saved_input(SavedForward& forward, const at::Tensor& grad) {
+  if (!(forward.plan.kept_tensors() & 1) || at::GradMode::is_enabled() || !grad.defined()) return;
+  const at::Tensor& input = forward.saved[forward.plan.saved_snapshot(0)];
+  if (is_worth_reusing(input) && is_left_to_this_node(input) && is_ordinary(grad) &&
+      input.sizes() == grad.sizes() && is_dense_in_order(input, forward.geometry.order) &&
+      input.scalar_type() == forward.geometry.input_dtype.value_or(grad.scalar_type())) {
+    // Should this backward fail, another must not take the gradient for the input.
+    bump_version(input);
+    forward.spare = without_graph(input);
   }
 }
 
@@ -55,7 +77,8 @@ struct FusedPostops : torch::autograd::Function<FusedPostops> {
 
   static variable_list backward(AutogradContext* ctx, const variable_list& output_grads) {
     NodeState state(ctx);
-    const SavedForward saved = state.with_saved(ctx);
+    SavedForward saved = state.with_saved(ctx);
+    offer_saved_input(saved, output_grads[0]);
     const size_t operand_count = saved.geometry.operands.size();
     const variable_list arriving = arriving_gradients(saved, output_grads);
     variable_list grads = gradients(state, saved, arriving, wanted_now(ctx, saved));
@@ -79,7 +102,11 @@ struct FusedPostops : torch::autograd::Function<FusedPostops> {
 // Copies what is to be saved and cannot be: an inference tensor, or what the call overwrites.
 at::Tensor apply(Call& call, at::Tensor input, at::TensorList operands) {
   const SavePlan& plan = call.plan;
-  if (input.is_inference() && plan.kept_tensors() & 1) input = input.clone();
+  if (plan.kept_tensors() & 1) {
+    if (input.is_inference()) input = input.clone();
+    // Python's object for a tensor counts as a reference for good, and an alias has none.
+    if (!input.is_leaf() && !call.host && is_worth_reusing(input)) input = alias_of(input);
+  }
   c10::SmallVector<at::Tensor, kMaxPassOperands> kept(operands);
   for (const int i : plan.operands) {
     if (kept[i].is_inference() || (plan.criteria.inplace && shares_memory(kept[i], input))) {

@@ -28,6 +28,16 @@ at::Tensor twin_of(const at::Tensor& tensor) {
   return twin;
 }
 
+at::Tensor lazy_twin_of(const at::Tensor& tensor, bool is_new) {
+  // A part would keep the whole alive.
+  const bool may_share = (is_new || has_memory_to_itself(tensor)) && !tensor.is_inference() &&
+                         tensor.nbytes() == tensor.storage().nbytes() && !operators_are_watched();
+  const at::Tensor twin = may_share ? copy_on_write(tensor) : at::Tensor();
+  if (!twin.defined()) return twin_of(tensor);
+  share_place_in_graph(twin, tensor);
+  return twin;
+}
+
 at::Tensor alias_of(const at::Tensor& tensor) {
   if (operators_are_watched() || tensor.is_inference()) return tensor.alias();
   const at::Tensor alias = without_graph(tensor);

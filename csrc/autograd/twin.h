@@ -12,6 +12,10 @@ bool is_trainable(const at::Tensor& tensor);
 // for a small CPU tensor it calls no operator. An undefined tensor stays undefined.
 at::Tensor twin_of(const at::Tensor& tensor);
 
+// The same for a large tensor: the copy is made only when one of the two is written. That moves the
+// written one, so unless the tensor `is_new`, nothing else may point into its memory.
+at::Tensor lazy_twin_of(const at::Tensor& tensor, bool is_new);
+
 // The same without the copy. Like a view, it keeps the memory if the program assigns to `.data`.
 at::Tensor alias_of(const at::Tensor& tensor);
 

@@ -64,7 +64,7 @@ at::Tensor FusedCall::finish(PlanCache* cache) {
 
   if (plan->overwrites) {
     if (const RecipePointer recipe = find_recipe(known_, input_)) recipe->forget_result();
-    if (input_.is_view()) input_ = untracked_view(input_);
+    if (input_.is_view()) input_ = untracked_view(input_, input_.sizes());
   }
   const PlannedChain planned{chain, steps_->encoded(), operands_,
                              plan->saves ? &*plan->saves : nullptr, plan->overwrites};

@@ -25,6 +25,12 @@ struct ChainBuilder {
     operands.append(tensors.begin(), tensors.end());
   }
 
+  void set_dim(size_t step, std::optional<int64_t> dim) {
+    int64_t& flags = codes[step * kCodesPerStep + 1];
+    flags = (flags & ~kHasDim) | dim.has_value() * kHasDim;
+    codes[step * kCodesPerStep + 2] = dim.value_or(0);
+  }
+
   Encoded encoded() const { return {codes, numbers}; }
   Chain decoded() const { return decode_one_pass(encoded(), operands.size()); }
 };

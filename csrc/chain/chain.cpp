@@ -68,6 +68,25 @@ Chain decode_one_pass(Encoded encoded, size_t operand_count) {
   return chain;
 }
 
+std::vector<ChainPiece> cut_into_passes(const Chain& chain, Encoded encoded, size_t begin) {
+  const auto has_operand = [](const Step& step) { return step.operand != kNone; };
+  size_t used = std::count_if(chain.begin(), chain.begin() + begin, has_operand);
+  std::vector<ChainPiece> pieces;
+  while (begin < chain.size()) {
+    size_t steps = 0, tensors = 0;
+    for (; begin + steps < chain.size(); ++steps) {
+      const size_t more = has_operand(chain[begin + steps]);
+      if (!fits_one_pass(steps + 1, tensors + more)) break;
+      tensors += more;
+    }
+    const Encoded piece{encoded.codes.slice(begin * kCodesPerStep, steps * kCodesPerStep),
+                        encoded.numbers.slice(begin * kNumbersPerStep, steps * kNumbersPerStep)};
+    pieces.push_back({decode_one_pass(piece, tensors), piece, used, tensors});
+    begin += steps, used += tensors;
+  }
+  return pieces;
+}
+
 Placement place(const at::Tensor& tensor, int64_t input_rank, std::optional<int64_t> dim) {
   const c10::SymIntArrayRef sizes = tensor.sym_sizes();
   Placement placement{int64_t(sizes.size()), input_rank - int64_t(sizes.size()), 0};

@@ -63,6 +63,20 @@ inline bool fits_one_pass(size_t steps, size_t operands) {
 // Also refuses a chain that does not fit one pass.
 Chain decode_one_pass(Encoded encoded, size_t operand_count);
 
+// Some steps of a longer chain, which fit one pass.
+struct ChainPiece {
+  Chain steps;
+  Encoded encoded;
+  size_t first_operand, operand_count;
+
+  at::TensorList operands_among(at::TensorList all) const {
+    return all.slice(first_operand, operand_count);
+  }
+};
+
+// It leaves out the steps before `begin`.
+std::vector<ChainPiece> cut_into_passes(const Chain& chain, Encoded encoded, size_t begin = 0);
+
 // A size that depends on data counts as different, since nothing can be asked about it.
 inline bool known_equal(const c10::SymInt& x, const c10::SymInt& y) {
   // SymInt's own comparisons are calls into another library.

@@ -10,19 +10,6 @@
 namespace postops {
 namespace {
 
-// Prints as Python does.
-struct Shape {
-  c10::SymIntArrayRef sizes;
-
-  friend std::ostream& operator<<(std::ostream& out, const Shape& shape) {
-    return out << '(' << c10::Join(", ", shape.sizes) << (shape.sizes.size() == 1 ? ",)" : ")");
-  }
-};
-
-std::string name_of(at::ScalarType dtype) {
-  return "torch." + std::string(c10::getDtypeNames(dtype).first);
-}
-
 std::string text_of(const Number& number) {
   if (number.whole) return c10::str(*number.whole);
   char text[32];
@@ -42,14 +29,6 @@ struct Position {
 bool is_integer(at::ScalarType dtype) {
   return dtype == at::kChar || dtype == at::kShort || dtype == at::kInt || dtype == at::kLong ||
          dtype == at::kByte;
-}
-
-bool is_strided(const at::Tensor& tensor) {
-  return tensor.layout() == at::kStrided && !tensor.is_nested();
-}
-
-std::string layout_of(const at::Tensor& tensor) {
-  return tensor.is_nested() ? "a nested tensor" : c10::str("layout ", tensor.layout());
 }
 
 void check_whole(const Position& at, const Number& number, at::ScalarType dtype) {
@@ -120,11 +99,6 @@ void check_operand_type(const Position& at, const at::Tensor& operand, const at:
                    "an operand of rank 2 or more must fit the input's ", name_of(input_dtype),
                    ", got ", name_of(dtype),
                    "; cast it, make it the input, or end the chain with steps.to");
-}
-
-// For sizes that depend on data, the compiled graph makes the check when it runs.
-bool must_equal(const c10::SymInt& x, const c10::SymInt& y) {
-  return known_equal(x, y) || x.sym_eq(y).expect_true(__FILE__, __LINE__);
 }
 
 void check_operand_shape(const Position& at, const at::Tensor& operand, const at::Tensor& input) {

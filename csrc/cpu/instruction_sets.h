@@ -1,6 +1,7 @@
 // The CPU kernels, which are compiled once for each instruction set.
 #pragma once
 
+#include "cpu/loss/softmax_pass.h"
 #include "cpu/norm/norm_pass.h"
 #include "cpu/product/product_pass.h"
 #include "cpu/thresholds.h"
@@ -17,6 +18,7 @@ struct Kernel {
   void (*backward)(const Pass& pass, int64_t begin, int64_t end, double* const* sums);
   NormKernels norm;
   ProductKernels product;
+  SoftmaxKernels softmax;
   // An element is kept if its 32 random bits are at least `threshold`.
   void (*draw)(uint64_t seed, uint64_t threshold, bool* kept, int64_t begin, int64_t end);
 };

@@ -4,6 +4,7 @@
 #include "cpu/chain/philox.h"
 #include "cpu/chain/runner.h"
 #include "cpu/instruction_sets.h"
+#include "cpu/loss/softmax_kernels.h"
 #include "cpu/norm/norm_kernels.h"
 #include "cpu/product/depthwise_kernel.h"
 #include "cpu/product/matrix_kernel.h"
@@ -67,6 +68,7 @@ constexpr Kernel kernel_named(const char* instruction_set) {
           {then_clear<norm_measure>, then_clear<norm_forward>, then_clear<norm_backward>,
            then_clear<norm_finish_backward>},
           {then_clear<multiply>, then_clear<convolve>, then_clear<add_weight_grad>},
+          {then_clear<softmax_measure>, then_clear<softmax_differentiate>},
           then_clear<draw>};
 }
 

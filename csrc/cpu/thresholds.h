@@ -111,6 +111,22 @@ constexpr int64_t kMostDilatedPixels = 16 * kMostStencilPixels;
 // A larger kernel pays for some shapes only.
 constexpr int64_t kMostTapsOfSmallKernel = 64;
 
+// The loss.
+
+// Below these, PyTorch's own cross-entropy is the faster.
+constexpr int64_t kFewestClasses = 16;
+constexpr int64_t kFewestLogits = 128 << 10;
+// A shorter row does not earn back the sums across its lanes. It must fill the widest vector.
+constexpr int64_t kShortestLineOfClasses = 16;
+// Other rows are taken this many at a time.
+constexpr int64_t kSoftmaxColumns = 128;
+// After this many terms, a lane's sum moves to float64.
+constexpr int64_t kTermsInALane = 64;
+// A block stays in the cache from its product, through its chain, to its softmax.
+constexpr int64_t kLogitsInABlock = 512 << 10;
+// Fewer rows would not earn back reading the weight and adding to its gradient.
+constexpr int64_t kLossChunkRows = 320;
+
 constexpr std::pair<const char*, int64_t> kThresholds[] = {
     {"bytes_per_thread", kBytesPerThread},
     {"range_alignment", kRangeAlignment},
@@ -139,6 +155,10 @@ constexpr std::pair<const char*, int64_t> kThresholds[] = {
     {"shortest_plane", kShortestPlane},
     {"narrowest_columns", kNarrowestColumns},
     {"max_lines_in_computed_type", kMaxLinesInComputedType},
+    {"shortest_line_of_classes", kShortestLineOfClasses},
+    {"softmax_columns", kSoftmaxColumns},
+    {"logits_in_a_block", kLogitsInABlock},
+    {"loss_chunk_rows", kLossChunkRows},
 };
 
 }  // namespace postops::cpu

@@ -63,7 +63,7 @@ struct HeadKind {
 
 // Tests and benchmarks turn these, to reach the kernels and the recipes with tensors of any size.
 struct Switches {
-  bool norms_must_pay = true, products_must_pay = true;
+  bool norms_must_pay = true, products_must_pay = true, losses_must_pay = true;
   // Below this, a recipe would cost more time than the operators around it.
   int64_t least_recipe_bytes = 64 << 10;
 };

@@ -18,8 +18,6 @@ namespace {
 using Tensors = std::vector<at::Tensor>;
 using Optional = const std::optional<at::Tensor>&;
 
-at::Tensor or_undefined(Optional tensor) { return tensor.value_or(at::Tensor()); }
-
 NormShape checked_shape(const char* op, const Norm& norm, const at::Tensor& input) {
   const std::optional<NormShape> shape = NormShape::of(norm, input);
   TORCH_CHECK_VALUE(shape, op,

@@ -3,13 +3,9 @@
 #pragma once
 
 #include "norm/run.h"
+#include "plan/find_operator.h"
 
 namespace postops {
-
-// As an operator takes an optional tensor.
-inline std::optional<at::Tensor> if_defined(const at::Tensor& tensor) {
-  return tensor.defined() ? std::optional(tensor) : std::nullopt;
-}
 
 namespace private_calls {
 

@@ -122,20 +122,8 @@ class Invocation {
     at::Tensor value =
         first.empty() ? input : plain_chain(first, input, operands, Derivatives::never);
     value = value.to(dtypes.computed);
-    size_t used = std::count_if(first.begin(), first.end(),
-                                [](const Step& step) { return step.operand != kNone; });
-    for (size_t begin = first.size(); begin < chain_.size();) {
-      size_t steps = 0, tensors = 0;
-      for (; begin + steps < chain_.size(); ++steps) {
-        const size_t more = chain_[begin + steps].operand != kNone;
-        if (!fits_one_pass(steps + 1, tensors + more)) break;
-        tensors += more;
-      }
-      const Encoded piece{encoded_.codes.slice(begin * kCodesPerStep, steps * kCodesPerStep),
-                          encoded_.numbers.slice(begin * kNumbersPerStep, steps * kNumbersPerStep)};
-      value =
-          one_pass(decode_one_pass(piece, tensors), piece, value, operands.slice(used, tensors));
-      begin += steps, used += tensors;
+    for (const ChainPiece& pass : cut_into_passes(chain_, encoded_, first.size())) {
+      value = one_pass(pass.steps, pass.encoded, value, pass.operands_among(operands));
     }
     return value.to(dtypes.result);
   }

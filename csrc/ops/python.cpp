@@ -13,6 +13,7 @@
 #include "cpu/thresholds.h"
 #include "engine/engine.h"
 #include "ops/python_calls.h"
+#include "ops/python_losses.h"
 #include "ops/python_steps.h"
 #include "plan/private_calls.h"
 #include "pytorch/internals.h"
@@ -136,6 +137,7 @@ PYBIND11_MODULE(_C, module) {
   if (PyModule_AddFunctions(module.ptr(), entries) != 0) throw pybind11::error_already_set();
   module.def("set_step_type", [](pybind11::type type) { step_layout = StepLayout::of(type); });
   add_call_entries(module);
+  add_loss_entries(module);
   module.def("check_chain", check_encoded);
   module.def("step_table", step_table);
   module.def("cpu_thresholds", cpu_thresholds);

@@ -211,6 +211,7 @@ void add_call_entries(py::module_& module) {
   py::class_<Switches>(module, "Switches")
       .def_readwrite("norms_must_pay", &Switches::norms_must_pay)
       .def_readwrite("products_must_pay", &Switches::products_must_pay)
+      .def_readwrite("losses_must_pay", &Switches::losses_must_pay)
       .def_readwrite("least_recipe_bytes", &Switches::least_recipe_bytes);
   module.attr("switches") = py::cast(&switches, py::return_value_policy::reference);
 }

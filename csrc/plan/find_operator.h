@@ -2,7 +2,17 @@
 
 #include <ATen/core/dispatch/Dispatcher.h>
 
-namespace postops::private_calls {
+namespace postops {
+
+// To and from an operator's optional tensor.
+inline std::optional<at::Tensor> if_defined(const at::Tensor& tensor) {
+  return tensor.defined() ? std::optional(tensor) : std::nullopt;
+}
+inline at::Tensor or_undefined(const std::optional<at::Tensor>& tensor) {
+  return tensor.value_or(at::Tensor());
+}
+
+namespace private_calls {
 
 using Tensors = std::vector<at::Tensor>;
 
@@ -15,4 +25,5 @@ auto find(const char* name) {
                     Rest...)>();
 }
 
-}  // namespace postops::private_calls
+}  // namespace private_calls
+}  // namespace postops

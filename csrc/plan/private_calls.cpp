@@ -1,5 +1,7 @@
 #include "plan/private_calls.h"
 
+#include <ATen/record_function.h>
+
 #include "chain/checks.h"
 #include "engine/engine.h"
 #include "plan/allocation.h"
@@ -68,7 +70,8 @@ Tensors record(const Chain& chain, Encoded encoded, const SavePlan& plan, const 
 Tensors backward(const SavedForward& forward, Encoded encoded, const at::Tensor& grad,
                  Wanted wanted) {
   const BelowAutograd below;
-  if (!dispatcher_is_needed(grad, forward.saved)) {
+  if (!dispatcher_is_needed(grad, forward.saved) || forward.spare.defined()) {
+    RECORD_USER_SCOPE("torch_postops::_backward");
     check_backed("_backward", grad);
     forward.check(grad);
     return run::backward(forward, grad, wanted);

@@ -42,10 +42,12 @@ std::vector<at::Tensor> with_recorded_tensors(const Chain& chain, const SavePlan
 }
 
 std::vector<at::Tensor> fresh_gradients(const Geometry& geometry, const at::Tensor& grad,
-                                        Wanted wanted) {
+                                        Wanted wanted, const at::Tensor& spare) {
   std::vector<at::Tensor> grads;
   grads.reserve(1 + geometry.operands.size());
-  if (wanted.input()) {
+  if (wanted.input() && spare.defined()) {
+    grads.push_back(spare);
+  } else if (wanted.input()) {
     grads.push_back(
         fresh_in_order(grad.sym_sizes(), 0, geometry.order,
                        grad.options().dtype(geometry.input_dtype.value_or(grad.scalar_type()))));
@@ -82,7 +84,7 @@ std::vector<at::Tensor> record(const Chain& chain, const SavePlan& plan, const a
 std::vector<at::Tensor> backward(const SavedForward& forward, const at::Tensor& grad,
                                  Wanted wanted) {
   const Geometry& geometry = forward.geometry;
-  std::vector<at::Tensor> grads = fresh_gradients(geometry, grad, wanted);
+  std::vector<at::Tensor> grads = fresh_gradients(geometry, grad, wanted, forward.spare);
   if (has_work(grad)) {
     Planner planner(forward.chain, grad, geometry.input_dtype.value_or(grad.scalar_type()),
                     geometry.order);

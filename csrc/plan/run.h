@@ -15,7 +15,7 @@ std::vector<at::Tensor> with_recorded_tensors(const Chain& chain, const SavePlan
                                               const at::Tensor& out, at::ScalarType input);
 
 std::vector<at::Tensor> fresh_gradients(const Geometry& geometry, const at::Tensor& grad,
-                                        Wanted wanted);
+                                        Wanted wanted, const at::Tensor& spare = {});
 
 at::Tensor chain(const Chain& chain, const at::Tensor& input, at::TensorList operands);
 

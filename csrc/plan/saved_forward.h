@@ -11,6 +11,8 @@ struct SavedForward {
   SavePlan plan;
   Geometry geometry;
   std::vector<at::Tensor> saved;
+  // A saved tensor that nobody will read again, and that is laid out like the input's gradient.
+  at::Tensor spare = {};
 
   // From a private operator's arguments, which may be anything.
   static SavedForward checked(const at::Tensor& grad, Encoded encoded, at::TensorList saved,

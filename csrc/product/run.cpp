@@ -191,6 +191,15 @@ at::Tensor input_grad(const ProductShape& shape, const at::Tensor& grad, const a
   return result;
 }
 
+void matrix_product(const at::Tensor& left, const at::Tensor& right, const at::Tensor& bias,
+                    const at::Tensor& result, bool adds) {
+  const at::Tensor first = readable_matrix(left), second = readable_matrix(right);
+  cpu::multiply({matrix_of(first), matrix_of(second), 1, left.size(0), right.size(1), left.size(1),
+                 result.mutable_data_ptr<float>(),
+                 bias.defined() ? bias.const_data_ptr<float>() : nullptr,
+                 /*bias_is_by_row=*/false, adds});
+}
+
 at::DimVector weight_sizes(const ProductShape& shape) {
   if (shape.weight_is_transposed) return {shape.inputs, shape.outputs};
   at::DimVector sizes{shape.outputs, shape.kind == ProductShape::depthwise ? 1 : shape.inputs};

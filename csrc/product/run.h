@@ -24,6 +24,11 @@ at::Tensor weight_grad(const ProductShape& shape, const at::Tensor& grad, const 
                        at::IntArrayRef strides);
 at::Tensor bias_grad(const ProductShape& shape, const at::Tensor& grad);
 
+// Of float32 matrices, with a contiguous result. The bias is contiguous or undefined. A product
+// that `adds` to the result has no bias, and sums no more than kLongestPlainSum terms.
+void matrix_product(const at::Tensor& left, const at::Tensor& right, const at::Tensor& bias,
+                    const at::Tensor& result, bool adds);
+
 at::DimVector weight_sizes(const ProductShape& shape);
 
 }  // namespace postops::run

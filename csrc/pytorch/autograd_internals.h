@@ -5,6 +5,9 @@
 #include <torch/csrc/autograd/VariableTypeUtils.h>
 #include <torch/csrc/autograd/custom_function.h>
 #include <torch/csrc/autograd/functions/tensor.h>
+#include <torch/csrc/autograd/graph_task.h>
+
+#include "pytorch/internals.h"
 
 namespace postops {
 
@@ -45,6 +48,15 @@ std::optional<NodeInputs> inputs_of_running_node(const AutogradContext* ctx) {
 inline void share_place_in_graph(const at::Tensor& tensor, const at::Tensor& original) {
   if (!original.requires_grad()) return;
   torch::autograd::impl::set_gradient_edge(tensor, torch::autograd::impl::gradient_edge(original));
+}
+
+inline bool graph_is_retained() { return torch::autograd::get_current_graph_task_keep_graph(); }
+
+// Whether the running node may overwrite an input that it saved, and has just unpacked. The node's
+// own reference and the unpacked one must be all that there are.
+inline bool is_left_to_this_node(const at::Tensor& unpacked) {
+  return !graph_is_retained() && has_own_memory(unpacked) && unpacked.layout() == at::kStrided &&
+         !unpacked.is_view() && unpacked.use_count() <= 2 && has_memory_to_itself(unpacked);
 }
 
 inline void check_differentiable_write(const at::Tensor& tensor) {

@@ -3,8 +3,11 @@
 #include <ATen/EmptyTensor.h>
 #include <ATen/PythonTorchFunctionTLS.h>
 #include <ATen/TensorSubclassLikeUtils.h>
+#include <ATen/ops/_lazy_clone.h>
 #include <ATen/ops/_unsafe_view.h>
 #include <ATen/record_function.h>
+#include <c10/core/impl/COW.h>
+#include <c10/core/impl/COWDeleter.h>
 #include <torch/csrc/utils/pybind.h>
 
 namespace postops {
@@ -26,6 +29,23 @@ bool has_unusual_keys(const at::Tensor& tensor) {
                                         Key::AutogradCUDA, Key::AutocastCPU, Key::AutocastCUDA});
   return (tensor.key_set() | kUsual) != kUsual;
 }
+
+namespace cow = c10::impl::cow;
+
+// NumPy's, a file's or another process's memory is not.
+bool is_pytorchs_memory(const at::Storage& storage) {
+  return storage.resizable() && (cow::has_simple_data_ptr(*storage.unsafeGetStorageImpl()) ||
+                                 cow::is_cow_data_ptr(storage.data_ptr()));
+}
+
+// The number of copies that share memory has no getter. An explicit instantiation may name it.
+using Sharers = std::atomic<int64_t> cow::COWDeleterContext::*;
+Sharers sharers_member();
+template <Sharers kMember>
+struct SharersAccess {
+  friend Sharers sharers_member() { return kMember; }
+};
+template struct SharersAccess<&cow::COWDeleterContext::refcount_>;
 
 }  // namespace
 
@@ -64,8 +84,22 @@ std::optional<int64_t> size_hint(const c10::SymInt& size) {
   return hint.cast<int64_t>();
 }
 
-at::Tensor untracked_view(const at::Tensor& contiguous) {
-  return at::_unsafe_view(contiguous, contiguous.sizes());
+at::Tensor untracked_view(const at::Tensor& contiguous, at::IntArrayRef sizes) {
+  return at::_unsafe_view(contiguous, sizes);
+}
+
+at::Tensor copy_on_write(const at::Tensor& tensor) {
+  const BelowAutograd below;
+  return is_pytorchs_memory(tensor.storage()) ? at::_lazy_clone(tensor) : at::Tensor();
+}
+
+bool has_memory_to_itself(const at::Tensor& tensor) {
+  const at::Storage& storage = tensor.storage();
+  if (!is_pytorchs_memory(storage) || storage.use_count() != size_t(1 + tensor.is_view()))
+    return false;
+  const c10::DataPtr& data = storage.data_ptr();
+  return !cow::is_cow_data_ptr(data) ||
+         static_cast<cow::COWDeleterContext*>(data.get_context())->*sharers_member() == 1;
 }
 
 size_t storage_bytes_needed(const at::Tensor& tensor) {

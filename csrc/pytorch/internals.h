@@ -54,7 +54,14 @@ inline bool is_storage_of(const c10::weak_intrusive_ptr<c10::StorageImpl>& stora
 inline void bump_version(const at::Tensor& tensor) { tensor.unsafeGetTensorImpl()->bump_version(); }
 
 // The same memory, which autograd takes for a tensor of its own.
-at::Tensor untracked_view(const at::Tensor& contiguous);
+at::Tensor untracked_view(const at::Tensor& contiguous, at::IntArrayRef sizes);
+
+// A copy that shares the tensor's memory until one of the two is written, which moves that one to
+// new memory. Undefined where PyTorch does not own the memory.
+at::Tensor copy_on_write(const at::Tensor& tensor);
+
+// Whether no other tensor, array or copy can see this tensor's memory, apart from its own base.
+bool has_memory_to_itself(const at::Tensor& tensor);
 
 size_t storage_bytes_needed(const at::Tensor& tensor);
 

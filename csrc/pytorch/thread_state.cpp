@@ -27,6 +27,7 @@ bool in_selective_checkpoint() {
 }
 
 std::optional<at::ScalarType> autocast_dtype(at::Device device) {
+  if (!at::autocast::is_autocast_available(device.type())) return std::nullopt;
   if (!at::autocast::is_autocast_enabled(device.type())) return std::nullopt;
   return at::autocast::get_autocast_dtype(device.type());
 }

@@ -5,8 +5,11 @@
 
 import pytest
 import torch
+import torch.nn.functional as F
 from support import FLOATS, INTEGERS, PrivateCalls, cases, norms, operator_call, whole_buffer
+from support.backend_support import through_backend
 from support.formulas import Call, build
+from support.losses import LinearCase
 from support.mutations import damaged, is_plain, with_other_length
 from support.quantizers import QUANTIZED, random_levels
 from torch.utils._pytree import tree_leaves
@@ -69,6 +72,17 @@ def converting_calls(rng, device):
     return calls + list(private.by_name.values()) * 3
 
 
+def loss_calls(rng, device):
+    rows, classes = rng.choice([(5,), (2, 3), (40,)]), rng.choice([3, 20, 70])
+    case = LinearCase(rng, device, rng.choice(FLOATS), rows, classes, rng.choice([1, 6]))
+    _, arguments, _ = operator_call(case.fused, *case.tensors)
+    arguments = [list(a) if isinstance(a, tuple) else a for a in arguments]
+    with PrivateCalls() as private:
+        case.results(case.fused)
+    public = ops.linear_cross_entropy, ops._compiled_linear_cross_entropy
+    return [(op.default, arguments) for op in public] * 3 + [private.by_name["_loss_in_chunks"]] * 6
+
+
 def call_a_normalisation(rng):
     case = norms.random_case(rng, "cpu", FLOATS)
     case.chain.append(Call("dropout", p=0.5))
@@ -83,7 +97,7 @@ def tensors_in(arguments):
 
 def mutant(rng, arguments):
     tensors, arguments = tensors_in(arguments), list(arguments)
-    if len(arguments) > 3 and rng.random() < 0.15:
+    if len(arguments) > 3 and isinstance(arguments[1], list) and rng.random() < 0.15:
         arguments = with_other_length(rng, arguments)
     for _ in range(rng.choice([1, 1, 1, 2, 3])):
         position = rng.randrange(len(arguments))
@@ -100,13 +114,13 @@ def runs(op, arguments):
     written = []
     try:
         results = op(**named)
-    except (TypeError, ValueError, RuntimeError) as error:
+    except (TypeError, ValueError, IndexError, RuntimeError) as error:
         assert "INTERNAL ASSERT" not in str(error)
         results = None
     else:
         written = [named[a.name] for a in op._schema.arguments if a.is_write]
         written = [tensor for tensor in written if tensor is not None and is_plain(tensor)]
-        if "backward" not in str(op) and "input" in named:
+        if "backward" not in str(op) and "input" in named and "target" not in named:
             y, x = tree_leaves(results)[0], named["input"]
             assert (y.shape, y.device) == (x.shape, x.device)
             assert y.dtype == x.dtype or max(named["codes"][::5]) >= CODES["dequantize"]
@@ -120,6 +134,37 @@ def test_damaged_calls_run_or_raise(device, rng):
     calls = (converting_calls if rng.random() < 0.25 else valid_calls)(rng, device)
     calls *= MUTANTS_PER_CALL
     assert {runs(op, mutant(rng, arguments)) for op, arguments in calls} == {True, False}
+
+
+def test_damaged_losses_run_or_raise(backend, device, rng):
+    if backend == "cuda":
+        pytest.skip("a target outside the classes would end the process, as in PyTorch")
+    calls = loss_calls(rng, device) * MUTANTS_PER_CALL
+    assert False in {runs(op, mutant(rng, arguments)) for op, arguments in calls}
+
+
+@pytest.mark.share_of_cases(0.3)
+@pytest.mark.usefixtures("own_losses_everywhere")
+def test_a_hook_that_damages_what_a_loss_saved(backend, rng):
+    if backend != "cpu":
+        pytest.skip("a target outside the classes would end the process, as in PyTorch")
+    case = LinearCase(rng, "cpu", torch.float32, (6,), 20, 3)
+    x, weight, _, one, each = (t if t is None else t.requires_grad_() for t in case.tensors)
+    options = case.options | {"reduction": "sum"}
+    in_chunks = lambda: case.fused(x, weight, None, one, each).sum()  # noqa: E731
+    whole = through_backend(lambda z: F.cross_entropy(z * one + each, case.target, **options))
+    for forward in [in_chunks, lambda: whole(F.linear(x, weight).detach().requires_grad_())] * 5:
+
+        def unpack(tensor):
+            return damaged(rng, tensor.detach(), [x.detach()]) if rng.random() < 0.25 else tensor
+
+        with torch.autograd.graph.saved_tensors_hooks(lambda tensor: tensor, unpack):
+            loss = forward()
+        try:
+            loss.backward()
+        # PyTorch's own checks of meta tensors are assertions.
+        except (TypeError, ValueError, IndexError, RuntimeError, AssertionError) as error:
+            assert "INTERNAL ASSERT" not in str(error)
 
 
 @pytest.mark.parametrize("kept_bytes", [0, 16])

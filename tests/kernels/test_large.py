@@ -1,11 +1,14 @@
 """Past 2^31 elements, and offsets past 2^32. Each test needs up to 14 GB, or 18 GB on a GPU."""
 
+import math
 import mmap
 import tempfile
 
 import pytest
 import torch
+import torch.nn.functional as F
 from support import FLOATS, INTEGERS, assert_equal, each_dtype, small_integers
+from support.backend_support import through_backend
 
 import torch_postops as tp
 from torch_postops import steps
@@ -115,3 +118,26 @@ def test_backward_with_64_bit_indices(device, operand_shape, step, dtype, misali
         torch.autograd.grad(y, leaves, with_far_rows(grad, misalignment)),
         torch.autograd.grad(eager, leaves, grad.double()),
     )
+
+
+def test_a_loss_of_whole_logits(device):
+    row = small_integers(COLUMNS, device=device, dtype=torch.bfloat16)
+    logits, target = row.repeat(ROWS, 1).requires_grad_(), torch.full((ROWS,), 5, device=device)
+    target[-1] = 7
+    losses = through_backend(lambda z: F.cross_entropy(z.float(), target, reduction="none"))(logits)
+    (grad,) = torch.autograd.grad(losses.sum(), logits)
+    torch.testing.assert_close(losses[-2:], -row.float().log_softmax(0)[[5, 7]])
+    expected = row.float().softmax(0) - F.one_hot(target[-2:], COLUMNS)
+    torch.testing.assert_close(grad[-2:], expected.bfloat16())
+    assert_every_row(grad[:-1], grad[0])
+
+
+def test_a_loss_in_chunks(device):
+    x, weight = torch.ones(ROWS, 1, device=device), torch.zeros(COLUMNS, 1, device=device)
+    target = torch.full((ROWS,), 5, device=device)
+    target[-1] = 7
+    loss = tp.linear_cross_entropy(x.requires_grad_(), weight.requires_grad_(), target)
+    loss.backward()
+    assert loss.item() == pytest.approx(math.log(COLUMNS))
+    expected = 1 / COLUMNS - target.bincount(minlength=COLUMNS) / ROWS
+    torch.testing.assert_close(weight.grad[:, 0], expected, rtol=1e-4, atol=0)

@@ -100,3 +100,13 @@ def test_resnet50():
     assert "Same prediction: 8 of 8" in printed
     assert number_after("Largest difference in a logit", printed) < 1e-3
     assert re.search(r"One batch: eager \d+ ms, postops \d+ ms", printed)
+
+
+@pytest.mark.download
+def test_finetune_language_model():
+    printed = run_script("finetune_language_model")
+    losses = [tuple(map(float, r)) for r in re.findall(r"Loss at step \d+ +(\S+) +(\S+)", printed)]
+    assert losses[-1][0] < losses[0][0]
+    assert all(ours == pytest.approx(eager, abs=2e-3) for eager, ours in losses)
+    eager, ours = map(float, re.search(r"\(MiB\) +(\d+) +(\d+)", printed).groups())
+    assert 0 < ours < 0.75 * eager

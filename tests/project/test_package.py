@@ -87,10 +87,10 @@ def test_the_version_is_the_distributions():
         (
             "csrc",
             r'#include "(\w+)/',
-            "pytorch engine cpu cuda chain plan composite recipe autograd head norm product call "
-            "ops",
+            "pytorch engine cpu cuda chain plan composite recipe autograd head norm product loss "
+            "call ops",
         ),
-        ("csrc/cpu", r'#include "cpu/(\w+)/', "chain norm product"),
+        ("csrc/cpu", r'#include "cpu/(\w+)/', "chain norm product loss"),
         (
             "torch_postops",
             r"from torch_postops\.(_\w+)",
@@ -99,7 +99,7 @@ def test_the_version_is_the_distributions():
         (
             "torch_postops/_backend",
             r"from torch_postops\._backend\.(\w+)",
-            "graph options report tracing match analysis plan prepared emit pipeline",
+            "graph options report tracing match analysis plan prepared emit loss_call pipeline",
         ),
     ],
     ids=["csrc", "cpu", "package", "backend"],

@@ -80,6 +80,8 @@ def damaged(rng, argument, tensors):
         if rng.random() < 0.1 or not is_plain(argument):
             return rng.choice(tensors)
         return rng.choice(TENSOR_DAMAGE)(rng, argument)
+    if isinstance(argument, torch.dtype):
+        return rng.choice(DTYPES)
     if isinstance(argument, str):
         return rng.choice(["", "%s{}", "\0", "é" * 300])
     if isinstance(argument, float):

@@ -28,3 +28,8 @@ def own_products_everywhere():
 def own_norms_everywhere():
     """The same for normalisations."""
     return _switched("norms_must_pay", False)
+
+
+def own_losses_everywhere():
+    """The same for the backend's cross-entropy."""
+    return _switched("losses_must_pay", False)

@@ -12,6 +12,7 @@ from pathlib import Path
 import pytest
 import torch
 import torch.distributed as dist
+import torch.nn.functional as F
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
 from torch.distributed.tensor import DTensor, Partial, Replicate, Shard, distribute_tensor
@@ -20,6 +21,7 @@ from torch.nn.parallel import DistributedDataParallel
 
 import torch_postops as tp
 from support import OpLog, forms, randn, with_gradients
+from support.backend_support import logged
 from support.formulas import Call
 from torch_postops import steps
 
@@ -232,7 +234,54 @@ def ddp_through_the_backend(middle, fused, mesh):
     return [whole(p.grad) for p in model.parameters()]
 
 
+class TiedLanguageModel(torch.nn.Module):
+    def __init__(self, way):
+        super().__init__()
+        self.embedding, self.way = torch.nn.Embedding(4096, 8), way
+
+    def forward(self, tokens):
+        hidden, weight = self.embedding(tokens).tanh(), self.embedding.weight
+        if self.way == "by hand":
+            return tp.linear_cross_entropy(hidden, weight, tokens.flip(1)), hidden
+        logits = F.linear(hidden, weight)
+        loss = F.cross_entropy(logits.flatten(0, 1), tokens.flip(1).flatten())
+        return loss, logits if self.way == "returned" else hidden
+
+
+def data_parallel_loss(wrap, way, fused, mesh):
+    model = wrapped = TiedLanguageModel(way if fused else "returned").double()
+    batches = torch.randint(4096, (2, 4, 32))
+    if mesh is not None:
+        torch.compiler.reset()
+        if way != "by hand":
+            model.compile(backend="postops")
+        wrapped = DistributedDataParallel(model) if wrap == "ddp" else fully_shard(model, mesh=mesh)
+        batches = batches.chunk(RANKS, 1)[mesh.get_rank()]
+    with logged() as log:
+        for tokens in batches:
+            wrapped(tokens)[0].backward()
+    assert mesh is None or way == "by hand" or log.operators[-1].endswith("cross_entropy")
+    return whole(model.embedding.weight.grad)
+
+
+def dtensor_loss(placement, fused, mesh):
+    x = placed(randn(6, 4, device="cpu"), mesh, Replicate())
+    weight = placed(randn(10, 4, device="cpu"), mesh, placement)
+    target = torch.arange(6) if mesh is None else distribute_tensor(torch.arange(6), mesh)
+    if fused:
+        loss = tp.linear_cross_entropy(x, weight, target, post_ops=[steps.tanh()])
+    else:
+        loss = F.cross_entropy(F.linear(x, weight).tanh(), target)
+    return with_whole_gradients(loss, [x, weight])
+
+
 JOBS = {
+    **{
+        f"{wrap}_loss-{way}": partial(data_parallel_loss, wrap, way)
+        for wrap in ("ddp", "fsdp")
+        for way in ("by hand", "private", "returned")
+    },
+    **{f"dtensor_loss-{dim}": partial(dtensor_loss, Shard(dim)) for dim in (0, 1)},
     "ddp_block": partial(ddp_through_the_backend, torch.sin),
     "ddp_custom_function": partial(ddp_through_the_backend, DoubledGradient.apply),
     "dtensor_partial": partial(dtensor_partial, False),

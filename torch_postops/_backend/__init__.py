@@ -11,6 +11,7 @@ each call, and double backward works.
     plan/      what to fuse, what to keep for backward, and the rules for both
     emit       puts a prepared call in the place of each fusion
     prepared   describes one such call to C++
+    loss_call  does both for a loss
     options    what the user can set
     report     what was done, and why not
 """

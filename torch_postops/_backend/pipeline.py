@@ -18,10 +18,13 @@ from torch_postops._backend.graph.bodies import Bodies, find_bodies
 from torch_postops._backend.graph.calls import read_call, spelling_of
 from torch_postops._backend.graph.replacements import Watch
 from torch_postops._backend.graph.strides import correct_examples
+from torch_postops._backend.loss_call import LossCall, emit_loss
 from torch_postops._backend.match.matching import is_candidate
 from torch_postops._backend.options import Options
 from torch_postops._backend.plan import safety
+from torch_postops._backend.plan.fusion import Fusion
 from torch_postops._backend.plan.hosting import find_products
+from torch_postops._backend.plan.losses import Loss
 from torch_postops._backend.plan.recomputation import Recomputation, plan_recomputation
 from torch_postops._backend.plan.rewriting import rewrite, thread_writes
 from torch_postops._backend.plan.search import Search
@@ -49,7 +52,7 @@ def reporting() -> Iterator[Report]:
 
 class FusedGraph:
     def __init__(self, module: GraphModule, inputs: Sequence[object], options: Options) -> None:
-        self._fused: list[tuple[Entry, PreparedCall]] = []
+        self._fused: list[tuple[Entry, PreparedCall | LossCall]] = []
         self._watch = Watch()
         self._left: list[Entry] = []
         bodies = find_bodies(module, inputs)
@@ -89,15 +92,19 @@ class FusedGraph:
         sensitive = find_rounding_sensitive(module, bodies, use_of_outputs)
         search = Search(module.graph, sensitive, options)
         self._left += search.left
-        spellings = [set(filter(None, map(spelling_of, f.nodes))) for f in search.fusions]
+        groups: list[Fusion | Loss] = [*search.fusions, *search.losses]
+        spellings = [set(filter(None, map(spelling_of, group.nodes))) for group in groups]
+        calls: dict[Node, PreparedCall | LossCall] = {
+            loss.node: emit_loss(loss, options) for loss in search.losses
+        }
         for fusion in search.fusions:
             rewrite(fusion)
         products = find_products(module.graph) if options.products else {}
         recomputation = plan_recomputation(module.graph) if options.recompute else Recomputation()
-        calls = Emitter(module.graph, products, recomputation, options).calls
-        for fusion, spelled in zip(search.fusions, spellings, strict=True):
-            call = calls[fusion.nodes[-1]]
-            self._fused.append((fusion.entry, call))
+        calls |= Emitter(module.graph, products, recomputation, options).calls
+        for group, spelled in zip(groups, spellings, strict=True):
+            call = calls[group.nodes[-1]]
+            self._fused.append((group.entry, call))
             self._watch.add(spelled, call.set_functions_replaced)
         module.recompile()
         for node, body in bodies.items():

@@ -5,7 +5,7 @@ import functools
 import logging
 from collections.abc import Callable, Sequence
 from dataclasses import asdict
-from types import FunctionType
+from types import CodeType, FunctionType
 from typing import Any
 
 from torch import Tensor
@@ -69,6 +69,19 @@ class Description:
                 members["number_places"].append((len(members["numbers"]), self.place_of(number)))
             members["numbers"].append(0.0 if isinstance(number, Node) else float(number))
 
+    def chain_getter(self) -> Callable[[Sequence[Any]], dict[str, Any]]:
+        """Gives the chain's `codes`, `numbers` and `operands` at a call."""
+        members = self._members
+
+        def chain(arguments: Sequence[Any]) -> dict[str, Any]:
+            numbers = list(members["numbers"])
+            for index, place in members["number_places"]:
+                numbers[index] = arguments[place]
+            operands = list(map(arguments.__getitem__, members["operand_places"]))
+            return {"codes": members["codes"], "numbers": numbers, "operands": operands}
+
+        return chain
+
     def expect_as_example(self, node: Node) -> None:
         if is_tensor(node):
             self._members["expected_arguments"][self.place_of(node)] = layout_of(node)
@@ -76,7 +89,9 @@ class Description:
     def prepare(self, unfused: Unfused, source: str) -> "PreparedCall":
         """`source` is the user's "path:line", which errors then show."""
         handle = _C.prepare_call(**self._members, argument_count=len(self.arguments))
-        return PreparedCall(_C.run_call, _function_at(source), handle, _logging(unfused))
+        return PreparedCall(
+            _C.run_call, function_at(source, _C.run_here), handle, _logging(unfused)
+        )
 
 
 class PreparedCall(functools.partial[Any]):
@@ -119,9 +134,14 @@ def _logging(unfused: Unfused) -> Callable[..., Tensor]:
     return run_unfused
 
 
+def function_at(source: str, run: Callable[..., Any]) -> FunctionType:
+    """It calls `run`, and seems to be on the user's line."""
+    return FunctionType(_code_at(source), {"run": run, "__builtins__": builtins})
+
+
 @functools.lru_cache(maxsize=256)
-def _function_at(source: str) -> FunctionType:
+def _code_at(source: str) -> CodeType:
     path, _, line = source.rpartition(":")
     template = compile("lambda *arguments: run(*arguments)", path or "<fused call>", "eval")
-    code = template.co_consts[0].replace(co_name="fused_call", co_firstlineno=int(line or 1))
-    return FunctionType(code, {"run": _C.run_here, "__builtins__": builtins})
+    code: CodeType = template.co_consts[0]
+    return code.replace(co_name="fused_call", co_firstlineno=int(line or 1))

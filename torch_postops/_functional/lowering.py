@@ -149,7 +149,7 @@ def as_one_traced_call(function: Callable[..., Tensor], *args: Any) -> Any:
 
 def reword(error: Exception, op: str, entries: Sequence[Entry], has_bias: bool = False) -> None:
     """Puts a refusal in the caller's terms: the operator knows only its own name and steps."""
-    match = re.fullmatch(r"(?s)fused_postops: (?:step (\d+) \(\w+\): )?(.*)", str(error))
+    match = re.fullmatch(rf"(?s)(?:fused_postops|{op}): (?:step (\d+) \(\w+\): )?(.*)", str(error))
     if match is None:
         return
     index, rule = match.groups()

@@ -32,6 +32,10 @@ static void run(Message& m) {
     case Entry::add_weight_grad:
       return kernel.product.add_weight_grad(m.convolution, m.from, m.other, m.first, m.second,
                                             static_cast<float*>(m.to));
+    case Entry::measure_softmax:
+      return kernel.softmax.measure(m.softmax, begin, end);
+    case Entry::differentiate_softmax:
+      return kernel.softmax.differentiate(m.softmax, begin, end);
     case Entry::draw:
       return kernel.draw(m.seed, m.threshold, static_cast<bool*>(m.to), begin, end);
   }

@@ -18,6 +18,8 @@ enum class Entry {
   multiply,
   convolve,
   add_weight_grad,
+  measure_softmax,
+  differentiate_softmax,
   draw
 };
 
@@ -31,6 +33,7 @@ struct Message {
   NormPass norm;
   MatrixProduct product;
   Depthwise convolution;
+  SoftmaxPass softmax;
   const void *from, *other;
   void* to;
   Slot* slots;

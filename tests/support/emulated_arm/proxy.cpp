@@ -208,6 +208,23 @@ constexpr ProductKernels kProducts{
       call.run();
     }};
 
+template <Entry kEntry>
+void run_softmax(const SoftmaxPass& pass, int64_t begin, int64_t end) {
+  Call call(kEntry, {begin, end});
+  SoftmaxPass& lent = call.softmax = pass;
+  const int64_t number_bytes = element_bytes(computed_dtype(pass.dtype));
+  const auto bytes = [&](const LogitStrides& strides) {
+    const int64_t last_image = (end - 1) / pass.inner * strides.outer;
+    return (last_image + (pass.classes - 1) * strides.classes + pass.inner) *
+           element_bytes(pass.dtype);
+  };
+  call.lend(lent.logits, bytes(pass.strides)), call.lend(lent.grad, bytes(pass.grad_strides));
+  call.lend(lent.labels, end * sizeof(int64_t));
+  call.lend(lent.smoothing, pass.classes * number_bytes);
+  call.lend(lent.numbers, ((kMoments - 1) * pass.numbers_stride + end) * number_bytes);
+  call.run();
+}
+
 constexpr Kernel kProxy{
     "NEON, emulated",
     [](const Pass& pass, int64_t begin, int64_t end) {
@@ -220,6 +237,7 @@ constexpr Kernel kProxy{
     },
     kNorm,
     kProducts,
+    {run_softmax<Entry::measure_softmax>, run_softmax<Entry::differentiate_softmax>},
     [](uint64_t seed, uint64_t threshold, bool* kept, int64_t begin, int64_t end) {
       Call call(Entry::draw, {begin, end});
       call.seed = seed, call.threshold = threshold;

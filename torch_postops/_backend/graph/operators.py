@@ -123,7 +123,8 @@ _ROWS: list[tuple[str, Operator]] = [
     ("instance_norm", Operator(last_bits=LastBits.MIXED, writes=lambda call: True)),
     ("max_pool1d max_pool3d avg_pool1d avg_pool3d", _POOL),
     ("max_pool2d avg_pool2d", replace(_UNSAVED, keeps=_POOL.keeps)),
-    ("softmax", Operator(keeps=Keeps.RESULT)),
+    ("cross_entropy nll_loss", replace(_NEW, last_bits=LastBits.MIXED)),
+    ("softmax log_softmax", Operator(keeps=Keeps.RESULT)),
     ("mean sum stack", Operator(keeps=Keeps.NOTHING)),
     # Moving elements, and shapes.
     ("view reshape flatten contiguous permute transpose", _VIEW),

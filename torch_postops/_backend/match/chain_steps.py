@@ -8,6 +8,7 @@ from torch import Tensor
 from torch.fx import Node
 
 from torch_postops._backend.graph.calls import example, is_tensor
+from torch_postops._platform.extension import _C
 from torch_postops._platform.step_table import CODES, ROWS, TAKE_OPERANDS
 from torch_postops.steps import Step
 
@@ -56,6 +57,12 @@ class ChainStep:
 def tensor_operands(chain: "tuple[ChainStep, ...]") -> list[Node | Derived | KeepMask]:
     """In a set of a chain's tensors, bit 0 is the input, and bit 1 + i is the i-th of these."""
     return [operand for step in chain if (operand := step.tensor_operand) is not None]
+
+
+def fits_one_pass(chain: "tuple[ChainStep, ...]") -> bool:
+    """A longer chain would keep other tensors for backward."""
+    operands = len(tensor_operands(chain))
+    return len(chain) <= _C.MAX_PASS_STEPS and operands <= _C.MAX_PASS_OPERANDS
 
 
 def tensors_in(operand: object) -> list[Tensor]:

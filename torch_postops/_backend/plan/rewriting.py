@@ -8,6 +8,7 @@ from torch import Tensor
 from torch.fx import Graph, GraphModule, Node
 
 from torch_postops._backend.graph.calls import example, is_tensor, read_call
+from torch_postops._backend.match.chain_steps import ChainStep
 from torch_postops._backend.plan.fusion import Fused, Fusion
 
 
@@ -34,7 +35,7 @@ def rewrite(fusion: Fusion) -> None:
     others = [source for source in read if source not in fusion.nodes]
     arguments = tuple(dict.fromkeys([fusion.source, *bias, *others]))
     # The last node stays the same object, since other chains have it as an input or an operand.
-    target: Any = Fused(fusion, _unfused(fusion, arguments))
+    target: Any = Fused(fusion, copy_of(fusion.nodes, arguments, *fusion.steps[: len(bias)]))
     last.op, last.target, last.args, last.kwargs = "call_function", target, arguments, {}
     for node in reversed(inner):
         node.graph.erase_node(node)
@@ -42,16 +43,18 @@ def rewrite(fusion: Fusion) -> None:
         _remove_bias(fusion.source)
 
 
-def _unfused(fusion: Fusion, arguments: Sequence[Node]) -> Callable[..., Tensor]:
+def copy_of(
+    nodes: Sequence[Node], arguments: Sequence[Node], bias: ChainStep | None = None
+) -> Callable[..., Tensor]:
+    """Runs the nodes as they are now. The `bias` is first added to the first argument."""
     graph = Graph()
     copies = {node: graph.placeholder(f"argument_{place}") for place, node in enumerate(arguments)}
-    if fusion.takes_bias:
-        bias = fusion.steps[0]
-        addition = (copies[fusion.source], copies[bias.first], bias.dim)
-        copies[fusion.source] = graph.call_function(_add_bias, addition)
-    for node in fusion.nodes:
+    if bias is not None:
+        addition = (copies[arguments[0]], copies[bias.first], bias.dim)
+        copies[arguments[0]] = graph.call_function(_add_bias, addition)
+    for node in nodes:
         copies[node] = graph.node_copy(node, copies.__getitem__)
-    graph.output(copies[fusion.nodes[-1]])
+    graph.output(copies[nodes[-1]])
     # Most chains never need the code, which takes a while to generate.
     module = functools.cache(lambda: GraphModule({}, graph))
     return lambda *values: module().forward(*values)

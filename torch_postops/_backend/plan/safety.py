@@ -35,11 +35,11 @@ def why_not_link(link: Link, effects: Effects) -> str | None:
     result = link.nodes[-1]
     operands = [op for step in link.steps if isinstance(op := step.tensor_operand, Node)]
     operand_dtypes = (torch.bool,) if link.name == "masked_fill" else _FLOATS
-    if not all(_kernels_take(example(node)) for node in (link.value, *link.nodes)) or not all(
-        _kernels_take(example(node), operand_dtypes) for node in operands
+    if not all(kernels_take(example(node)) for node in (link.value, *link.nodes)) or not all(
+        kernels_take(example(node), operand_dtypes) for node in operands
     ):
         return "it takes or gives something other than a dense floating tensor of known shape"
-    if any(_meets_reshaped(node, effects) for node in link.nodes):
+    if any(meets_reshaped(node, effects) for node in link.nodes):
         return "the graph changes the shape or the autograd state of one of its tensors in place"
     if any(map(effects.writes, link.nodes)) and link.head is None:
         return "it writes a tensor that something else can reach"
@@ -159,17 +159,22 @@ def may_take_bias(links: Sequence[Link], effects: Effects) -> bool:
     return (
         effects.is_private(producer, links[0].nodes)
         and effects.is_quiet_between(producer, links[-1].nodes[-1])
-        and not _meets_reshaped(producer, effects)
+        and not meets_reshaped(producer, effects)
     )
 
 
-def _meets_reshaped(node: Node, effects: Effects) -> bool:
+def meets_reshaped(node: Node, effects: Effects) -> bool:
     return any(map(effects.is_reshaped, (node, *node.all_input_nodes)))
 
 
+def why_not_device(tensor: Tensor) -> str | None:
+    has_kernels = tensor.is_cpu or (tensor.is_cuda and _C.has_cuda_kernels())
+    return None if has_kernels else f"{_NO_KERNELS} {tensor.device.type} tensors"
+
+
 def _why_not_result(link: Link, value: Tensor, result: Tensor) -> str | None:
-    if not (result.is_cpu or (result.is_cuda and _C.has_cuda_kernels())):
-        return f"{_NO_KERNELS} {result.device.type} tensors"
+    if objection := why_not_device(result):
+        return objection
     if (link.casts and not _may_cast(link, value, result)) or result.device != value.device:
         return f"it promotes {value.dtype} on {value.device} to {result.dtype} on {result.device}"
     if not same_sizes(result.shape, value.shape):
@@ -204,7 +209,7 @@ def _has_standard_layout(tensor: Tensor) -> bool:
     return any(pytorch.is_laid_out_as(tensor, memory_format=f) for f in formats)
 
 
-def _kernels_take(tensor: Tensor, dtypes: Collection[torch.dtype] = _FLOATS) -> bool:
+def kernels_take(tensor: Tensor, dtypes: Collection[torch.dtype] = _FLOATS) -> bool:
     return (
         is_dense_example(tensor)
         and tensor.dtype in dtypes

@@ -8,8 +8,9 @@ from torch_postops._backend.analysis import whole_numbers
 from torch_postops._backend.analysis.effects import Effects
 from torch_postops._backend.analysis.lifetimes import Lifetimes, gradient_buffers
 from torch_postops._backend.graph.calls import example, replaced_call
-from torch_postops._backend.match.chain_steps import ChainStep, tensor_operands
+from torch_postops._backend.match.chain_steps import fits_one_pass, tensor_operands
 from torch_postops._backend.match.links import Link
+from torch_postops._backend.match.losses import is_loss
 from torch_postops._backend.match.matching import (
     is_candidate,
     match_bias,
@@ -21,13 +22,13 @@ from torch_postops._backend.match.rounding import steps_of
 from torch_postops._backend.options import Options
 from torch_postops._backend.plan import buffers, safety
 from torch_postops._backend.plan.fusion import Fusion
+from torch_postops._backend.plan.losses import Loss, plan_loss
 from torch_postops._backend.plan.recomputation import is_worth_a_recipe
 from torch_postops._backend.report import Entry, source_line
-from torch_postops._platform.extension import _C
 
 
 class Search:
-    """The `fusions` of one graph, and the candidates that are `left`."""
+    """The `losses` and the `fusions` of one graph, and the candidates that are `left`."""
 
     def __init__(self, graph: Graph, sensitive: Mapping[Node, str], options: Options) -> None:
         self._options = options
@@ -36,7 +37,24 @@ class Search:
         self._sensitive = sensitive
         self._cuts: dict[Node, str] = {}  # why a chain ends just before or after a node
         self.left: list[Entry] = []
+        self._of_losses: set[Node] = set()
+        self.losses = list(self._find_losses())
         self.fusions = [fusion for links in self._grow() if (fusion := self._plan(links))]
+
+    def _find_losses(self) -> Iterator[Loss]:
+        for node, call in self._effects.calls.items():
+            if call is None or not is_loss(node):
+                continue
+            if isinstance(loss := plan_loss(node, self._effects), str):
+                self._leave(call.name, node, loss)
+                continue
+            # Even a loss that is too small keeps its nodes from the chains. A checkpoint may
+            # recompute it through a graph for any size, which would run those nodes as they are.
+            self._of_losses.update(loss.nodes)
+            if loss.may_pay:
+                yield loss
+            else:
+                self._leave(call.name, node, "it has too few logits or classes to gain")
 
     def _grow(self) -> list[list[Link]]:
         chains: dict[Node, list[Link]] = {}  # by their last node
@@ -58,8 +76,12 @@ class Search:
     def _safe_links(self) -> Iterator[list[Link]]:
         """For each node in order, the ways in which steps can give its value."""
         found = match_formulas(self._effects.calls)
-        formulas = {node: link for node, link in found.items() if not self._why_not(link)}
-        covered = {node for link in formulas.values() for node in link.nodes}
+        formulas = {
+            node: link
+            for node, link in found.items()
+            if self._of_losses.isdisjoint(link.nodes) and not self._why_not(link)
+        }
+        covered = {node for link in formulas.values() for node in link.nodes} | self._of_losses
         for node, call in self._effects.calls.items():
             if node in formulas:
                 yield [formulas[node]]
@@ -86,7 +108,7 @@ class Search:
 
     def _can_join(self, links: Sequence[Link], link: Link) -> bool:
         objection = safety.why_not_join(links, link, self._effects)
-        if not objection and not _fits_one_pass(steps_of([*links, link])):
+        if not objection and not fits_one_pass(steps_of([*links, link])):
             objection = "the chain before it fills one pass"
         if not objection and self._raises_peak(links, link):
             objection = "a longer chain would hold tensors that eager has freed"
@@ -110,7 +132,7 @@ class Search:
         names = [link.name for link in links if not link.does_nothing]
         bias = None if first.head else match_bias(first.value, effects.calls[first.value])
         takes_bias = False
-        if bias and _fits_one_pass((bias, *chain)) and safety.may_take_bias(links, effects):
+        if bias and fits_one_pass((bias, *chain)) and safety.may_take_bias(links, effects):
             chain, names, takes_bias = (bias, *chain), ["bias", *names], True
         if len(names) == 1 and first.operator.is_cast:
             return None
@@ -136,9 +158,3 @@ class Search:
 
     def _leave(self, name: str, node: Node, reason: str) -> None:
         self.left.append(Entry((name,), source_line(node), reason))
-
-
-def _fits_one_pass(chain: tuple[ChainStep, ...]) -> bool:
-    # A longer chain would keep other tensors for backward.
-    operands = len(tensor_operands(chain))
-    return len(chain) <= _C.MAX_PASS_STEPS and operands <= _C.MAX_PASS_OPERANDS

@@ -1,0 +1,1 @@
+"""Whole training steps of language models, with their heads and losses."""

@@ -1,0 +1,87 @@
+"""One model's step under each way to save memory: checked against eager, then measured."""
+
+import contextlib
+import copy
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+
+import torch
+import torch._inductor.config
+from torch import Tensor, nn
+from transformers.modeling_layers import GradientCheckpointingLayer
+
+from benchmarks import machine
+from benchmarks.agreement import check_agreement
+from benchmarks.allocations import footprint
+from benchmarks.models.results import Result
+from benchmarks.steps.language_models import MODELS, Batch
+from benchmarks.timing import time_interleaved
+
+CONTENDERS = {
+    "eager": "eager",
+    "postops": "ours",
+    "checkpoints": "checkpoint every layer",
+    "half_checkpoints": "checkpoint every second layer",
+    "inductor": "Inductor, budget 0.5",
+}
+
+
+@dataclass(frozen=True)
+class Step:
+    model: nn.Module
+    batch: Batch
+    autocast: bool
+
+    def forward(self) -> Tensor:
+        with torch.autocast("cpu", torch.bfloat16, enabled=self.autocast):
+            return self.model(**self.batch).loss  # The logits go, as in a Trainer.
+
+    def backward(self, loss: Tensor) -> Sequence[Tensor]:
+        return torch.autograd.grad(loss, [p for p in self.model.parameters() if p.requires_grad])
+
+    def __call__(self) -> list[Tensor]:
+        torch.manual_seed(0)  # The same dropout masks for every contender.
+        loss = self.forward()
+        return [loss.detach(), *self.backward(loss)]
+
+
+def measure(name: str, contenders: Sequence[str], autocast: bool, rounds: int) -> Result:
+    """Call this in a fresh process. With no rounds, it reads memory alone."""
+    machine.warm_allocator()
+    torch.manual_seed(0)
+    original, batch = MODELS[name].build()
+    expected = Step(original.train(), batch, autocast=False)()
+    rounded = Step(original, batch, autocast)() if autocast else None
+    result, steps = Result(), dict[str, Callable[[], object]]()
+    for contender in contenders:
+        step = Step(copy.deepcopy(original), batch, autocast)
+        try:
+            with _prepared(contender, step.model):
+                check_agreement(step(), expected, rounded)
+        except Exception as error:  # One broken contender should not cost the rest of the table.
+            result.errors[contender] = f"{type(error).__name__}: {error}"
+            continue
+        memory, steps[contender] = footprint(step.forward, step.backward), step
+        result.kept_bytes[contender], result.peak_bytes[contender] = memory.kept, memory.peak
+    if rounds:
+        with torch.compiler.set_stance("fail_on_recompile"):
+            result.seconds = time_interleaved(steps, "cpu", rounds)
+    return result
+
+
+@contextlib.contextmanager
+def _prepared(contender: str, model: nn.Module) -> Iterator[None]:
+    """The first step, which may compile, belongs in the block."""
+    if contender.endswith("checkpoints"):
+        model.gradient_checkpointing_enable({"use_reentrant": False})
+        layers = [m for m in model.modules() if isinstance(m, GradientCheckpointingLayer)]
+        for layer in layers[1::2] if contender == "half_checkpoints" else ():
+            layer.gradient_checkpointing = False
+    elif contender != "eager":
+        model.compile(backend=contender, dynamic=False)
+    # Without `fallback_random`, Inductor draws other dropout masks and cannot be checked.
+    with (
+        torch._functorch.config.patch(activation_memory_budget=0.5),
+        torch._inductor.config.patch(fallback_random=True),
+    ):
+        yield

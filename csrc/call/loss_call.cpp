@@ -1,0 +1,118 @@
+#include "call/loss_call.h"
+
+#include <ATen/ops/full.h>
+
+#include "autograd/chain_node.h"
+#include "chain/checks.h"
+#include "cpu/thresholds.h"
+#include "engine/engine.h"
+#include "head/head.h"
+#include "loss/linear_node.h"
+#include "loss/logit_chain.h"
+#include "loss/logits_node.h"
+#include "loss/operators.h"
+#include "pytorch/internals.h"
+
+namespace postops {
+namespace {
+
+// A GPU needs about as long for a pass over these as its host does for our further launches.
+constexpr int64_t kFewestComposedLogits = 16 << 20;
+
+bool is_readable(const at::Tensor& tensor) {
+  if (!tensor.defined()) return true;
+  if (!is_ordinary(tensor) || !is_strided(tensor)) return false;
+  return check_backed("cross_entropy", tensor), true;
+}
+
+// If not, PyTorch words the refusal.
+bool accepts(const LossCall& call, int64_t rows, int64_t classes, at::Device device) {
+  const auto& [target, weight, reduction, ignore_index, smoothing] = call.criterion;
+  const auto suits_classes = [&](const at::Tensor& operand) {
+    return is_readable(operand) && (operand.numel() == 1 || operand.numel() == classes);
+  };
+  // Selective checkpointing keeps the results of PyTorch's operators, by their names.
+  return !in_func_transform() && !in_selective_checkpoint() && smoothing >= 0 && smoothing <= 1 &&
+         is_readable(target) && target.scalar_type() == at::kLong && target.device() == device &&
+         !target.is_inference() && target.numel() > 0 &&
+         target.numel() == (call.rows.defined() ? call.rows.numel() : rows) &&
+         is_readable(weight) &&
+         (!weight.defined() || (weight.sizes().equals({classes}) && weight.device() == device &&
+                                !weight.requires_grad() && !weight.is_inference())) &&
+         std::all_of(call.operands.begin(), call.operands.end(), suits_classes) &&
+         loss_pays(target.numel(), classes, device);
+}
+
+// It ignores the rows that no target judges.
+Criterion for_every_row(const LossCall& call, int64_t rows) {
+  Criterion criterion = call.criterion;
+  criterion.target = criterion.target.flatten();
+  if (!call.rows.defined()) return criterion;
+  criterion.target = at::full({rows}, criterion.ignore_index, criterion.target.options())
+                         .index_copy_(0, call.rows.flatten(), criterion.target);
+  return criterion;
+}
+
+at::Tensor for_each_target(const LossCall& call, const at::Tensor& loss) {
+  if (call.criterion.reduction != at::Reduction::None) return loss;
+  const at::Tensor judged = call.rows.defined() ? loss.index_select(0, call.rows.flatten()) : loss;
+  return untracked_view(judged, call.criterion.target.sizes());
+}
+
+}  // namespace
+
+bool loss_pays(int64_t rows, int64_t classes, at::Device device) {
+  if (rows * classes == 0 || !engine_for(device.type())) return false;
+  const int64_t fewest = has_softmax_kernels(device) ? cpu::kFewestLogits : kFewestComposedLogits;
+  return !switches.losses_must_pay || (classes >= cpu::kFewestClasses && rows * classes >= fewest);
+}
+
+at::Tensor LossCall::of_logits(const at::Tensor& logits, int64_t class_dim, bool is_new) const {
+  if (!is_readable(logits) || logits.scalar_type() != logits_dtype || logits.numel() == 0)
+    return {};
+  const int64_t classes = logits.size(class_dim), count = logits.numel() / classes;
+  if (!accepts(*this, count, classes, logits.device())) return {};
+  // Eager keeps only the rows that are judged.
+  if (rows.defined() && rows.numel() < count - count / 8 && needs_grad(logits, operands)) {
+    const at::Tensor by_rows = logits.movedim(class_dim, -1).reshape({count, classes});
+    return LossCall{chain, operands, logits_dtype, criterion, {}}.of_logits(
+        by_rows.index_select(0, rows.flatten()), 1, /*is_new=*/true);
+  }
+  const ChainBuilder steps = chain_for_blocks(chain, operands, logits_dtype);
+  check_chain("cross_entropy", decode("cross_entropy", steps.encoded(), operands.size()),
+              logits.movedim(class_dim, std::min<int64_t>(logits.dim() - 1, 1)), steps.operands);
+  return for_each_target(
+      *this, loss_of_logits(logits, class_dim, is_new, steps, for_every_row(*this, count)));
+}
+
+at::Tensor LossCall::of_product(const at::Tensor& input, const at::Tensor& weight,
+                                const at::Tensor& bias, bool may_use_own_products) const {
+  if (!is_readable(input) || !is_readable(weight) || !is_readable(bias) || input.numel() == 0)
+    return {};
+  const int64_t features = input.size(-1), count = input.numel() / features,
+                classes = weight.size(0);
+  if (!accepts(*this, count, classes, input.device()) ||
+      product_dtype(input, weight, bias) != logits_dtype) {
+    return {};
+  }
+  if (needs_grad(input, {weight, bias}) || needs_grad(input, operands)) {
+    // The gradients are held from forward on, so they must take no more than the logits would.
+    const int64_t held = (weight.requires_grad() * classes + count) * features;
+    const bool is_lean =
+        4 * held <= criterion.target.numel() * classes * int64_t(c10::elementSize(logits_dtype));
+    if (!can_differentiate_early(logits_dtype, criterion.reduction) ||
+        !(is_lean || !switches.losses_must_pay)) {
+      return {};
+    }
+  }
+  const ChainBuilder steps = chain_for_blocks(chain, operands, logits_dtype);
+  LinearLoss loss{{input.reshape({count, features}), weight, bias},
+                  logits_dtype,
+                  steps.encoded(),
+                  for_every_row(*this, count),
+                  may_use_own_products};
+  loss.tensors.insert(loss.tensors.end(), steps.operands.begin(), steps.operands.end());
+  return for_each_target(*this, differentiable_linear_loss(std::move(loss)));
+}
+
+}  // namespace postops

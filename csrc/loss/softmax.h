@@ -1,0 +1,33 @@
+// The softmax of a block of logits, which has the shape [outer, classes, inner].
+//
+// The CPU has kernels for it. Any other engine uses PyTorch's reductions with its chains, and takes
+// all the classes in one block.
+#pragma once
+
+#include <ATen/core/Tensor.h>
+
+#include "cpu/loss/softmax_pass.h"
+
+namespace postops {
+
+bool has_softmax_kernels(at::Device device);
+
+struct BlockTargets {
+  at::Tensor labels;     // of the block's rows, contiguous, and -1 for an ignored one
+  at::Tensor smoothing;  // of the block's classes, contiguous, or undefined
+  int64_t first_class = 0;
+};
+
+// `moments` has a contiguous line for each cpu::Moment, in the logits' computed type.
+void measure_softmax(const at::Tensor& logits, const BlockTargets& targets,
+                     const at::Tensor& moments);
+
+// `slopes` likewise has one for each cpu::Slope. `grad` may be the logits.
+void differentiate_softmax(const at::Tensor& logits, const BlockTargets& targets,
+                           const at::Tensor& slopes, const at::Tensor& grad);
+
+// The moments of whole rows, from `parts` with those of each block of classes. `smoothing_sums` has
+// each block's total, or is undefined.
+at::Tensor merged_moments(const at::Tensor& parts, const at::Tensor& smoothing_sums);
+
+}  // namespace postops

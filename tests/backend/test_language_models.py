@@ -1,0 +1,105 @@
+"""Transformers' models with their own losses train through the backend as they do in eager."""
+
+import copy
+
+import pytest
+import torch
+from support import peak_bytes
+from support.backend_support import logged
+
+transformers = pytest.importorskip("transformers")
+
+pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("own_losses_everywhere")]
+
+CLASSES = 300
+SIZES = {"hidden_size": 32, "intermediate_size": 48, "num_hidden_layers": 2}
+DECODER = SIZES | {"num_attention_heads": 4, "num_key_value_heads": 2, "use_cache": False}
+WHISPER = {
+    f"{side}_{name}": size
+    for side in ("encoder", "decoder")
+    for name, size in {"layers": 1, "attention_heads": 2, "ffn_dim": 48}.items()
+}
+MODELS = {
+    "LlamaForCausalLM": DECODER | {"tie_word_embeddings": True},
+    "Qwen2ForCausalLM": DECODER,
+    "Gemma2ForCausalLM": DECODER | {"head_dim": 8, "final_logit_softcapping": 2.0},
+    "GPT2LMHeadModel": {"n_embd": 32, "n_layer": 2, "n_head": 4, "use_cache": False},
+    "BertForMaskedLM": SIZES | {"num_attention_heads": 4},
+    "T5ForConditionalGeneration": {"d_model": 32, "d_kv": 8, "d_ff": 48, "num_layers": 1},
+    "WhisperForConditionalGeneration": WHISPER | {"d_model": 32, "max_source_positions": 8},
+}
+
+
+def twins(name, device, classes=CLASSES):
+    model_class = getattr(transformers, name)
+    tokens = dict.fromkeys(("pad", "bos", "eos", "decoder_start"), 0)
+    settings = {f"{kind}_token_id": token for kind, token in tokens.items()} | MODELS[name]
+    eager = model_class(model_class.config_class(vocab_size=classes, **settings)).to(device)
+    ours = copy.deepcopy(eager)
+    torch.compiler.reset()
+    ours.compile(backend="postops")
+    return eager, ours
+
+
+def batch(name, device, length=12):
+    tokens = torch.randint(1, CLASSES, (3, length))
+    inputs = (
+        {"input_features": torch.randn(3, 80, 16)} if "Whisper" in name else {"input_ids": tokens}
+    )
+    inputs["labels"] = tokens.masked_fill(torch.rand(tokens.shape) < 0.3, -100)
+    return {key: tensor.to(device) for key, tensor in inputs.items()}
+
+
+def flat(tensors):
+    return torch.cat([tensor.detach().flatten() for tensor in tensors if tensor is not None])
+
+
+def assert_near(ours, eager, tolerance):
+    assert (ours - eager).norm() <= tolerance * eager.norm()
+
+
+@pytest.mark.parametrize("name", MODELS)
+def test_accumulated_gradients_and_logits(device, name):
+    batches, results = [batch(name, device) for _ in range(2)], []
+    for model in twins(name, device):
+        torch.manual_seed(0)
+        with logged() as log:
+            kept = model(**batches[0])
+            kept.loss.backward()
+            model(**batches[1]).loss.backward()
+        results.append([kept.loss, kept.logits, flat(p.grad for p in model.parameters())])
+    assert sum(chain.endswith("cross_entropy") for chain in log.operators) == 2
+    for eager, ours in zip(*results, strict=True):
+        assert_near(ours, eager, 1e-5)
+
+
+@pytest.mark.parametrize("way", ["float32", "scaled float16", "checkpoints"])
+def test_twins_end_with_the_same_weights(device, way):
+    name, is_scaled = "LlamaForCausalLM", way == "scaled float16"
+    batches, models = [batch(name, device) for _ in range(4)], twins(name, device)
+    start, moves = flat(models[0].parameters()), []
+    for model in models:
+        if way == "checkpoints":
+            model.gradient_checkpointing_enable()
+        optimizer = torch.optim.SGD(model.parameters(), lr=0.05, momentum=0.9)
+        scaler = torch.amp.GradScaler(device.type, enabled=is_scaled)
+        for inputs in batches * 8:
+            with torch.autocast(device.type, torch.float16, enabled=is_scaled):
+                count = inputs["labels"].ne(-100).sum()
+                loss = model(**inputs, num_items_in_batch=count).loss
+            scaler.scale(loss).backward()
+            scaler.step(optimizer)
+            scaler.update()
+            optimizer.zero_grad()
+        moves.append(flat(model.parameters()) - start)
+    assert_near(moves[1], moves[0], 1e-2 if is_scaled else 1e-4)
+
+
+@pytest.mark.parametrize(
+    ("name", "tensors"), [("LlamaForCausalLM", 1), ("BertForMaskedLM", 1), ("Gemma2ForCausalLM", 2)]
+)
+def test_tensors_of_the_logits_size_at_the_peak(name, tensors):
+    """A soft cap's derivative needs one more."""
+    inputs, (_, model) = batch(name, "cpu", length=128), twins(name, "cpu", classes=20_000)
+    model(**inputs).loss.backward()
+    assert peak_bytes(lambda: model(**inputs).loss.backward()) < (tensors + 0.3) * 384 * 20_000 * 4
