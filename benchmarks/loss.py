@@ -1,4 +1,4 @@
-"""Times `tp.linear_cross_entropy` and reads its peak, beside eager and PyTorch's chunked loss."""
+"""Times `tp.linear_cross_entropy` and reads its peak, beside eager."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -52,10 +52,6 @@ WORKS = [
 ]
 
 
-def pytorchs_chunks(x: Tensor, weight: Tensor, target: Tensor) -> Tensor:
-    return F.linear_cross_entropy(x, weight, target, options=torch.nn.LinearCrossEntropyOptions())
-
-
 class Step:
     def __init__(self, work: Work) -> None:
         torch.manual_seed(0)
@@ -81,18 +77,13 @@ class Step:
 
 def row_of(work: Work, score: tables.Score) -> list[str]:
     step, functions = Step(work), {"eager": work.eager, "ours": work.ours}
-    if hasattr(F, "linear_cross_entropy") and not work.is_capped:
-        functions["chunks"] = pytorchs_chunks
     check_agreement(step(work.ours), step(work.eager))
     calls = {name: partial(step, function) for name, function in functions.items()}
     seconds = time_interleaved(calls, "cpu", ROUNDS)
     mib = {name: step.mib_beyond_gradients(function) for name, function in functions.items()}
     cells = [work.title, f"{mib['eager']:.0f}", score.cell(mib["ours"], work.most_mib, ".0f", True)]
     cells += [tables.time_cell(seconds[name], 1e-3) for name in ("eager", "ours")]
-    cells.append(score.speed_cell(seconds["ours"], seconds["eager"], work.speedup))
-    if "chunks" not in seconds:
-        return [*cells, "", ""]
-    return [*cells, f"{mib['chunks']:.0f}", score.speed_cell(seconds["chunks"], seconds["eager"])]
+    return [*cells, score.speed_cell(seconds["ours"], seconds["eager"], work.speedup)]
 
 
 def main() -> None:
@@ -100,13 +91,13 @@ def main() -> None:
     print(tables.machine_line(machine.describe("cpu")))
     columns = ["work", "MiB: eager", "MiB: ours", "ms: eager", "ms: ours", "x"]
     title = f"{ROWS:,} rows of {FEATURES} features, and {CLASSES:,} classes, float32"
-    print(tables.heading(title, [*columns, "MiB: PyTorch's chunks", "x"]), flush=True)
+    print(tables.heading(title, columns), flush=True)
     score = tables.Score()
     for work in WORKS:
         print(tables.row(row_of(work, score)), flush=True)
     tall = Work("Ten times the rows", rows=10 * ROWS)
     peak = score.cell(Step(tall).mib_beyond_gradients(tall.ours), QUARTER_MIB, ".0f", at_most=True)
-    print(tables.row([tall.title, "", peak, *[""] * 5]))
+    print(tables.row([tall.title, "", peak, *[""] * 3]))
     print(score.summary())
 
 

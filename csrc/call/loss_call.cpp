@@ -17,7 +17,7 @@ namespace postops {
 namespace {
 
 // A GPU needs about as long for a pass over these as its host does for our further launches.
-constexpr int64_t kFewestComposedLogits = 16 << 20;
+constexpr int64_t kLogitsToPayForLaunches = 16 << 20;
 
 bool is_readable(const at::Tensor& tensor) {
   if (!tensor.defined()) return true;
@@ -63,8 +63,9 @@ at::Tensor for_each_target(const LossCall& call, const at::Tensor& loss) {
 
 bool loss_pays(int64_t rows, int64_t classes, at::Device device) {
   if (rows * classes == 0 || !engine_for(device.type())) return false;
-  const int64_t fewest = has_softmax_kernels(device) ? cpu::kFewestLogits : kFewestComposedLogits;
-  return !switches.losses_must_pay || (classes >= cpu::kFewestClasses && rows * classes >= fewest);
+  const int64_t fewest =
+      has_softmax_kernels(device) ? cpu::kLogitsToPayForACall : kLogitsToPayForLaunches;
+  return !switches.losses_must_pay || rows * (classes - cpu::kLogitsToPayForARow) >= fewest;
 }
 
 at::Tensor LossCall::of_logits(const at::Tensor& logits, int64_t class_dim, bool is_new) const {

@@ -113,9 +113,9 @@ constexpr int64_t kMostTapsOfSmallKernel = 64;
 
 // The loss.
 
-// Below these, PyTorch's own cross-entropy is the faster.
-constexpr int64_t kFewestClasses = 16;
-constexpr int64_t kFewestLogits = 128 << 10;
+// What our operators cost for each row, and for each call, in the logits that earn it back.
+constexpr int64_t kLogitsToPayForARow = 16;
+constexpr int64_t kLogitsToPayForACall = 256 << 10;
 // A shorter row does not earn back the sums across its lanes. It must fill the widest vector.
 constexpr int64_t kShortestLineOfClasses = 16;
 // Other rows are taken this many at a time.

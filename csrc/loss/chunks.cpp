@@ -82,7 +82,10 @@ class Chunks {
                                   ? std::clamp(cpu::kLogitsInABlock / classes_, cpu::kLossChunkRows,
                                                cpu::kLongestPlainSum)
                                   : std::max(kFewestComposedLogits / classes_, kComposedChunkRows);
-    chunk_rows_ = evenly(rows_, most_rows);
+    // The products work on whole groups of rows.
+    const int64_t even =
+        at::round_up<int64_t>(evenly(rows_, most_rows), is_tuned_ ? 2 * cpu::kSliverRows : 8);
+    chunk_rows_ = std::min({even, most_rows, std::max<int64_t>(rows_, 1)});
     block_classes_ = classes_;
     if (is_tuned_) {
       const int64_t most = std::min(cpu::kLogitsInABlock / most_rows, cpu::kLongestPlainSum);

@@ -289,7 +289,7 @@ def test_two_sizes_under_a_checkpoint(order):
     def model(x, weight, labels):
         return flat(torch.tanh(F.linear(x, weight) / 3) * 3, labels)
 
-    calls = [language_inputs("cpu", length=length, classes=2000) for length in (3, 90)][::order]
+    calls = [language_inputs("cpu", length=length, classes=2000) for length in (3, 150)][::order]
     leaves = [leaf for inputs in calls for leaf in inputs[:2]]
     grads = [
         torch.autograd.grad(sum(checkpoint(f, *c, use_reentrant=False) for c in calls), leaves)
@@ -406,6 +406,6 @@ def test_random_ways_to_a_loss(device, rng):
 
 
 def test_explain_lists_the_loss():
-    report = tp.explain(returning_logits, *language_inputs("cpu", length=90, classes=2000))
+    report = tp.explain(returning_logits, *language_inputs("cpu", length=150, classes=2000))
     assert [entry.operators for entry in report.fused] == [("cross_entropy",)]
     assert report.fused[0].source.startswith(__file__)

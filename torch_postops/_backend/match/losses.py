@@ -60,7 +60,7 @@ def is_log_softmax(call: Call, class_dim: int) -> bool:
 
 
 def follow_view(node: Node, call: Call, class_dim: int) -> tuple[Rows, int] | None:
-    """What it does, and where the classes lie before it. None for any other call, or mixed classes."""
+    """What it does, and where the classes lay before. None unless it is a view of whole rows."""
     if (
         call.inplace
         or not is_tensor(call.first)
