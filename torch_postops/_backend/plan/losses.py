@@ -149,7 +149,7 @@ def _is_only_for(value: Node, reader: Node, loss: Node, effects: Effects) -> boo
 def _keeps_values(source: Node, result: Node) -> bool:
     before, after = example(source), example(result)
     widens = before.dtype in (torch.float16, torch.bfloat16) and after.dtype == torch.float32
-    return before.device == after.device and (widens or before.dtype == after.dtype)
+    return bool(before.device == after.device and (widens or before.dtype == after.dtype))
 
 
 def _as_link(
