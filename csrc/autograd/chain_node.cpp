@@ -16,6 +16,7 @@ struct Call {
   Encoded encoded;
   const SavePlan& plan;
   const run::Host* host = nullptr;
+  at::Tensor* masks = nullptr;
   AutogradContext* ctx = nullptr;  // set by forward
 };
 
@@ -60,6 +61,7 @@ struct FusedPostops : torch::autograd::Function<FusedPostops> {
                    : private_calls::record(call->chain, call->encoded, plan, input, operands);
     variable_list outputs{plan.criteria.inplace ? input : written[0]};
     if (plan.criteria.inplace) ctx->mark_dirty({input});
+    if (call->masks && plan.mask_planes > 0) *call->masks = written[1];
 
     variable_list saved = tensors_to_save(plan, input, operands, written, outputs);
     const Geometry geometry = Geometry::of(call->chain, input, outputs[0], operands);
@@ -143,7 +145,7 @@ at::Tensor differentiable_chain(const Chain& chain, Encoded encoded, const at::T
 
 at::Tensor run_planned(const PlannedChain& chain, const at::Tensor& input, const run::Host* host) {
   if (chain.saves) {
-    Call call{chain.steps, chain.encoded, *chain.saves, host};
+    Call call{chain.steps, chain.encoded, *chain.saves, host, chain.masks};
     return apply(call, input, chain.operands);
   }
   if (!host && !chain.overwrites)

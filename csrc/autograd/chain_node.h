@@ -22,6 +22,7 @@ struct PlannedChain {
   at::TensorList operands;
   const SavePlan* saves = nullptr;  // Null where autograd does not record.
   bool overwrites = false;          // its input, which is then no view
+  at::Tensor* masks = nullptr;      // It gets the mask bits that the node saves.
 };
 
 // A `host` has yet to write the input.

@@ -30,8 +30,9 @@ at::Tensor twin_of(const at::Tensor& tensor) {
 
 at::Tensor lazy_twin_of(const at::Tensor& tensor, bool is_new) {
   // A part would keep the whole alive.
-  const bool may_share = (is_new || has_memory_to_itself(tensor)) && !tensor.is_inference() &&
-                         tensor.nbytes() == tensor.storage().nbytes() && !operators_are_watched();
+  const bool may_share = (is_new || (!base_of(tensor).is_leaf() && has_memory_to_itself(tensor))) &&
+                         !tensor.is_inference() && tensor.nbytes() == tensor.storage().nbytes() &&
+                         !operators_are_watched();
   const at::Tensor twin = may_share ? copy_on_write(tensor) : at::Tensor();
   if (!twin.defined()) return twin_of(tensor);
   share_place_in_graph(twin, tensor);

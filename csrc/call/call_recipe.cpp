@@ -5,46 +5,33 @@
 #include "recipe/saving.h"
 
 namespace postops {
-namespace {
 
-// A recipe may read a result that has a recipe, but no further. So a residual stream keeps every
-// third block's result, and no recomputation runs through the whole network.
-constexpr int kMaxDepth = 2;
-
-}  // namespace
-
-bool is_worth_a_recipe(const at::Tensor& tensor) {
-  return int64_t(tensor.nbytes()) >= switches.least_recipe_bytes && may_save_recipes();
+bool is_worth_a_recipe(int64_t bytes) {
+  return bytes >= switches.least_recipe_bytes && may_save_recipes();
 }
 
-std::optional<Ingredients> gather_ingredients(const at::Tensor& input, at::TensorList operands,
-                                              TensorBits kept, TensorBits exposed,
-                                              size_t head_bytes,
+std::optional<Ingredients> gather_ingredients(at::TensorList tensors, const Holding& holding,
+                                              int64_t numel, at::ScalarType dtype,
                                               c10::ArrayRef<RecipePointer> known) {
-  const auto tensor_at = [&](size_t bit) -> const at::Tensor& {
-    return bit ? operands[bit - 1] : input;
-  };
-  size_t own_bytes = head_bytes;
+  // The plan was made for typical sizes, and for recipes that a call may have gone without.
+  size_t unplanned_bytes = holding.other_bytes;
   TensorBits copied = 0;
-  for (size_t bit = 0; bit <= operands.size(); ++bit) {
-    const at::Tensor& tensor = tensor_at(bit);
-    if (const RecipePointer recipe = find_recipe(known, tensor)) {
-      if (recipe->depth() >= kMaxDepth) return std::nullopt;
-      continue;
-    }
+  for (size_t bit = 0; bit < tensors.size(); ++bit) {
+    const at::Tensor& tensor = tensors[bit];
+    if (find_recipe(known, tensor)) continue;
     // With a copy, a later write has no effect, even one that leaves no trace.
-    const bool is_kept = kept >> bit & 1;
-    const bool copies =
-        exposed >> bit & 1 && (!is_kept || is_trainable(tensor) || is_small_beside(tensor, input));
+    const bool is_kept = holding.kept >> bit & 1;
+    const bool copies = holding.exposed >> bit & 1 &&
+                        (!is_kept || is_trainable(tensor) || tensor.numel() <= numel / 8);
     if (tensor.is_inference() && !copies) return std::nullopt;
-    if (copies || !is_kept) own_bytes += tensor.nbytes();
+    if (copies || !is_kept) unplanned_bytes += tensor.nbytes();
     copied |= TensorBits(copies) << bit;
   }
-  if (own_bytes > input.nbytes() / 2) return std::nullopt;
+  if (unplanned_bytes > numel * c10::elementSize(dtype) / 2) return std::nullopt;
 
   Ingredients ingredients;
-  for (size_t bit = 0; bit <= operands.size(); ++bit) {
-    const at::Tensor& tensor = tensor_at(bit);
+  for (size_t bit = 0; bit < tensors.size(); ++bit) {
+    const at::Tensor& tensor = tensors[bit];
     RecipePointer recipe = find_recipe(known, tensor);
     ingredients.push_back(
         recipe ? Ingredient::recomputed(std::move(recipe), tensor, /*is_reader=*/false)

@@ -1,4 +1,4 @@
-// Makes the recipe for a fused call's result, if that holds little besides what is kept anyway.
+// Makes the recipe for a result, if that holds little besides what the graph's plan keeps.
 #pragma once
 
 #include "call/call_plan.h"
@@ -7,14 +7,23 @@
 
 namespace postops {
 
-// Whether to make a recipe for a tensor like this one.
-bool is_worth_a_recipe(const at::Tensor& tensor);
+// Whether to make a recipe for a tensor of this size.
+bool is_worth_a_recipe(int64_t bytes);
+inline bool is_worth_a_recipe(const at::Tensor& tensor) {
+  return is_worth_a_recipe(int64_t(tensor.nbytes()));
+}
 
-// What the recipe would hold, or nothing where that is too much. Call this before the chain runs,
-// since that may overwrite its input. `known` has the recipes of the call's arguments.
-std::optional<Ingredients> gather_ingredients(const at::Tensor& input, at::TensorList operands,
-                                              TensorBits kept, TensorBits exposed,
-                                              size_t head_bytes,
+// Sets of a recipe's tensors, in which bit i is the i-th.
+struct Holding {
+  TensorBits kept;     // for backward, with or without the recipe
+  TensorBits exposed;  // as in Rules
+  size_t other_bytes = 0;
+};
+
+// What the recipe for a result of this size and dtype would hold, or nothing where that is too
+// much. `known` has the recipes of the tensors.
+std::optional<Ingredients> gather_ingredients(at::TensorList tensors, const Holding& holding,
+                                              int64_t numel, at::ScalarType dtype,
                                               c10::ArrayRef<RecipePointer> known);
 
 // `replay` may be null, and the ingredients are then the chain's own input and operands.

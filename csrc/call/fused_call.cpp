@@ -1,5 +1,7 @@
 #include "call/fused_call.h"
 
+#include <ATen/ops/empty_like.h>
+
 #include "autograd/twin.h"
 #include "call/call_recipe.h"
 #include "chain/checks.h"
@@ -11,11 +13,24 @@ namespace {
 
 PlannedChain no_chain() { return {no_steps()->chain, {}, {}}; }
 
+// Calls function(operand, plane) for each dropout whose mask the node saves as bits.
+template <class Function>
+void for_each_saved_mask(const Chain& chain, const CallPlan& plan, Function function) {
+  for (size_t k = 0; plan.saves && k < chain.size(); ++k) {
+    const int plane = plan.saves->steps[k].mask;
+    if (chain[k].code == Code::dropout && plane != kNone) function(chain[k].operand, plane);
+  }
+}
+
 }  // namespace
 
 const std::shared_ptr<const Steps>& no_steps() {
   static const auto steps = std::make_shared<const Steps>(Encoded{}, 0);
   return steps;
+}
+
+at::Tensor eagers_keep_mask(const at::Tensor& like, double p) {
+  return at::empty_like(like, at::kBool).bernoulli_(1 - p);
 }
 
 FusedCall::FusedCall(Head* head, at::Tensor input, std::shared_ptr<const Steps> steps,
@@ -36,10 +51,10 @@ FusedCall::FusedCall(Head* head, at::Tensor input, std::shared_ptr<const Steps> 
       exposed_ &= ~kInputBit;
     }
   }
-  const bool is_accepted = head->accepts();
-  is_hosted_ = is_accepted && head->hosts(steps_->chain, operands_);
-  input_ = is_accepted ? head->start() : head->plain();
-  if (is_accepted && !is_hosted_) input_ = head->finish(input_, no_chain());
+  is_accepted_ = head->accepts();
+  is_hosted_ = is_accepted_ && head->hosts(steps_->chain, operands_);
+  input_ = is_accepted_ ? head->start() : head->plain();
+  if (is_accepted_ && !is_hosted_) input_ = head->finish(input_, no_chain());
 }
 
 at::Tensor FusedCall::finish_without_chain() {
@@ -59,15 +74,22 @@ at::Tensor FusedCall::finish(PlanCache* cache) {
   const auto plan = cache ? cache->get(chain, rules_, situation)
                           : std::make_shared<const CallPlan>(chain, rules_, situation);
   put_in_copies(plan->copied);
-  std::optional<Ingredients> held = ingredients(*plan);
+  TensorBits from_bits = 0;
+  for_each_saved_mask(chain, *plan,
+                      [&](int operand, int) { from_bits |= kInputBit << (1 + operand); });
+  std::optional<Ingredients> held = ingredients(*plan, from_bits);
+  // Through the hooks, a node could not tell that it alone holds its input.
+  const HooksSetAside aside(!head_replays() && !reads_a_recipe());
   const at::ScalarType head_dtype = input_.scalar_type();
 
   if (plan->overwrites) {
     if (const RecipePointer recipe = find_recipe(known_, input_)) recipe->forget_result();
     if (input_.is_view()) input_ = untracked_view(input_, input_.sizes());
   }
-  const PlannedChain planned{chain, steps_->encoded(), operands_,
-                             plan->saves ? &*plan->saves : nullptr, plan->overwrites};
+  at::Tensor masks;
+  const PlannedChain planned{
+      chain, steps_->encoded(), operands_, plan->saves ? &*plan->saves : nullptr, plan->overwrites,
+      &masks};
   at::Tensor result = input_;
   if (is_hosted_) {
     result = head_->finish(input_, planned);
@@ -77,6 +99,9 @@ at::Tensor FusedCall::finish(PlanCache* cache) {
     result = run_planned(planned, input_);
   }
   if (held) {
+    for_each_saved_mask(chain, *plan, [&](int operand, int plane) {
+      (*held)[1 + operand] = mask_from_bits(masks, plane, operands_[operand]);
+    });
     recipe_ = make_recipe(result, std::move(*held),
                           head_replays() ? head_->replay(head_dtype) : nullptr, steps_);
   }
@@ -85,8 +110,8 @@ at::Tensor FusedCall::finish(PlanCache* cache) {
 
 RecipePointer FusedCall::recipe_for_head() {
   if (!head_replays() || !head_->is_trained() || !is_worth_a_recipe(input_)) return nullptr;
-  auto held = gather_ingredients(*head_->kept_input(), {}, kInputBit, exposed_,
-                                 head_->replay_bytes(), known_);
+  auto held = gather_ingredients(*head_->kept_input(), {kInputBit, exposed_, head_->replay_bytes()},
+                                 input_.numel(), input_.scalar_type(), known_);
   if (!held) return nullptr;
   return make_recipe(input_, std::move(*held), head_->replay(input_.scalar_type()), no_steps());
 }
@@ -111,18 +136,27 @@ void FusedCall::put_in_copies(TensorBits copied) {
   exposed_ &= ~copied;
 }
 
-std::optional<Ingredients> FusedCall::ingredients(const CallPlan& plan) {
-  if (!rules_.offers_recipe || !plan.saves || plan.keeps_result || !is_worth_a_recipe(input_)) {
-    return std::nullopt;
-  }
-  TensorBits kept = plan.kept | (rules_.kept_by_others & ~plan.copied);
+bool FusedCall::reads_a_recipe() const {
+  const auto has_one = [&](const at::Tensor& tensor) {
+    return find_recipe(known_, tensor) != nullptr;
+  };
+  return has_one(input_) || std::any_of(operands_.begin(), operands_.end(), has_one);
+}
+
+std::optional<Ingredients> FusedCall::ingredients(const CallPlan& plan, TensorBits from_bits) {
+  if (!rules_.offers_recipe || plan.keeps_result || !is_worth_a_recipe(input_)) return std::nullopt;
+  Holding holding{plan.kept | (rules_.kept_anyway & ~plan.copied) | from_bits, exposed_};
+  if (plan.overwrites) holding.kept &= ~kInputBit;
+  c10::SmallVector<at::Tensor, 1 + kMaxPassOperands> tensors{input_};
+  tensors.append(operands_);
   if (head_replays()) {
-    if (!head_->is_trained()) return std::nullopt;
-    return gather_ingredients(*head_->kept_input(), operands_, kept | kInputBit, exposed_,
-                              head_->replay_bytes(), known_);
+    tensors[0] = *head_->kept_input();
+    holding.kept = (holding.kept & ~kInputBit) |
+                   (head_->is_trained() ? kInputBit : rules_.kept_anyway & kInputBit);
+    holding.other_bytes = head_->replay_bytes();
   }
-  if (rules_.must_overwrite) kept &= ~kInputBit;
-  return gather_ingredients(input_, operands_, kept, exposed_, 0, known_);
+  const at::ScalarType dtype = Dtypes(steps_->chain, input_.scalar_type()).result;
+  return gather_ingredients(tensors, holding, input_.numel(), dtype, known_);
 }
 
 }  // namespace postops

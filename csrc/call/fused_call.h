@@ -19,6 +19,7 @@ class FusedCall {
 
   // Laid out like the chain's input. It may not have its values yet.
   const at::Tensor& input() const { return input_; }
+  bool head_is_on_our_kernels() const { return is_accepted_ && head_->runs_on_our_kernels(); }
   at::Tensor& operand(int index) { return operands_[index]; }
 
   // The rest of the call. Without a cache, it plans anew.
@@ -36,7 +37,8 @@ class FusedCall {
   bool is_behind_head() const { return is_hosted_ && head_replays(); }
   bool may_overwrite() const;
   void put_in_copies(TensorBits copied);
-  std::optional<Ingredients> ingredients(const CallPlan& plan);
+  std::optional<Ingredients> ingredients(const CallPlan& plan, TensorBits from_bits);
+  bool reads_a_recipe() const;
 
   Head* head_;
   at::Tensor input_;
@@ -45,11 +47,14 @@ class FusedCall {
   const Rules& rules_;
   c10::ArrayRef<RecipePointer> known_;
   TensorBits exposed_;
-  bool is_hosted_ = false;
+  bool is_accepted_ = false, is_hosted_ = false;
   RecipePointer recipe_;
 };
 
 const std::shared_ptr<const Steps>& no_steps();
+
+// On the CPU, the very mask that `F.dropout` would draw.
+at::Tensor eagers_keep_mask(const at::Tensor& like, double p);
 
 // A view would hand its restrictions on to the result, and its node could save no values. One that
 // is contiguous can be made into a tensor of its own.

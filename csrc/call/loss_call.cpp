@@ -40,13 +40,13 @@ bool accepts(const LossCall& call, int64_t rows, int64_t classes, at::Device dev
          (!weight.defined() || (weight.sizes().equals({classes}) && weight.device() == device &&
                                 !weight.requires_grad() && !weight.is_inference())) &&
          std::all_of(call.operands.begin(), call.operands.end(), suits_classes) &&
-         loss_pays(target.numel(), classes, device);
+         loss_pays(target.numel(), classes, call.logits_dtype, device);
 }
 
 // It ignores the rows that no target judges.
 Criterion for_every_row(const LossCall& call, int64_t rows) {
   Criterion criterion = call.criterion;
-  criterion.target = criterion.target.flatten();
+  criterion.target = criterion.target.contiguous().flatten();
   if (!call.rows.defined()) return criterion;
   criterion.target = at::full({rows}, criterion.ignore_index, criterion.target.options())
                          .index_copy_(0, call.rows.flatten(), criterion.target);
@@ -61,27 +61,24 @@ at::Tensor for_each_target(const LossCall& call, const at::Tensor& loss) {
 
 }  // namespace
 
-bool loss_pays(int64_t rows, int64_t classes, at::Device device) {
+bool loss_pays(int64_t rows, int64_t classes, at::ScalarType dtype, at::Device device) {
   if (rows * classes == 0 || !engine_for(device.type())) return false;
   const int64_t fewest =
       has_softmax_kernels(device) ? cpu::kLogitsToPayForACall : kLogitsToPayForLaunches;
-  return !switches.losses_must_pay || rows * (classes - cpu::kLogitsToPayForARow) >= fewest;
+  // In 16 bits, a row's own numbers would outweigh its logits first.
+  const int64_t for_a_row = cpu::kLogitsToPayForARow * (c10::elementSize(dtype) == 2 ? 3 : 1);
+  return !switches.losses_must_pay || rows * (classes - for_a_row) >= fewest;
 }
 
 at::Tensor LossCall::of_logits(const at::Tensor& logits, int64_t class_dim, bool is_new) const {
-  if (!is_readable(logits) || logits.scalar_type() != logits_dtype || logits.numel() == 0)
+  if (!is_readable(logits) || logits.scalar_type() != logits_dtype || logits.numel() == 0 ||
+      logits.dim() < 2)
     return {};
   const int64_t classes = logits.size(class_dim), count = logits.numel() / classes;
   if (!accepts(*this, count, classes, logits.device())) return {};
-  // Eager keeps only the rows that are judged.
-  if (rows.defined() && rows.numel() < count - count / 8 && needs_grad(logits, operands)) {
-    const at::Tensor by_rows = logits.movedim(class_dim, -1).reshape({count, classes});
-    return LossCall{chain, operands, logits_dtype, criterion, {}}.of_logits(
-        by_rows.index_select(0, rows.flatten()), 1, /*is_new=*/true);
-  }
   const ChainBuilder steps = chain_for_blocks(chain, operands, logits_dtype);
   check_chain("cross_entropy", decode("cross_entropy", steps.encoded(), operands.size()),
-              logits.movedim(class_dim, std::min<int64_t>(logits.dim() - 1, 1)), steps.operands);
+              logits.movedim(class_dim, 1), steps.operands);
   return for_each_target(
       *this, loss_of_logits(logits, class_dim, is_new, steps, for_every_row(*this, count)));
 }
@@ -96,16 +93,13 @@ at::Tensor LossCall::of_product(const at::Tensor& input, const at::Tensor& weigh
       product_dtype(input, weight, bias) != logits_dtype) {
     return {};
   }
-  if (needs_grad(input, {weight, bias}) || needs_grad(input, operands)) {
-    // The gradients are held from forward on, so they must take no more than the logits would.
-    const int64_t held = (weight.requires_grad() * classes + count) * features;
-    const bool is_lean =
-        4 * held <= criterion.target.numel() * classes * int64_t(c10::elementSize(logits_dtype));
-    if (!can_differentiate_early(logits_dtype, criterion.reduction) ||
-        !(is_lean || !switches.losses_must_pay)) {
-      return {};
-    }
-  }
+  const bool is_trained = needs_grad(input, {weight, bias}) || needs_grad(input, operands);
+  if (is_trained && !can_differentiate_early(logits_dtype, criterion.reduction)) return {};
+  // A chunk's copies of the input and the early gradients must take no more than the logits would.
+  const int64_t lines = is_trained ? weight.requires_grad() * classes + 3 * count : count;
+  const int64_t logits_bytes = criterion.target.numel() * classes * c10::elementSize(logits_dtype);
+  const int64_t number_bytes = c10::elementSize(computed_type(logits_dtype));
+  if (switches.losses_must_pay && lines * features * number_bytes > logits_bytes) return {};
   const ChainBuilder steps = chain_for_blocks(chain, operands, logits_dtype);
   LinearLoss loss{{input.reshape({count, features}), weight, bias},
                   logits_dtype,

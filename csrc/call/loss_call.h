@@ -21,6 +21,6 @@ struct LossCall {
 };
 
 // Whether logits of this size earn back the operators that handle each row's numbers.
-bool loss_pays(int64_t rows, int64_t classes, at::Device device);
+bool loss_pays(int64_t rows, int64_t classes, at::ScalarType dtype, at::Device device);
 
 }  // namespace postops

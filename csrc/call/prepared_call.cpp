@@ -1,7 +1,6 @@
 #include "call/prepared_call.h"
 
 #include <ATen/core/dispatch/Dispatcher.h>
-#include <ATen/ops/empty_like.h>
 #include <ATen/ops/randint.h>
 
 #include "call/call_recipe.h"
@@ -12,11 +11,6 @@ namespace {
 
 constexpr const char* kUnusual =
     "one of its tensors is a subclass or is being transformed, which may redefine any operator";
-
-// On the CPU, the very mask that `F.dropout` would draw.
-at::Tensor eagers_keep_mask(const at::Tensor& like, double p) {
-  return at::empty_like(like, at::kBool).bernoulli_(1 - p);
-}
 
 at::Tensor our_keep_mask(const at::Tensor& like, double p) {
   static const auto op = c10::Dispatcher::singleton()
@@ -119,6 +113,7 @@ PreparedCall::Outcome PreparedCall::run(Arguments arguments, c10::ArrayRef<Recip
   const pybind11::gil_scoped_release no_gil;
   FusedCall call(head.get(), std::move(input), std::move(steps), std::move(operands), d.rules,
                  known);
+  head_was_on_our_kernels.store(call.head_is_on_our_kernels(), std::memory_order_relaxed);
   const char* objection = d.expected_product ? d.expected_product->why_not(call.input()) : nullptr;
   if (!objection && d.rules.must_overwrite && !can_hold_a_result(call.input())) {
     objection = "it could not work in place, as eager does";

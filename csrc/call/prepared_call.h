@@ -57,6 +57,7 @@ class PreparedCall {
 
   std::atomic<bool> functions_are_replaced = false;  // by the program, since it was compiled
   std::atomic<const char*> last_refusal = nullptr;
+  std::atomic<bool> head_was_on_our_kernels = false;
 
  private:
   const char* why_not(Arguments arguments) const;

@@ -24,8 +24,10 @@ struct Rules {
   // same, except under selective checkpointing.
   bool trusts_dispatch_modes = false;
 
-  bool offers_recipe = false;     // for the result
-  TensorBits kept_by_others = 0;  // Other nodes keep these for backward, whatever the call does.
+  bool offers_recipe = false;  // for the result
+  // The graph's plan keeps these for backward, whatever the call does. Eager keeps those that are
+  // exposed.
+  TensorBits kept_anyway = 0;
 };
 
 }  // namespace postops

@@ -19,6 +19,8 @@ class Head {
 
   // Whether our kernels take the call, and are no slower and no hungrier than PyTorch's.
   virtual bool accepts() = 0;
+  // For an accepted call: false where only the autograd node is ours.
+  virtual bool runs_on_our_kernels() const { return true; }
   // The head by PyTorch's operators.
   virtual at::Tensor plain() = 0;
   // Whether plain() is what a public function should do. If not, Python knows a better way, or has

@@ -25,7 +25,9 @@ void check_bounds(const at::Tensor& target, int64_t ignore_index, int64_t classe
 
 }  // namespace
 
-at::Tensor Criterion::plain(const at::Tensor& logits) const {
+at::Tensor Criterion::plain(const at::Tensor& given, bool clears_ignored) const {
+  const at::Tensor logits =
+      clears_ignored ? given.masked_fill((target == ignore_index).unsqueeze(1), 0) : given;
   const NoAutocast no_autocast;
   const at::ScalarType dtype = computed_type(logits.scalar_type());
   const auto weight = class_weight.defined() ? std::optional(class_weight.to(dtype)) : std::nullopt;

@@ -17,7 +17,8 @@ struct Criterion {
   double label_smoothing;
 
   // By PyTorch's operators, for logits of the shape [rows, classes].
-  at::Tensor plain(const at::Tensor& logits) const;
+  // An ignored row may stand for one that a slice dropped, whose NaN must not reach a gradient.
+  at::Tensor plain(const at::Tensor& logits, bool clears_ignored) const;
 
   // An autograd node keeps the numbers as one list, and the tensors among its others.
   std::vector<int64_t> pack() const;

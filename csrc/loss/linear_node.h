@@ -15,6 +15,6 @@ bool can_differentiate_early(at::ScalarType product, int64_t reduction);
 at::Tensor differentiable_linear_loss(LinearLoss loss);
 
 // The same by PyTorch's operators, for any tensors.
-at::Tensor plain_linear_loss(const LinearLoss& loss);
+at::Tensor plain_linear_loss(const LinearLoss& loss, bool clears_ignored = false);
 
 }  // namespace postops

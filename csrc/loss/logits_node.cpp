@@ -89,6 +89,7 @@ struct CrossEntropy : torch::autograd::Function<CrossEntropy> {
   static at::Tensor forward(AutogradContext* ctx, const at::Tensor& logits, at::TensorList operands,
                             int64_t class_dim, const ChainBuilder* chain,
                             const Criterion* criterion) {
+    ctx->set_materialize_grads(false);
     const auto [loss, moments] = measure(logits, class_dim, *chain, *criterion);
     variable_list saved{logits, criterion->target, criterion->class_weight,
                         moments.narrow(0, 0, 2).clone()};
@@ -103,6 +104,7 @@ struct CrossEntropy : torch::autograd::Function<CrossEntropy> {
 
   static variable_list backward(AutogradContext* ctx, const variable_list& output_grads) {
     const variable_list saved = ctx->get_saved_variables();
+    if (!output_grads[0].defined()) return variable_list(saved.size() - kFirstOperand + 4);
     const bool may_overwrite = is_left_to_this_node(saved[kLogits]);
     const at::TensorList operands = at::TensorList(saved).slice(kFirstOperand);
     const at::DimVector codes = ctx->saved_data["codes"].toDimVector();
@@ -121,7 +123,8 @@ struct CrossEntropy : torch::autograd::Function<CrossEntropy> {
     } else {
       const auto loss = [&](at::TensorList inputs) {
         const at::Tensor rows = inputs[0].movedim(place[0], -1).reshape({-1, place[1]});
-        return criterion.plain(plain_logit_chain(rows, {codes, numbers}, inputs.slice(1)));
+        return criterion.plain(plain_logit_chain(rows, {codes, numbers}, inputs.slice(1)),
+                               /*clears_ignored=*/true);
       };
       variable_list inputs{saved[kLogits]};
       inputs.insert(inputs.end(), operands.begin(), operands.end());

@@ -45,6 +45,7 @@ class Composed {
  public:
   Composed(const at::Tensor& logits, const BlockTargets& targets, const at::Tensor& numbers)
       : logits_(logits),
+        labels_(targets.labels),
         smoothing_(targets.smoothing),
         numbers_(numbers.view({-1, logits.size(0), 1, logits.size(2)})),
         index_(targets.labels.clamp_min(0).view_as(numbers_[0])) {}
@@ -73,9 +74,14 @@ class Composed {
         smoothing_.defined() ? numbers_[kHit] + smoothing_.take(index_) : numbers_[kHit];
     const ChainBuilder for_label = gradient_chain(less, std::nullopt);
     const at::Tensor at_label = run::chain(for_label.decoded(), picked, for_label.operands);
-    const ChainBuilder for_all = gradient_chain(smoothing_, 1);
+    // An ignored row gets zeros, whatever its logits.
+    const at::Tensor is_ignored = labels_.view_as(index_) < 0;
+    ChainBuilder for_all = gradient_chain(smoothing_, 1);
+    const bool has_room = for_all.operands.size() < kMaxPassOperands;
+    if (has_room) for_all.append(Code::masked_fill, 0, 0, is_ignored);
     run::chain_into(for_all.decoded(), logits_, for_all.operands, grad);
-    grad.scatter_(1, index_, at_label.to(grad.scalar_type()));
+    if (!has_room) grad.masked_fill_(is_ignored, 0);
+    grad.scatter_(1, index_, at_label.masked_fill_(is_ignored, 0).to(grad.scalar_type()));
   }
 
  private:
@@ -89,7 +95,7 @@ class Composed {
     return chain;
   }
 
-  const at::Tensor &logits_, &smoothing_;
+  const at::Tensor &logits_, &labels_, &smoothing_;
   at::Tensor numbers_, index_;
 };
 

@@ -85,9 +85,11 @@ class NormHead final : public Head {
   at::Tensor finish(const at::Tensor&, const PlannedChain& chain) override {
     if (!is_trained()) {
       const at::Tensor given = measures_ ? at::Tensor() : run::statistics_of(running_, norm_.eps);
-      return private_calls::norm(norm_, chain.steps, chain.encoded, nothing_saved(), input_,
-                                 chain.operands, given,
-                                 measures_ ? running_ : run::RunningStatistics{})[0];
+      const std::vector<at::Tensor> written = private_calls::norm(
+          norm_, chain.steps, chain.encoded, nothing_saved(), input_, chain.operands, given,
+          measures_ ? running_ : run::RunningStatistics{});
+      statistics_ = measures_ ? written.back() : given;
+      return written[0];
     }
     // Where PyTorch's backward does not read them, the program is free to change them first.
     const bool normalises_again = chain.saves && chain.saves->kept_tensors() & 1;

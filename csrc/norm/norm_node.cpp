@@ -21,6 +21,7 @@ struct NormCall {
   size_t operand_count;
   const SavePlan& plan;
   const run::RunningStatistics& running;
+  at::Tensor* masks;
   at::Tensor statistics = {};  // set by forward
 };
 
@@ -120,6 +121,7 @@ struct FusedNorm : torch::autograd::Function<FusedNorm> {
     const variable_list written = private_calls::norm(norm, call->chain, call->encoded, plan, input,
                                                       operands, {}, call->running);
     call->statistics = written.back();
+    if (call->masks && plan.mask_planes > 0) *call->masks = written[1];
 
     variable_list outputs{written[0]};
     variable_list saved = tensors_to_save(plan, at::Tensor(), operands, written, outputs);
@@ -204,7 +206,8 @@ std::pair<at::Tensor, at::Tensor> differentiable_norm(const Norm& given, const P
   for (const int i : plan.operands) others[i] = savable(others[i]);
   if (norm.weight.defined()) others.push_back(norm.weight);
   if (norm.bias.defined()) others.push_back(norm.bias);
-  NormCall call{norm, chain.steps, chain.encoded, chain.operands.size(), plan, running};
+  NormCall call{norm, chain.steps, chain.encoded, chain.operands.size(),
+                plan, running,     chain.masks};
   const at::Tensor result = FusedNorm::apply(savable(input), at::TensorList(others), &call)[0];
   return {result, call.statistics};
 }

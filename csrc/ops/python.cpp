@@ -14,6 +14,7 @@
 #include "engine/engine.h"
 #include "ops/python_calls.h"
 #include "ops/python_losses.h"
+#include "ops/python_recipes.h"
 #include "ops/python_steps.h"
 #include "plan/private_calls.h"
 #include "pytorch/internals.h"
@@ -138,6 +139,7 @@ PYBIND11_MODULE(_C, module) {
   module.def("set_step_type", [](pybind11::type type) { step_layout = StepLayout::of(type); });
   add_call_entries(module);
   add_loss_entries(module);
+  add_recipe_entries(module);
   module.def("check_chain", check_encoded);
   module.def("step_table", step_table);
   module.def("cpu_thresholds", cpu_thresholds);

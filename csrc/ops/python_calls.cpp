@@ -6,6 +6,7 @@
 #include "call/by_hand.h"
 #include "call/prepared_call.h"
 #include "norm/norm_head.h"
+#include "ops/python_recipes.h"
 #include "ops/python_steps.h"
 #include "product/product_head.h"
 #include "pytorch/internals.h"
@@ -16,37 +17,7 @@ namespace {
 
 namespace py = pybind11;
 
-// Capsules, since pybind11's own conversions would cost a small call a fifth of its time.
-template <class T>
-struct Boxed {
-  static inline const char* const kName = typeid(T).name();
-
-  static py::object of(T value) {
-    return py::capsule(
-        new T(std::move(value)), kName,
-        +[](PyObject* capsule) { delete static_cast<T*>(PyCapsule_GetPointer(capsule, kName)); });
-  }
-
-  static T& in(PyObject* capsule) {
-    void* pointer = PyCapsule_GetPointer(capsule, kName);
-    if (!pointer) throw py::error_already_set();
-    return *static_cast<T*>(pointer);
-  }
-};
-
 using BoxedCall = Boxed<std::unique_ptr<PreparedCall>>;
-using Recipes = c10::SmallVector<RecipePointer, 4>;
-
-// In a graph, a result that has no recipe after all has None for one.
-void append_recipe(PyObject* recipe, Recipes& recipes) {
-  if (recipe != Py_None) recipes.push_back(Boxed<RecipePointer>::in(recipe));
-}
-
-PyObject* with_recipe(PyObject* result, RecipePointer recipe) {
-  if (!result) return nullptr;
-  const py::object boxed = recipe ? Boxed<RecipePointer>::of(std::move(recipe)) : py::none();
-  return Py_BuildValue("NO", result, boxed.ptr());
-}
 
 // run_here(call, unfused, *arguments). After a refusal, it calls unfused(the reason, the head's
 // result or None, *arguments). A call that offers a recipe returns that beside its result.
@@ -98,37 +69,6 @@ PyObject* run_call(PyObject*, PyObject* const* args, Py_ssize_t count) {
   return result;
 }
 
-// call_saving(function, recipes, *args, **kwargs), where the function may be a method's name.
-PyObject* call_saving(PyObject*, PyObject* const* args, Py_ssize_t count, PyObject* keywords) {
-  HANDLE_TH_ERRORS
-  TORCH_CHECK_TYPE(count >= 2 && PyTuple_Check(args[1]) && (count > 2 || !PyUnicode_Check(args[0])),
-                   "call_saving: it takes a function, a tuple of recipes and the arguments");
-  Recipes known;
-  for (Py_ssize_t i = 0; i < PyTuple_GET_SIZE(args[1]); ++i)
-    append_recipe(PyTuple_GET_ITEM(args[1], i), known);
-  const SavingRecipes saving(known);
-  return (PyUnicode_Check(args[0]) ? PyObject_VectorcallMethod : PyObject_Vectorcall)(
-      args[0], args + 2, count - 2, keywords);
-  END_HANDLE_TH_ERRORS
-}
-
-// cast_with_recipe(tensor, dtype, recipe) gives the tensor in that dtype, and its recipe.
-PyObject* cast_entry(PyObject*, PyObject* const* args, Py_ssize_t count) {
-  HANDLE_TH_ERRORS
-  TORCH_CHECK_TYPE(count == 3, "cast_with_recipe: it takes a tensor, a dtype and a recipe");
-  // Autocast then makes the copy, as it does in eager PyTorch.
-  if (args[2] == Py_None || !THPVariable_CheckExact(args[0]))
-    return Py_BuildValue("OO", args[0], Py_None);
-  const RecipePointer& recipe = Boxed<RecipePointer>::in(args[2]);
-  const auto dtype = py::cast<at::ScalarType>(args[1]);
-  auto [result, its_recipe] = [&] {
-    const py::gil_scoped_release no_gil;
-    return cast_with_recipe(THPVariable_Unpack(args[0]), dtype, recipe);
-  }();
-  return with_recipe(THPVariable_Wrap(std::move(result)), std::move(its_recipe));
-  END_HANDLE_TH_ERRORS
-}
-
 // run_head(kind, post_ops, *the head's arguments), for the public functions.
 PyObject* run_head(PyObject*, PyObject* const* args, Py_ssize_t count) {
   HANDLE_TH_ERRORS
@@ -150,14 +90,10 @@ PyObject* run_head(PyObject*, PyObject* const* args, Py_ssize_t count) {
   END_HANDLE_TH_ERRORS
 }
 
-PyMethodDef call_entries[] = {
-    fast_call("run_call", run_call),
-    fast_call("run_here", run_here),
-    {"call_saving", reinterpret_cast<PyCFunction>(reinterpret_cast<void (*)()>(call_saving)),
-     METH_FASTCALL | METH_KEYWORDS, nullptr},
-    fast_call("cast_with_recipe", cast_entry),
-    fast_call("run_head", run_head),
-    {}};
+PyMethodDef call_entries[] = {fast_call("run_call", run_call),
+                              fast_call("run_here", run_here),
+                              fast_call("run_head", run_head),
+                              {}};
 
 // Python passes the members by their names.
 py::object prepare_call(const py::kwargs& members) {
@@ -179,7 +115,7 @@ py::object prepare_call(const py::kwargs& members) {
   read("eager_drops_input", d.rules.eager_drops_input);
   read("eager_keeps_input_for", d.rules.eager_keeps_input_for);
   read("offers_recipe", d.rules.offers_recipe);
-  read("kept_by_others", d.rules.kept_by_others);
+  read("kept_anyway", d.rules.kept_anyway);
   read("needs_recipe", d.needs_recipe);
   read("operand_places", d.operand_places);
   read("fast_dropout", d.fast_dropout);
@@ -203,6 +139,9 @@ void add_call_entries(py::module_& module) {
   module.def("prepare_call", prepare_call);
   module.def("last_refusal",
              [](py::handle call) { return BoxedCall::in(call.ptr())->last_refusal.load(); });
+  module.def("head_was_on_our_kernels", [](py::handle call) {
+    return BoxedCall::in(call.ptr())->head_was_on_our_kernels.load();
+  });
   module.def("set_functions_replaced", [](py::handle call, bool are_replaced) {
     BoxedCall::in(call.ptr())->functions_are_replaced = are_replaced;
   });

@@ -39,6 +39,8 @@ class ProductHead final : public Head {
     return shape_.has_value();
   }
 
+  bool runs_on_our_kernels() const override { return !is_computed_at_start(*shape_); }
+
   at::Tensor plain() override {
     const auto bias = bias_.defined() ? std::optional(bias_) : std::nullopt;
     if (form_ == kLinear) return at::linear(input_, weight_, bias);

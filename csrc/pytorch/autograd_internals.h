@@ -5,7 +5,6 @@
 #include <torch/csrc/autograd/VariableTypeUtils.h>
 #include <torch/csrc/autograd/custom_function.h>
 #include <torch/csrc/autograd/functions/tensor.h>
-#include <torch/csrc/autograd/graph_task.h>
 
 #include "pytorch/internals.h"
 
@@ -49,8 +48,6 @@ inline void share_place_in_graph(const at::Tensor& tensor, const at::Tensor& ori
   if (!original.requires_grad()) return;
   torch::autograd::impl::set_gradient_edge(tensor, torch::autograd::impl::gradient_edge(original));
 }
-
-inline bool graph_is_retained() { return torch::autograd::get_current_graph_task_keep_graph(); }
 
 // Whether the running node may overwrite an input that it saved, and has just unpacked. The node's
 // own reference and the unpacked one must be all that there are.

@@ -1,9 +1,13 @@
 #include "pytorch/internals.h"
 
+#include <ATen/Context.h>
 #include <ATen/EmptyTensor.h>
 #include <ATen/PythonTorchFunctionTLS.h>
+#include <ATen/SDPBackend.h>
 #include <ATen/TensorSubclassLikeUtils.h>
+#include <ATen/ops/_fused_sdp_choice.h>
 #include <ATen/ops/_lazy_clone.h>
+#include <ATen/ops/_scaled_dot_product_attention_math.h>
 #include <ATen/ops/_unsafe_view.h>
 #include <ATen/record_function.h>
 #include <c10/core/impl/COW.h>
@@ -109,6 +113,27 @@ size_t storage_bytes_needed(const at::Tensor& tensor) {
 
 at::Tensor empty_on_cpu(at::IntArrayRef shape, at::IntArrayRef strides, at::ScalarType dtype) {
   return at::detail::empty_strided_cpu(shape, strides, dtype);
+}
+
+bool attention_is_unfused(const at::Tensor& query, const at::Tensor& key, const at::Tensor& value,
+                          const std::optional<at::Tensor>& mask, double dropout_p, bool is_causal,
+                          std::optional<double> scale, bool enable_gqa) {
+  return at::_fused_sdp_choice(query, key, value, mask, dropout_p, is_causal, scale, enable_gqa) ==
+         int64_t(at::SDPBackend::math);
+}
+
+at::Tensor attention_weights(const at::Tensor& query, const at::Tensor& key,
+                             const std::optional<at::Tensor>& mask, bool is_causal,
+                             std::optional<double> scale, bool enable_gqa) {
+  const at::Tensor no_values = key.detach().narrow(-1, 0, 0);
+  return std::get<1>(at::_scaled_dot_product_attention_math(
+      query, key, no_values, mask, 0, is_causal, std::nullopt, scale, enable_gqa));
+}
+
+at::ScalarType attention_dtype(at::ScalarType query) {
+  const bool widens =
+      c10::elementSize(query) == 2 && !at::globalContext().allowFP16BF16ReductionMathSDP();
+  return widens ? at::kFloat : query;
 }
 
 bool autograd_is_bypassed() {

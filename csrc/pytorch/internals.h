@@ -46,9 +46,13 @@ inline const at::TensorBase& base_of(const at::Tensor& tensor) {
   return tensor.is_view() ? tensor._base() : tensor;
 }
 
+inline const void* address_of(const c10::weak_intrusive_ptr<c10::StorageImpl>& storage) {
+  return storage._unsafe_get_target();
+}
+
 inline bool is_storage_of(const c10::weak_intrusive_ptr<c10::StorageImpl>& storage,
                           const at::Tensor& tensor) {
-  return storage._unsafe_get_target() == tensor.storage().unsafeGetStorageImpl();
+  return address_of(storage) == tensor.storage().unsafeGetStorageImpl();
 }
 
 inline void bump_version(const at::Tensor& tensor) { tensor.unsafeGetTensorImpl()->bump_version(); }
@@ -68,6 +72,21 @@ size_t storage_bytes_needed(const at::Tensor& tensor);
 // A trip through the dispatcher would be a tenth of a small call.
 at::Tensor empty_on_cpu(at::IntArrayRef shape, at::IntArrayRef strides, at::ScalarType dtype);
 
+// Attention.
+
+// Whether PyTorch would run this attention as separate operators. It refuses bad arguments.
+bool attention_is_unfused(const at::Tensor& query, const at::Tensor& key, const at::Tensor& value,
+                          const std::optional<at::Tensor>& mask, double dropout_p, bool is_causal,
+                          std::optional<double> scale, bool enable_gqa);
+
+// The softmax that those operators would compute. The mask is not boolean.
+at::Tensor attention_weights(const at::Tensor& query, const at::Tensor& key,
+                             const std::optional<at::Tensor>& mask, bool is_causal,
+                             std::optional<double> scale, bool enable_gqa);
+
+// The dtype in which they would compute.
+at::ScalarType attention_dtype(at::ScalarType query);
+
 // The state of the running thread.
 
 bool autograd_is_bypassed();
@@ -76,6 +95,7 @@ bool in_torch_function_mode();
 bool in_dispatch_mode();
 bool in_selective_checkpoint();
 bool in_anomaly_mode();
+bool graph_is_retained();      // by the backward that is running, or else true
 bool operators_are_watched();  // by a dispatch mode or a tracer
 
 // Whether the dispatcher would do more with a call on these tensors than autograd and the kernel:
@@ -91,10 +111,12 @@ at::Tensor cast_by_autocast(const at::Tensor& tensor, at::ScalarType dtype);
 // Whether the user lets the CPU's products round float32 to fewer bits.
 bool float32_is_lowered(bool for_convolutions);
 
-bool has_saved_tensor_hooks();
+size_t saved_tensor_hook_count();
+inline bool has_saved_tensor_hooks() { return saved_tensor_hook_count() > 0; }
 bool saved_tensor_hooks_are_free();  // They are allowed, and none are set.
 void push_saved_tensor_hooks(PyObject* pack, PyObject* unpack);  // with the GIL held
 void pop_saved_tensor_hooks();
+bool set_saved_tensor_hooks_aside(bool are_aside);  // It returns the earlier setting.
 
 using BelowAutograd = at::AutoDispatchBelowADInplaceOrView;
 

@@ -5,6 +5,7 @@
 #include <c10/core/impl/TorchDispatchModeTLS.h>
 #include <torch/csrc/PyInterpreter.h>
 #include <torch/csrc/autograd/anomaly_mode.h>
+#include <torch/csrc/autograd/graph_task.h>
 #include <torch/csrc/utils/pybind.h>
 
 #include "pytorch/internals.h"
@@ -12,6 +13,8 @@
 namespace postops {
 
 bool in_anomaly_mode() { return torch::autograd::AnomalyMode::is_enabled(); }
+
+bool graph_is_retained() { return torch::autograd::get_current_graph_task_keep_graph(); }
 
 bool in_dispatch_mode() { return c10::impl::TorchDispatchModeTLS::stack_len() > 0; }
 
@@ -42,8 +45,8 @@ bool float32_is_lowered(bool for_convolutions) {
   return precision != at::Float32Precision::NONE && precision != at::Float32Precision::IEEE;
 }
 
-bool has_saved_tensor_hooks() {
-  return !at::SavedTensorDefaultHooks::get_tls_state().stack.empty();
+size_t saved_tensor_hook_count() {
+  return at::SavedTensorDefaultHooks::get_tls_state().stack.size();
 }
 
 bool saved_tensor_hooks_are_free() {
@@ -58,5 +61,9 @@ void push_saved_tensor_hooks(PyObject* pack, PyObject* unpack) {
 }
 
 void pop_saved_tensor_hooks() { at::SavedTensorDefaultHooks::pop_hooks(); }
+
+bool set_saved_tensor_hooks_aside(bool are_aside) {
+  return at::SavedTensorDefaultHooks::set_tracing(are_aside);
+}
 
 }  // namespace postops

@@ -2,6 +2,10 @@
 
 #include <ATen/core/grad_mode.h>
 
+#include <ATen/ops/arange.h>
+#include <ATen/ops/empty_strided.h>
+
+#include "chain/checks.h"
 #include "pytorch/internals.h"
 
 namespace postops {
@@ -24,7 +28,15 @@ Ingredient Ingredient::recomputed(RecipePointer recipe, const at::Tensor& view, 
   return ingredient;
 }
 
+Ingredient Ingredient::without_values(const at::Tensor& tensor) {
+  Ingredient ingredient;
+  ingredient.extent_.emplace(tensor);
+  ingredient.options_ = tensor.options();
+  return ingredient;
+}
+
 at::Tensor Ingredient::get() const {
+  if (!recipe_ && extent_) return at::empty_strided(extent_->sizes, extent_->strides, options_);
   if (!recipe_) {
     TORCH_CHECK(version_of(tensor_) == version_,
                 "one of the variables needed for gradient computation has been modified by an "
@@ -39,17 +51,32 @@ at::Tensor Ingredient::get() const {
   return value.as_strided(extent_->sizes, extent_->strides, extent_->offset);
 }
 
-int Ingredient::depth() const { return recipe_ ? recipe_->depth() : 0; }
+void Ingredient::visit(c10::function_ref<void(const at::Tensor&)> held,
+                       c10::function_ref<void(const Recipe&)> recomputed) const {
+  if (tensor_.defined()) held(tensor_);
+  if (!recipe_) return;
+  recomputed(*recipe_);
+  for (const Ingredient& ingredient : recipe_->ingredients_) ingredient.visit(held, recomputed);
+}
 
 Recipe::Recipe(const at::Tensor& result, Compute compute, Ingredients ingredients)
     : storage_(result.storage().getWeakStorageImpl()),
+      bytes_(result.storage().nbytes()),
       dtype_(result.scalar_type()),
       version_(version_of(result)),
       extent_(result),
       compute_(std::move(compute)),
-      ingredients_(std::move(ingredients)) {
-  for (const Ingredient& ingredient : ingredients_)
-    depth_ = std::max(depth_, 1 + ingredient.depth());
+      ingredients_(std::move(ingredients)) {}
+
+RecipePointer Recipe::blank(const at::Tensor& alias) {
+  const auto recipe = std::make_shared<Recipe>(alias, nullptr, Ingredients());
+  recipe->forget_result();
+  recipe->alias_ = alias;
+  return recipe;
+}
+
+std::pair<const void*, size_t> Recipe::result_storage() const {
+  return {address_of(storage_), bytes_};
 }
 
 bool Recipe::makes(const at::Tensor& tensor) const {
@@ -60,9 +87,15 @@ bool Recipe::makes(const at::Tensor& tensor) const {
 at::Tensor Recipe::value(bool for_reader) {
   const std::lock_guard lock(mutex_);
   at::Tensor value = value_.defined() ? value_ : compute();
+  if (!graph_is_retained()) {
+    // Each holder of the recipe lets go of it once it has had the value.
+    ingredients_.clear();
+    return value_ = value;
+  }
   waiting_ -= for_reader;
   // With `create_graph=True`, a later backward comes through the same nodes.
-  value_ = waiting_ > 0 || at::GradMode::is_enabled() ? value : at::Tensor();
+  value_ =
+      waiting_ > 0 || at::GradMode::is_enabled() || ingredients_.empty() ? value : at::Tensor();
   if (waiting_ == 0) waiting_ = readers_;
   return value;
 }
@@ -71,7 +104,10 @@ at::Tensor Recipe::compute() const {
   const at::NoGradGuard no_grad;
   const NoAutocast no_autocast;
   c10::SmallVector<at::Tensor, 5> tensors;
-  for (const Ingredient& ingredient : ingredients_) tensors.push_back(ingredient.get());
+  for (const Ingredient& ingredient : ingredients_) {
+    tensors.push_back(ingredient.get());
+    check_backed("torch_postops", tensors.back());
+  }
   const at::Tensor value = compute_(tensors);
   if (extent_.is_that_of(value) && value.scalar_type() == dtype_) return value;
   // The program has given a leaf other `.data`.
@@ -91,15 +127,19 @@ RecipePointer find_recipe(c10::ArrayRef<RecipePointer> recipes, const at::Tensor
   return nullptr;
 }
 
-std::pair<at::Tensor, RecipePointer> cast_with_recipe(const at::Tensor& tensor,
-                                                      at::ScalarType dtype,
-                                                      const RecipePointer& recipe) {
-  const at::Tensor result = tensor.to(dtype);
-  if (!recipe || !recipe->makes(tensor)) return {result, nullptr};
-  if (result.is_same(tensor)) return {result, recipe};
-  const auto cast = [dtype](at::TensorList tensors) { return tensors[0].to(dtype); };
-  Ingredients ingredients{Ingredient::recomputed(recipe, tensor, /*is_reader=*/true)};
-  return {result, std::make_shared<Recipe>(result, cast, std::move(ingredients))};
+Ingredient mask_from_bits(const at::Tensor& masks, int plane, const at::Tensor& like) {
+  const auto unpack = [plane, extent = Extent(like)](at::TensorList tensors) {
+    // For each value of a byte, its eight bits as eight booleans.
+    const at::TensorOptions options = tensors[0].options().dtype(at::kInt);
+    const at::Tensor shifted =
+        at::arange(256, options).unsqueeze(1).bitwise_right_shift(at::arange(8, options));
+    const at::Tensor table = shifted.bitwise_and(1).to(at::kBool).view(at::kLong).squeeze(1);
+    const at::Tensor bytes = tensors[0][plane].to(at::kLong);
+    return table.take(bytes).view(at::kBool).as_strided(extent.sizes, extent.strides);
+  };
+  return Ingredient::recomputed(
+      std::make_shared<Recipe>(like, unpack, Ingredients{Ingredient::held(masks)}), like,
+      /*is_reader=*/false);
 }
 
 }  // namespace postops

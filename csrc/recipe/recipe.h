@@ -2,6 +2,7 @@
 #pragma once
 
 #include <ATen/core/Tensor.h>
+#include <c10/util/FunctionRef.h>
 
 #include <functional>
 #include <memory>
@@ -33,15 +34,22 @@ class Ingredient {
   static Ingredient held(const at::Tensor& tensor);
   // A reader is an autograd node. The recipe keeps its value until all readers have had it.
   static Ingredient recomputed(RecipePointer recipe, const at::Tensor& view, bool is_reader);
+  // For a node that reads only the tensor's shape and layout.
+  static Ingredient without_values(const at::Tensor& tensor);
 
   at::Tensor get() const;
-  int depth() const;
+  bool is_recomputed() const { return recipe_ != nullptr; }
+
+  // Shows each tensor that it holds, and each recipe on the way to those.
+  void visit(c10::function_ref<void(const at::Tensor&)> held,
+             c10::function_ref<void(const Recipe&)> recomputed) const;
 
  private:
   at::Tensor tensor_;
   int64_t version_ = 0;
   RecipePointer recipe_;
   std::optional<Extent> extent_;
+  at::TensorOptions options_;
   bool is_reader_ = false;
 };
 
@@ -54,13 +62,18 @@ class Recipe {
 
   Recipe(const at::Tensor& result, Compute compute, Ingredients ingredients);
 
+  // For a reader whose backward wants the tensor only for its shape, and gets it without values.
+  // The tensor is an alias that no other reader has.
+  static RecipePointer blank(const at::Tensor& alias);
+
   // Whether the tensor is the result or a view of it, and nothing has written it since.
   bool makes(const at::Tensor& tensor) const;
+  bool is_blank_for(const at::Tensor& tensor) const { return alias_ && tensor.is_same(*alias_); }
   // Before a write that the result's version would not show.
-  void forget_result() { storage_.reset(); }
+  void forget_result() { version_ = -1; }
 
-  // 1, and one more for each level of recipes among the ingredients.
-  int depth() const { return depth_; }
+  // What tells the result's storage from every other, and its size.
+  std::pair<const void*, size_t> result_storage() const;
 
  private:
   friend class Ingredient;
@@ -70,12 +83,13 @@ class Recipe {
 
   // Weak, so that the result's memory is freed, but its address is not used again.
   c10::weak_intrusive_ptr<c10::StorageImpl> storage_;
+  size_t bytes_;
   at::ScalarType dtype_;
   int64_t version_;
   Extent extent_;
   Compute compute_;
   Ingredients ingredients_;
-  int depth_ = 1;
+  std::optional<at::Tensor> alias_;  // of a blank, which no node stores
 
   std::mutex mutex_;  // Readers may run on several of autograd's threads.
   int readers_ = 0, waiting_ = 0;
@@ -85,9 +99,7 @@ class Recipe {
 // Null where none of them makes the tensor.
 RecipePointer find_recipe(c10::ArrayRef<RecipePointer> recipes, const at::Tensor& tensor);
 
-// `tensor.to(dtype)`, with a recipe made from the tensor's own, which may be null.
-std::pair<at::Tensor, RecipePointer> cast_with_recipe(const at::Tensor& tensor,
-                                                      at::ScalarType dtype,
-                                                      const RecipePointer& recipe);
+// The boolean mask that one plane of a chain's mask bits stands for. It is laid out `like` this.
+Ingredient mask_from_bits(const at::Tensor& masks, int plane, const at::Tensor& like);
 
 }  // namespace postops

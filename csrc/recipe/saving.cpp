@@ -29,13 +29,15 @@ PyObject* pack_hook(PyObject*, PyObject* tensor) {
 
 PyObject* unpack_hook(PyObject*, PyObject* capsule) {
   HANDLE_TH_ERRORS
-  const Ingredient* ingredient = ingredient_in(capsule);
+  Ingredient* ingredient = ingredient_in(capsule);
   if (!ingredient) return nullptr;
   at::Tensor tensor;
   {
     std::optional<pybind11::gil_scoped_release> no_gil;
-    if (ingredient->depth() > 0) no_gil.emplace();
+    if (ingredient->is_recomputed()) no_gil.emplace();
     tensor = ingredient->get();
+    // What the recipe held is freed before the node allocates its gradients.
+    if (no_gil && !graph_is_retained()) *ingredient = Ingredient::held(tensor);
   }
   return THPVariable_Wrap(std::move(tensor));
   END_HANDLE_TH_ERRORS
@@ -53,31 +55,73 @@ void push_hooks() {
 }  // namespace
 
 bool may_save_recipes() {
-  return at::GradMode::is_enabled() && (innermost || saved_tensor_hooks_are_free());
+  return at::GradMode::is_enabled() &&
+         (SavingRecipes::is_active() || saved_tensor_hooks_are_free());
 }
 
-SavingRecipes::SavingRecipes(c10::ArrayRef<RecipePointer> recipes) : outer_(innermost) {
-  if (recipes.empty() || !may_save_recipes()) return;
+SavingRecipes::SavingRecipes(c10::ArrayRef<RecipePointer> recipes) : recipes_(recipes) {
+  if (!recipes.empty()) begin();
+}
+SavingRecipes::SavingRecipes(const Packer* packer) : packer_(packer) { begin(); }
+SavingRecipes::SavingRecipes(const Watcher* watcher) : watcher_(watcher) { begin(); }
+
+void SavingRecipes::begin() {
+  if (!may_save_recipes()) return;
+  outer_ = std::exchange(innermost, this);
   if (!outer_) push_hooks();
-  recipes_ = recipes;
-  innermost = this;
+  hook_count_ = saved_tensor_hook_count();
 }
 
 SavingRecipes::~SavingRecipes() {
-  if (recipes_.empty()) return;
+  if (hook_count_ == 0) return;
   innermost = outer_;
   if (!outer_) pop_saved_tensor_hooks();
 }
 
-bool SavingRecipes::is_active() { return innermost; }
+// A checkpoint may have put its own hooks over ours.
+bool SavingRecipes::is_active() {
+  return innermost && innermost->hook_count_ == saved_tensor_hook_count();
+}
 
-Ingredient SavingRecipes::pack(const at::Tensor& tensor) {
+bool SavingRecipes::is_watched() { return watcher(); }
+
+const SavingRecipes::Watcher* SavingRecipes::watcher() {
+  const SavingRecipes* saving = innermost;
+  while (saving && !saving->watcher_) saving = saving->outer_;
+  return saving ? saving->watcher_ : nullptr;
+}
+
+Ingredient SavingRecipes::choose(const at::Tensor& tensor) {
   for (const SavingRecipes* saving = innermost; saving; saving = saving->outer_) {
+    if (auto packed = saving->packer_ ? (*saving->packer_)(tensor) : std::nullopt) return *packed;
+    for (const RecipePointer& recipe : saving->recipes_) {
+      if (recipe->is_blank_for(tensor)) return Ingredient::without_values(tensor);
+    }
     if (RecipePointer recipe = find_recipe(saving->recipes_, tensor)) {
       return Ingredient::recomputed(std::move(recipe), tensor, /*is_reader=*/true);
     }
   }
   return Ingredient::held(tensor);
+}
+
+Ingredient SavingRecipes::pack(const at::Tensor& tensor) {
+  Ingredient ingredient = choose(tensor);
+  if (const Watcher* watch = watcher()) (*watch)(ingredient);
+  return ingredient;
+}
+
+void SavingRecipes::show_to_watcher(const at::Tensor& tensor) {
+  if (const Watcher* watch = watcher()) (*watch)(Ingredient::held(tensor));
+}
+
+HooksSetAside::HooksSetAside(bool is_wanted) {
+  if (is_wanted && SavingRecipes::is_active() && !SavingRecipes::is_watched()) {
+    earlier_ = set_saved_tensor_hooks_aside(true);
+  }
+}
+
+HooksSetAside::~HooksSetAside() {
+  if (earlier_) set_saved_tensor_hooks_aside(*earlier_);
 }
 
 }  // namespace postops

@@ -44,7 +44,6 @@ SPELLINGS = {
     "shifted labels": (shifting_labels, ""),
     "shifted logits": (lambda z, y: flat(z[..., :-1, :].contiguous(), y[..., 1:]), ""),
     "each shifted token": (lambda z, y: flat(z[:, :-1], y[:, 1:], reduction="none"), ""),
-    "last token": (lambda z, y: F.cross_entropy(z[:, -1], y[:, -1], reduction="sum"), ""),
     "classes second": (lambda z, y: F.cross_entropy(z.transpose(1, 2), y, reduction="none"), ""),
     "time first": (lambda z, y: flat(z.permute(1, 0, 2), y.t(), reduction="none"), ""),
     "smoothed": (lambda z, y: flat(z, y, label_smoothing=0.2, ignore_index=-100), ""),
@@ -97,14 +96,14 @@ def test_learned_operands_and_class_weights(device):
 def test_classes_of_an_image(device, layout, crop):
     def model(x, weight, labels):
         logits = F.conv2d(layout(x), weight)
-        return F.cross_entropy(logits[:, :, crop] * 2, labels[:, crop], ignore_index=3), logits
+        return F.cross_entropy((logits * 2)[:, :, crop], labels[:, crop], ignore_index=3), logits
 
     x, weight = (
         randn(*shape, device=device, dtype=torch.float64, grad=True)
         for shape in [(2, 3, 10, 5), (CLASSES, 3, 1, 1)]
     )
     log = check(model, [x, weight, torch.randint(CLASSES, (2, 10, 5)).to(device)])
-    assert log.operators == ["mul, cross_entropy"]
+    assert log.operators == ["mul, " * (crop.stop is None) + "cross_entropy"]
 
 
 LEFT = {
@@ -162,6 +161,82 @@ def test_changing_sizes_and_numbers(device, returns_logits):
         torch.testing.assert_close(*losses)
         torch.testing.assert_close(*(torch.autograd.grad(loss, inputs[:2]) for loss in losses))
         assert log.operators == ["linear, " * (not returns_logits) + "div, cross_entropy"]
+
+
+@everywhere
+@pytest.mark.parametrize("classes", [6, CLASSES])
+@pytest.mark.parametrize("create_graph", [False, True])
+@pytest.mark.parametrize("after", [torch.clone, torch.sqrt])
+def test_a_dropped_row_never_reaches_the_gradients(device, after, create_graph, classes):
+    def model(logits, labels):
+        return flat(after(logits[:, :-1]), labels[:, 1:])
+
+    logits = torch.rand(3, 5, classes).to(device)
+    logits[:, -1] = torch.tensor([[0], [-torch.inf], [torch.nan]])
+    inputs = logits.requires_grad_(), torch.randint(classes, (3, 5)).to(device)
+    losses = [f(*inputs) for f in (through_backend(model), model)]
+    torch.testing.assert_close(
+        *(torch.autograd.grad(loss, logits, create_graph=create_graph) for loss in losses)
+    )
+
+
+class Blocking(torch.autograd.Function):
+    forward = staticmethod(lambda ctx, x: x.clone())
+    backward = staticmethod(lambda ctx, grad: None)
+
+
+ODD_PROGRAMS = {
+    "no gradient arrives": lambda z, y: Blocking.apply(flat(z, y)),
+    "a view that cuts the gradient": lambda z, y: flat(z.view(z.dtype), y),
+    "one row": lambda z, y: flat((z.sum((0, 1)) * z.detach()[0, 0]).unsqueeze(0), y[0, :1]),
+    "the last token": lambda z, y: F.cross_entropy(z[:, -1], y[:, -1]),
+}
+
+
+@everywhere
+@pytest.mark.parametrize("name", ODD_PROGRAMS)
+def test_odd_programs(device, name):
+    check(lambda x, w, y: ODD_PROGRAMS[name](F.linear(x, w), y), language_inputs(device))
+
+
+@everywhere
+def test_writes_to_what_eager_does_not_keep(device):
+    def model(x, weight, labels):
+        return F.cross_entropy(F.linear(x.detach(), weight).transpose(1, 2), labels[:, ::2])
+
+    def write(tensors):
+        *_, weight, labels = tensors
+        weight.mul_(2), labels.zero_()
+
+    x, weight, labels = language_inputs(device)
+    check(model, [x, weight, labels.repeat(1, 2)], afterwards=write)
+
+
+HUNGRY = {
+    "chunks": (lambda z, y: sum(flat(z[i : i + 2], y[i : i + 2]) for i in (0, 2, 4, 6)), 8, 2048),
+    "a crop": (lambda z, y: flat(z[..., :2040][:, :17], y[:, :17] // 2), 8, 2048),
+    "many features": (flat, 2048, 512),
+}
+
+
+@pytest.mark.parametrize("trains", [True, False])
+@pytest.mark.parametrize("name", HUNGRY)
+def test_the_peak_does_not_rise(name, trains):
+    loss_of, features, classes = HUNGRY[name]
+    x, weight = (torch.randn(*s, features, requires_grad=trains) for s in [(8, 128), (classes,)])
+    labels = torch.randint(classes, (8, 128))
+
+    def step(function):
+        loss = function()
+        return trains and torch.autograd.grad(loss, [x, weight])
+
+    def model():
+        return loss_of(F.linear(x, weight), labels)
+
+    compiled = through_backend(model)
+    step(compiled)
+    for_the_rows = labels.nbytes  # We keep two float32 numbers for each.
+    assert peak_bytes(lambda: step(compiled)) <= peak_bytes(lambda: step(model)) + for_the_rows
 
 
 def returning_logits(x, weight, labels):
@@ -243,7 +318,7 @@ def test_the_gradient_flows_through_returned_logits(device):
 def test_other_ways_through_backward(device, way, returns_logits):
     def model(x, weight, labels):
         logits = F.linear(x, weight)
-        return flat(logits[:, :-1] / 2, labels[:, 1:]), logits if returns_logits else None
+        return flat((logits / 2)[:, :-1], labels[:, 1:]), logits if returns_logits else None
 
     def gradients(function):
         *leaves, labels = inputs

@@ -46,9 +46,12 @@ def test_entries_and_table(breaks):
     left = (("pow",), line_of("** 3"), "its exponent is not 2")
     assert [(e.operators, e.source, e.reason) for e in report.fused] == [fused] * 3
     assert [(e.operators, e.source, e.reason) for e in report.left] == [left] * 3
-    assert str(report).splitlines() == [
+    lines = str(report).splitlines()
+    assert lines[0] == "Kept for backward: 0.0 MiB. Recomputed in backward: 0.0 MiB."
+    assert lines[lines.index("Fused: 3") :] == [
         "Fused: 3",
         f"  3 x bias, gelu, mul  {fused[1].rpartition('/')[2]}",
+        "Products on our kernels: 0",
         "Left alone: 3",
         f"  3 x pow  {left[1].rpartition('/')[2]}  {left[2]}",
         *["Code that Dynamo could not trace is not listed: see TORCH_LOGS=graph_breaks."] * breaks,

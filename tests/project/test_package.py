@@ -99,7 +99,8 @@ def test_the_version_is_the_distributions():
         (
             "torch_postops/_backend",
             r"from torch_postops\._backend\.(\w+)",
-            "graph options report tracing match analysis plan prepared emit loss_call pipeline",
+            "graph options report tracing match analysis plan prepared lean_calls emit "
+            "loss_call accounting pipeline",
         ),
     ],
     ids=["csrc", "cpu", "package", "backend"],

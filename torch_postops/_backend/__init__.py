@@ -12,6 +12,8 @@ each call, and double backward works.
     emit       puts a prepared call in the place of each fusion
     prepared   describes one such call to C++
     loss_call  does both for a loss
+    lean_calls finds the operators that have a form which keeps less
+    accounting measures what is kept, for `explain`
     options    what the user can set
     report     what was done, and why not
 """

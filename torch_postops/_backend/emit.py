@@ -13,7 +13,8 @@ from typing import Any
 from torch import Tensor
 from torch.fx import Graph, Node
 
-from torch_postops._backend.graph.calls import example
+from torch_postops._backend.graph.calls import example, read_call
+from torch_postops._backend.lean_calls import lean_call_for
 from torch_postops._backend.match.chain_steps import ChainStep, Derived
 from torch_postops._backend.options import Options
 from torch_postops._backend.plan.buffers import Buffers
@@ -21,7 +22,7 @@ from torch_postops._backend.plan.fusion import Fused
 from torch_postops._backend.plan.hosting import as_product
 from torch_postops._backend.plan.recomputation import Recomputation
 from torch_postops._backend.prepared import Description, PreparedCall, layout_of
-from torch_postops._backend.report import source_line
+from torch_postops._backend.report import Entry, source_line
 from torch_postops._platform import pytorch
 from torch_postops._platform.extension import _C
 
@@ -40,17 +41,28 @@ class Emitter:
         options: Options,
     ) -> None:
         self.calls: dict[Node, PreparedCall] = {}
-        self._graph, self._recomputation, self._options = graph, recomputation, options
+        self.products: list[tuple[Entry, PreparedCall]] = []
+        # For `explain`: what each node's result is, and why it may be kept.
+        self.labels: dict[Node, Entry] = {}
+        self._graph, self._plan, self._options = graph, recomputation, options
         self._recipes: dict[Node, Node] = {}  # by the node of their result
+        self._copies = {(copy.reader, copy.argument): copy for copy in recomputation.copies}
         products_of = {node: product for product, node in products.items()}
+        for node, value in recomputation.values.items():
+            if value.node is node and (call := read_call(node)):
+                self._label(node, (call.name,), source_line(node))
         for node in list(graph.nodes):
             with graph.inserting_before(node):
                 if isinstance(node.target, Fused):
                     self._emit_chain(node, node.target, products_of.get(node))
                 elif node in products and products[node] is node:
                     self._emit_product(node)
-                elif node in recomputation.readers and node not in products:
-                    self._emit_reader(node)
+                elif node not in products and options.recompute and node.op.startswith("call"):
+                    self._emit_operator(node)
+
+    def _label(self, node: Node, operators: tuple[str, ...], source: str) -> None:
+        reason = self._plan.reasons.get(node, "this call could make no recipe for it")
+        self.labels[node] = Entry(operators, source, reason)
 
     def _emit_chain(self, node: Node, fused: Fused, product: Node | None) -> None:
         fusion, read = fused.fusion, node.all_input_nodes
@@ -64,11 +76,13 @@ class Emitter:
         self._add_steps(description, fusion.steps)
         for argument in read:
             description.expect_as_example(argument)
-        kept_by_others = self._recomputation.kept_by_others.get(node)
+        buffers, holding = fusion.buffers, self._plan.recipes.get(node)
+        if holding is not None and holding.kept & 1 and not buffers.must_overwrite:
+            buffers = replace(buffers, may_overwrite=False)  # The recipe holds the input.
         description.set(
-            **asdict(fusion.buffers),
-            offers_recipe=kept_by_others is not None,
-            kept_by_others=kept_by_others or 0,
+            **asdict(buffers),
+            offers_recipe=holding is not None,
+            kept_anyway=holding.kept if holding else 0,
             needs_recipe=fusion.needs_recipe,
             fast_dropout=self._options.fast_dropout,
             ranges=[(description.place_of(number), *bounds) for number, bounds in fusion.ranges],
@@ -84,20 +98,42 @@ class Emitter:
 
         recipes += self._recipes_for(node)
         self.calls[node] = self._install(node, description, recipes, unfused, fusion.entry.source)
+        hosted = _entry_of(product).operators if product else ()
+        self._label(node, hosted + fusion.entry.operators, fusion.entry.source)
         if product is not None:
+            self.products.append((_entry_of(product), self.calls[node]))
             self._graph.erase_node(product)
-        if kept_by_others is not None:
+        if holding is not None:
             self._recipes[node] = self._split_off_recipe(node)
 
     def _emit_product(self, node: Node) -> None:
+        entry = _entry_of(node)
         description, multiply, recipes = self._describe_product(node)
-        source = source_line(node)
-        self._install(node, description, recipes, lambda _, *arguments: multiply(arguments), source)
+        call = self._install(
+            node, description, recipes, lambda _, *given: multiply(given), entry.source
+        )
+        self.products.append((entry, call))
 
-    def _emit_reader(self, node: Node) -> None:
+    def _emit_operator(self, node: Node) -> None:
+        """One of PyTorch's, which may make a recipe, or store those of its arguments."""
+        holding, is_saver = self._plan.recipes.get(node), node in self._plan.savers
+        inputs_before = node.all_input_nodes
+        if lean := lean_call_for(node):
+            self._plan.shape_readers.discard(node)
+            node.target, node.args, node.kwargs = _Named(lean[0]), lean[1], {}
+        if holding is None and not is_saver and not self._has_stand_ins(node, inputs_before):
+            return
         recipes = tuple(self._recipes_for(node))
-        target = _Saving(_C.call_saving, node.target)
+        if holding is None:
+            target = _Named(_C.call_saving, node.target)
+        else:
+            target = _Named(_C.call_with_recipe, node.target, *holding)
         node.op, node.target, node.args = "call_function", target, (recipes, *node.args)
+        if holding is not None:
+            self._recipes[node] = self._split_off_recipe(node)
+
+    def _has_stand_ins(self, node: Node, inputs: Sequence[Node]) -> bool:
+        return node in self._plan.shape_readers or any((node, x) in self._copies for x in inputs)
 
     def _describe_product(self, node: Node) -> tuple[Description, Callable[..., Any], list[Node]]:
         """Also PyTorch's own product, from a call's arguments, and the recipes that it reads."""
@@ -116,15 +152,27 @@ class Emitter:
         return description, multiply, recipes
 
     def _recipes_for(self, reader: Node) -> list[Node]:
-        """This makes the copies that autocast would, so that they have recipes too."""
-        recipes = []
-        for view, result in self._recomputation.readers.get(reader, {}).items():
-            recipe = self._recipes[result]
-            if (dtype := self._recomputation.casts.get((reader, view))) is not None:
-                cast = self._graph.call_function(_C.cast_with_recipe, (view, dtype, recipe))
-                reader.replace_input_with(view, cast)
-                recipe = self._split_off_recipe(cast)
-            recipes.append(recipe)
+        """This also gives the reader the copies and aliases that have recipes of their own."""
+        recipes, call = [], read_call(reader)
+        first = call.first if call and reader in self._plan.shape_readers else None
+        for argument in reader.all_input_nodes:
+            value = self._plan.values.get(argument)
+            own = [self._recipes[value.node]] if value and value.node in self._recipes else []
+            recipes += own
+            if copy := self._copies.get((reader, argument)):
+                target = _Named(_C.copy_with_recipe, *self._plan.copies[copy])
+                options = tuple(own), argument, copy.dtype, copy.is_contiguous
+                stand_in = self._graph.call_function(target, options)
+                self.labels[stand_in] = Entry(("copy",), source_line(reader))
+            elif argument is first:
+                cast = argument
+                if (dtype := example(reader).dtype) != example(argument).dtype:  # by autocast
+                    cast = self._graph.call_method("to", (argument, dtype))
+                stand_in = self._graph.call_function(_Named(_C.for_its_shape), (cast,))
+            else:
+                continue
+            reader.replace_input_with(argument, stand_in)
+            recipes.append(self._split_off_recipe(stand_in))
         return list(dict.fromkeys(recipes))
 
     def _add_steps(self, description: Description, steps: Sequence[ChainStep]) -> None:
@@ -167,13 +215,19 @@ class Emitter:
     def _split_off_recipe(self, node: Node) -> Node:
         """For a node that gives a pair. It stays the tensor's node, since later plans name it."""
         with self._graph.inserting_before(node):
-            pair = self._graph.call_function(node.target, node.args)  # type: ignore[arg-type]
+            pair = self._graph.call_function(node.target, node.args, node.kwargs)  # type: ignore[arg-type]
             recipe = self._graph.call_function(operator.getitem, (pair, 1))
-        node.target, node.args = operator.getitem, (pair, 0)
+        node.target, node.args, node.kwargs = operator.getitem, (pair, 0), {}
+        if node in self.labels:
+            self.labels[pair] = self.labels.pop(node)
         return recipe
 
 
-class _Saving(functools.partial[Any]):
-    """Takes a tuple of recipes, and then the arguments of the function or method that it runs."""
+def _entry_of(product: Node) -> Entry:
+    call = read_call(product)
+    assert call is not None
+    return Entry((call.name,), source_line(product))
 
-    __name__ = "saving_recipes"  # for the graph's code
+
+class _Named(functools.partial[Any]):
+    __name__ = "with_recipes"  # for the graph's code

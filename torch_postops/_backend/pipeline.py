@@ -12,6 +12,7 @@ from torch import Tensor
 from torch.fx import GraphModule, Node
 from torch.nn import Parameter
 
+from torch_postops._backend.accounting import Accountant, open_ledger
 from torch_postops._backend.analysis.whole_numbers import find_rounding_sensitive
 from torch_postops._backend.emit import Emitter
 from torch_postops._backend.graph.bodies import Bodies, find_bodies
@@ -42,7 +43,7 @@ _PLAIN_TYPES = (Tensor, Parameter, pytorch.FakeTensor)
 @contextlib.contextmanager
 def reporting() -> Iterator[Report]:
     """Each graph that runs inside this block adds its entries."""
-    report = Report([], [])
+    report = Report()
     token = open_report.set(report)
     try:
         yield report
@@ -53,7 +54,9 @@ def reporting() -> Iterator[Report]:
 class FusedGraph:
     def __init__(self, module: GraphModule, inputs: Sequence[object], options: Options) -> None:
         self._fused: list[tuple[Entry, PreparedCall | LossCall]] = []
-        self._watch = Watch()
+        self._products: list[tuple[Entry, PreparedCall]] = []
+        self._labels: dict[Node, Entry] = {}
+        self._module, self._watch = module, Watch()
         self._left: list[Entry] = []
         bodies = find_bodies(module, inputs)
         checkpoints.restore(module, bodies)
@@ -72,12 +75,16 @@ class FusedGraph:
 
     def run(self, *inputs: Any) -> Any:
         self._watch.check()
-        outputs = self._forward(*inputs)
+        if (ledger := open_ledger.get()) is None:
+            outputs = self._forward(*inputs)
+        else:
+            outputs = Accountant(self._module, self._labels, ledger).call(inputs)
         if (report := open_report.get()) is not None:
             for entry, chain in self._fused:
                 entries = report.left if chain.refusal else report.fused
                 entries.append(replace(entry, reason=chain.refusal))
             report.left.extend(self._left)
+            report._products.extend(e for e, call in self._products if call.head_was_on_our_kernels)
         return outputs
 
     def _fuse(
@@ -101,7 +108,12 @@ class FusedGraph:
             rewrite(fusion)
         products = find_products(module.graph) if options.products else {}
         recomputation = plan_recomputation(module.graph) if options.recompute else Recomputation()
-        calls |= Emitter(module.graph, products, recomputation, options).calls
+        emitter = Emitter(module.graph, products, recomputation, options)
+        calls |= emitter.calls
+        self._products += emitter.products
+        self._labels |= emitter.labels | {
+            loss.node: replace(loss.entry, reason="it is the loss") for loss in search.losses
+        }
         for group, spelled in zip(groups, spellings, strict=True):
             call = calls[group.nodes[-1]]
             self._fused.append((group.entry, call))

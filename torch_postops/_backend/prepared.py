@@ -16,7 +16,6 @@ from torch_postops._backend.match.chain_steps import ChainStep, KeepMask
 from torch_postops._backend.plan.buffers import Buffers
 from torch_postops._platform import pytorch
 from torch_postops._platform.extension import _C
-from torch_postops._platform.step_table import CODES
 
 _log = logging.getLogger("torch_postops")
 
@@ -33,7 +32,7 @@ class Description:
         self._members: dict[str, Any] = {
             "head": head,
             **asdict(Buffers()),
-            **{"offers_recipe": False, "kept_by_others": 0, "needs_recipe": False},
+            **{"offers_recipe": False, "kept_anyway": 0, "needs_recipe": False},
             **{"codes": [], "numbers": [], "operand_places": [], "number_places": []},
             **{"expected_arguments": {}, "expected_product": None, "ranges": []},
             **{"recipe_places": [], "fast_dropout": False},
@@ -58,12 +57,11 @@ class Description:
     def add_step(self, step: ChainStep) -> None:
         """Its operand and its numbers are nodes or constants."""
         members, numbers = self._members, [step.first, step.second]
-        flags = step.rounding | (0 if step.dim is None else _C.HAS_DIM)
         if (operand := step.tensor_operand) is not None:
             argument = operand.rate if isinstance(operand, KeepMask) else operand
             members["operand_places"].append(self.place_of(argument))
-            flags, numbers[0] = flags | _C.TENSOR_OPERAND, 0
-        members["codes"] += [CODES[step.name], flags, step.dim or 0, 0, 0]
+            numbers[0] = 0
+        members["codes"] += step.codes
         for number in numbers:
             if isinstance(number, Node):
                 members["number_places"].append((len(members["numbers"]), self.place_of(number)))
@@ -103,6 +101,10 @@ class PreparedCall(functools.partial[Any]):
     def refusal(self) -> str | None:
         """Why the last call ran unfused."""
         return _C.last_refusal(self.args[1])
+
+    @property
+    def head_was_on_our_kernels(self) -> bool:
+        return _C.head_was_on_our_kernels(self.args[1])
 
     def set_functions_replaced(self, are_replaced: bool) -> None:
         _C.set_functions_replaced(self.args[1], are_replaced)

@@ -3,10 +3,10 @@
 import logging
 import os
 import re
-from collections import Counter
-from collections.abc import Iterable, Iterator
+from collections import Counter, defaultdict
+from collections.abc import Iterable, Iterator, Sequence
 from contextvars import ContextVar
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 from torch.fx import Node
@@ -17,28 +17,42 @@ _log = logging.getLogger("torch_postops")
 
 _NOT_THE_USERS = (PYTORCH_FOLDER, str(Path(__file__).parents[1]) + os.sep)
 _FRAME = re.compile(r'^  File "(.*)", line (\d+)', re.MULTILINE)
+_MOST_ROWS = 10  # of each list of tensors
 _GRAPH_BREAKS = "Code that Dynamo could not trace is not listed: see TORCH_LOGS=graph_breaks."
 
 
 @dataclass(frozen=True)
 class Entry:
-    """One chain that was fused, or one candidate that was not."""
+    """A chain that was fused, a candidate that was not, or a tensor for backward."""
 
     operators: tuple[str, ...]
     source: str  # "path:line", or empty where all of the code is PyTorch's
     reason: str | None = None
+    nbytes: int = 0  # of a tensor
 
 
 @dataclass(frozen=True, repr=False)
 class Report:
     """The result of `explain`. Its entries are in the order in which their graphs ran."""
 
-    fused: list[Entry]
-    left: list[Entry]
+    fused: list[Entry] = field(default_factory=list)
+    left: list[Entry] = field(default_factory=list)
+    kept: list[Entry] = field(default_factory=list)
+    recomputed: list[Entry] = field(default_factory=list)
+    _products: list[Entry] = field(default_factory=list)
     _breaks_graph: bool = False
 
     def __repr__(self) -> str:
-        lines = [*_table("Fused", self.fused), *_table("Left alone", self.left)]
+        kept, recomputed = (_mib(entries) for entries in (self.kept, self.recomputed))
+        lines = [f"Kept for backward: {kept}. Recomputed in backward: {recomputed}."]
+        for title, entries in [("Kept", self.kept), ("Recomputed", self.recomputed)]:
+            lines += _largest(title, entries) if entries else []
+        lines += [f"Fused: {len(self.fused)}", *_aligned(rows(self.fused))]
+        lines += [
+            f"Products on our kernels: {len(self._products)}",
+            *_aligned(rows(self._products)),
+        ]
+        lines += [f"Left alone: {len(self.left)}", *_aligned(rows(self.left))]
         return "\n".join(lines + [_GRAPH_BREAKS] * self._breaks_graph)
 
 
@@ -73,10 +87,24 @@ def rows(entries: Iterable[Entry]) -> list[tuple[str, str, str, str]]:
     ]
 
 
-def _table(title: str, entries: list[Entry]) -> Iterator[str]:
-    yield f"{title}: {len(entries)}"
-    cells = rows(entries)
-    widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
-    for count, operators, source, reason in cells:
+def _mib(entries: Iterable[Entry]) -> str:
+    return f"{sum(entry.nbytes for entry in entries) / 2**20:.1f} MiB"
+
+
+def _largest(title: str, entries: list[Entry]) -> list[str]:
+    groups: dict[Entry, list[Entry]] = defaultdict(list)
+    for entry in entries:
+        groups[replace(entry, nbytes=0)].append(entry)
+    ordered = sorted(groups.items(), key=lambda item: -sum(entry.nbytes for entry in item[1]))
+    cells = [(f"{_mib(all):>10}", *rows([key] * len(all))[0]) for key, all in ordered[:_MOST_ROWS]]
+    rest = [entry for _, group in ordered[_MOST_ROWS:] for entry in group]
+    cells += [(f"{_mib(rest):>10}", f"{len(rest)} x", "others", "", "")] * bool(rest)
+    return [f"{title}: {len(entries)} tensors", *_aligned(cells)]
+
+
+def _aligned(cells: Sequence[Sequence[str]]) -> Iterator[str]:
+    """Each row ends with a count, operators, a source and a reason."""
+    widths = [max(map(len, column)) for column in zip(*cells, strict=True)][-4:]
+    for *size, count, operators, source, reason in cells:
         line = f"  {count:>{widths[0]}} {operators:{widths[1]}}  {source:{widths[2]}}  {reason}"
-        yield line.rstrip()
+        yield ("".join(size) + line).rstrip()

@@ -12,19 +12,21 @@ if TYPE_CHECKING:
 
 
 def explain(model: Callable[..., Any], /, *args: Any, **kwargs: Any) -> "Report":
-    """Calls `model(*args, **kwargs)` once through `backend="postops"`, and says what that fused.
+    """Calls `model(*args, **kwargs)` once through `backend="postops"`, and says what that did.
 
     It is a real call, in the present grad mode: a batch norm in training updates its statistics.
     Functions that are already compiled stay as they were.
 
     Returns:
         A report that prints as a table. Its lists `fused` and `left` have an entry for each chain
-        and for each candidate that stayed, with `operators`, `source` and `reason`.
+        and for each candidate that stayed, with `operators`, `source` and `reason`. Its lists
+        `kept` and `recomputed` have one for each tensor that backward needs, with `nbytes` too.
     """
     if not callable(model):
         raise TypeError(f"explain: model must be callable, got {type(model).__name__}")
     # The backend imports SymPy, which is slow.
     from torch_postops._backend import postops
+    from torch_postops._backend.accounting import accounting
     from torch_postops._backend.pipeline import reporting
 
     module = pytorch.uncompiled(model)
@@ -33,11 +35,14 @@ def explain(model: Callable[..., Any], /, *args: Any, **kwargs: Any) -> "Report"
         # Called from a function of ours, a `forward` that is compiled already is traced anew.
         pytorch.compiled_apart(lambda: module(*args, **kwargs), postops) as compiled,
         reporting() as report,
+        accounting((args, kwargs)) as ledger,
     ):
-        compiled()
+        outputs = compiled()
+    report = replace(report, kept=ledger.kept, recomputed=ledger.recomputed)
+    del outputs  # They had to keep the autograd graph alive until here.
     # A model made only of PyTorch's layers has no line of the user's but this call.
     caller = inspect.stack(0)[1]
     line = f"{caller.filename}:{caller.lineno}"
-    for entries in (report.fused, report.left):
+    for entries in (report.fused, report.left, report.kept, report.recomputed, report._products):
         entries[:] = [replace(entry, source=entry.source or line) for entry in entries]
     return replace(report, _breaks_graph=pytorch.graph_break_count() > breaks_before)

@@ -6,7 +6,7 @@ Tested on 2.11, 2.13 and 2.14. Dynamo is slow to import, so only the functions t
 import contextlib
 import inspect
 from collections import defaultdict
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from types import CodeType
 from typing import Any
 from unittest import mock
@@ -19,12 +19,12 @@ from torch._prims_common import (
     make_channels_last_2d_strides_for,
     make_contiguous_strides_for,
 )
-from torch._subclasses import FakeTensor
+from torch._subclasses import FakeTensor, FakeTensorMode
 from torch.fx import GraphModule, Node
-from torch.utils._python_dispatch import _get_current_dispatch_mode_stack
+from torch.utils._python_dispatch import _disable_current_modes, _get_current_dispatch_mode_stack
 from torch.utils._pytree import tree_leaves, tree_map_only
 
-__all__ = ["FakeTensor", "is_exporting", "tree_leaves", "tree_map_only"]
+__all__ = ["FakeTensor", "FakeTensorMode", "is_exporting", "tree_leaves", "tree_map_only"]
 
 # The state of the running thread.
 
@@ -39,6 +39,17 @@ else:
 
 def in_forward_ad() -> bool:
     return torch.autograd.forward_ad._current_level >= 0
+
+
+@contextlib.contextmanager
+def recording_unseen() -> Iterator[None]:
+    """Autograd records, with no autocast, dispatch mode or saved-tensor hook of the program's."""
+    was_tracing = torch._C._autograd._saved_tensors_hooks_set_tracing(True)  # type: ignore[attr-defined]
+    try:
+        with _disable_current_modes(), torch._C._DisableAutocast(), torch.enable_grad():
+            yield
+    finally:
+        torch._C._autograd._saved_tensors_hooks_set_tracing(was_tracing)  # type: ignore[attr-defined]
 
 
 in_func_transform = torch._C._are_functorch_transforms_active
@@ -83,6 +94,37 @@ def size_hint(size: int | torch.SymInt) -> int | None:
     return hint if isinstance(hint, int) else None
 
 
+def hints_in(value: Any) -> Any:
+    """With each symbolic number as it is in the call that is being compiled."""
+    if isinstance(value, (tuple, list)):
+        return [hints_in(item) for item in value]
+    is_symbolic = isinstance(value, (torch.SymInt, torch.SymFloat, torch.SymBool))
+    return value.node.hint if is_symbolic else value
+
+
+def size_for(size: int | torch.SymInt, each_symbol: int) -> int:
+    """What the size is where every symbol in it has this value."""
+    if isinstance(size, int):
+        return size
+    expression = size.node.expr
+    try:
+        return max(int(expression.subs(dict.fromkeys(expression.free_symbols, each_symbol))), 1)
+    except (ZeroDivisionError, TypeError):
+        return each_symbol
+
+
+def saved_tensors_behind(results: Sequence[Tensor]) -> list[Tensor]:
+    """All that PyTorch's own nodes in the results' autograd graph have saved."""
+    waiting: list[Any] = [result.grad_fn for result in results]
+    seen, saved = set(), []
+    while waiting:
+        if (node := waiting.pop()) is not None and node not in seen:
+            seen.add(node)
+            waiting += [following for following, _ in node.next_functions]
+            saved += [getattr(node, name) for name in dir(node) if name.startswith("_saved_")]
+    return [value for value in tree_leaves(saved) if isinstance(value, Tensor)]
+
+
 int8_matmul = torch._int_mm
 # Without these instructions, that function is a scalar loop.
 CPU_MULTIPLIES_INT8 = torch.cpu._is_vnni_supported() and torch._C._has_mkldnn
@@ -108,6 +150,10 @@ def set_example_value(node: Node, value: Any) -> None:
 def is_module_state(placeholder: Node) -> bool:
     """Whether it is a parameter or a buffer. Inside a body, only its name tells."""
     return "_parameters_" in placeholder.name or "_buffers_" in placeholder.name
+
+
+def is_parameter(node: Node) -> bool:
+    return node.op == "placeholder" and isinstance(example_value(node), torch.nn.Parameter)
 
 
 def checkpoint_context(body: GraphModule) -> Callable[..., Any] | None:

@@ -230,8 +230,10 @@ class Softmax {
       for (int64_t i = 0; i < count; i += kWidth) {
         const auto of = [&](int line) { return read_vector<T>(&slopes[line][i]); };
         const V logits = load(x + c * pass_.strides.classes + i * apart, count - i, apart);
+        const V grads = gradient(logits, of(kShift), of(kSoftmaxScale), less, of(kIncoming));
+        // An ignored row gets zeros, whatever its logits.
         store(grad + c * pass_.grad_strides.classes + i * grad_apart, count - i, grad_apart,
-              gradient(logits, of(kShift), of(kSoftmaxScale), less, of(kIncoming)));
+              select(of(kIncoming) != 0, grads, V(0)));
       }
     }
     for (int64_t i = 0; i < count; ++i) {

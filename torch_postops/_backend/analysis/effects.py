@@ -15,9 +15,6 @@ from torch_postops._backend.graph.calls import Call, example, is_tensor, read_ca
 from torch_postops._backend.graph.operators import Result, operator_of
 from torch_postops._platform import pytorch
 
-# Not operators, but known to change nothing.
-_INERT = (getattr, *pytorch.INERT_FUNCTIONS)
-
 
 class Effects:
     def __init__(self, graph: Graph) -> None:
@@ -100,13 +97,18 @@ class Effects:
 
 
 def _is_unknown(node: Node, call: Call | None) -> bool:
-    if node.op in ("placeholder", "get_attr") or node.target in _INERT:
+    if node.op in ("placeholder", "get_attr") or is_inert(node):
         return False
     if call is None:
         # Arithmetic on sizes, such as math.sqrt, takes no tensor.
         is_number = isinstance(example(node), (torch.SymInt, torch.SymFloat, torch.SymBool))
         return not is_number or any(map(is_tensor, node.all_input_nodes))
     return example(node) is None and not call.inplace
+
+
+def is_inert(node: Node) -> bool:
+    """Whether it is no operator, but is known to change nothing."""
+    return node.target is getattr or node.target in pytorch.INERT_FUNCTIONS
 
 
 @functools.cache

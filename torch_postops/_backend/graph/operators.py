@@ -19,15 +19,13 @@ class Result(enum.Enum):
 
 
 class Keeps(enum.Enum):
-    """What its backward holds."""
+    """What its backward holds, in outline. analysis/needs.py finds out for a given call."""
 
     UNKNOWN = enum.auto()
     NOTHING = enum.auto()
-    RESULT = enum.auto()
-    INPUT = enum.auto()  # the first argument, in any layout
-    CONTIGUOUS_INPUT = enum.auto()  # that, or a copy where it is not contiguous
-    INPUT_FOR_SECOND = enum.auto()  # likewise, if the second argument needs a gradient
-    INPUT_OR_COPY = enum.auto()  # one of its arguments, or a copy of it
+    INPUT = enum.auto()  # an argument, or a copy of it
+    INPUT_FOR_WEIGHT = enum.auto()  # the first argument, whose values only a trained weight needs
+    SHAPE = enum.auto()  # the first argument, whose values it never reads
 
 
 class LastBits(enum.Enum):
@@ -59,34 +57,39 @@ class Operator:
     reads_values: bool = True  # and not only the shape
     is_elementwise: bool = False
     is_product: bool = False
+    lowers: bool = False  # Autocast runs it in 16 bits.
+    # For a pure operator that a recipe may run: its time for a byte moved, over a copy's.
+    slowness: float = 0
     is_cast: bool = False
     quantizes: bool = False
     bias: Bias | None = None
 
     @property
     def keeps_an_input(self) -> bool:
-        return self.keeps not in (Keeps.UNKNOWN, Keeps.NOTHING, Keeps.RESULT)
+        return self.keeps in (Keeps.INPUT, Keeps.INPUT_FOR_WEIGHT)
 
 
 _PURE = Operator(may_draw=False)
 _NEW = replace(_PURE, result=Result.NEW)
 _UNSAVED = replace(_PURE, result=Result.UNSAVED)
-_ELEMENTWISE = replace(_NEW, is_elementwise=True)
+_MOVE = replace(_UNSAVED, keeps=Keeps.NOTHING, slowness=1)
+_ELEMENTWISE = replace(_NEW, is_elementwise=True, slowness=1)
 _EXACT = replace(_ELEMENTWISE, last_bits=LastBits.EXACT)
 _ARITHMETIC = replace(_EXACT, result=Result.UNSAVED)
-_VIEW = replace(_PURE, result=Result.WHOLE_INPUT)
+_VIEW = replace(_MOVE, result=Result.WHOLE_INPUT)
 _PRODUCT = replace(
-    _UNSAVED, keeps=Keeps.INPUT_FOR_SECOND, last_bits=LastBits.MIXED, is_product=True
+    _UNSAVED, keeps=Keeps.INPUT, last_bits=LastBits.MIXED, is_product=True, lowers=True
 )
-_NORM = replace(_UNSAVED, keeps=Keeps.CONTIGUOUS_INPUT, last_bits=LastBits.MIXED)
-_POOL = Operator(keeps=Keeps.CONTIGUOUS_INPUT)
+_NORM = replace(_UNSAVED, keeps=Keeps.INPUT, last_bits=LastBits.MIXED, slowness=1.5)
+_POOL = replace(_UNSAVED, keeps=Keeps.SHAPE, slowness=2)
 _SHAPE = Operator(keeps=Keeps.NOTHING, last_bits=LastBits.IGNORED, reads_values=False)
 
 # A later row overrules an earlier one.
 _ROWS: list[tuple[str, Operator]] = [
     # Elementwise functions. The first row has every one for which there is a step of the same name.
     (" ".join(row.function for row in ROWS.values() if row.backend != "custom"), _ELEMENTWISE),
-    ("prelu pow neg rsub div minimum maximum erf", _ELEMENTWISE),
+    ("pow neg rsub div minimum maximum erf", _ELEMENTWISE),
+    ("prelu", replace(_ELEMENTWISE, slowness=0)),  # Autocast may narrow its result.
     ("relu relu6 leaky_relu hardtanh clamp clamp_min clamp_max", _EXACT),
     ("mul", _ARITHMETIC),
     ("add sub", replace(_ARITHMETIC, keeps=Keeps.NOTHING)),
@@ -104,32 +107,42 @@ _ROWS: list[tuple[str, Operator]] = [
     ),
     ("isnan isinf isfinite isposinf isneginf", Operator(last_bits=LastBits.IGNORED)),
     # Products. oneDNN adds a convolution's bias as it goes, and so does cuBLASLt for a matrix's.
-    ("mm bmm matmul", _PRODUCT),
-    ("addmm baddbmm", replace(_PRODUCT, keeps=Keeps.INPUT_OR_COPY)),
+    ("mm bmm matmul addmm baddbmm", _PRODUCT),
     ("linear", replace(_PRODUCT, bias=Bias(-1, ("cpu",)))),
     *(
         (
             f"conv{rank}d conv_transpose{rank}d",
-            replace(_PRODUCT, keeps=Keeps.INPUT, bias=Bias(-1 - rank, ("cuda",))),
+            replace(_PRODUCT, keeps=Keeps.INPUT_FOR_WEIGHT, bias=Bias(-1 - rank, ("cuda",))),
         )
         for rank in (1, 2, 3)
     ),
-    ("einsum", Operator(last_bits=LastBits.MIXED)),
-    ("scaled_dot_product_attention", Operator(keeps=Keeps.INPUT_OR_COPY, last_bits=LastBits.MIXED)),
+    ("einsum", Operator(last_bits=LastBits.MIXED, is_product=True)),
+    (
+        "scaled_dot_product_attention",
+        Operator(keeps=Keeps.INPUT, last_bits=LastBits.MIXED, is_product=True, lowers=True),
+    ),
     # Normalisations and other reductions.
-    ("group_norm layer_norm", _NORM),
-    ("rms_norm", replace(_NORM, keeps=Keeps.INPUT_OR_COPY)),
-    ("batch_norm", replace(_NORM, writes=lambda c: c.argument(5, "training", False) is not False)),
+    ("group_norm layer_norm rms_norm", _NORM),
+    (
+        "batch_norm",
+        replace(_NORM, slowness=0, writes=lambda c: c.argument(5, "training", False) is not False),
+    ),
     ("instance_norm", Operator(last_bits=LastBits.MIXED, writes=lambda call: True)),
-    ("max_pool1d max_pool3d avg_pool1d avg_pool3d", _POOL),
-    ("max_pool2d avg_pool2d", replace(_UNSAVED, keeps=_POOL.keeps)),
+    (
+        "max_pool1d max_pool3d avg_pool1d adaptive_avg_pool1d",
+        Operator(keeps=Keeps.INPUT, may_draw=False, slowness=2),
+    ),
+    ("max_pool2d avg_pool2d avg_pool3d", _POOL),
+    ("adaptive_avg_pool2d adaptive_avg_pool3d", replace(_POOL, result=Result.UNKNOWN)),
     ("cross_entropy nll_loss", replace(_NEW, last_bits=LastBits.MIXED)),
-    ("softmax log_softmax", Operator(keeps=Keeps.RESULT)),
-    ("mean sum stack", Operator(keeps=Keeps.NOTHING)),
+    ("mean sum", Operator(keeps=Keeps.NOTHING)),
     # Moving elements, and shapes.
     ("view reshape flatten contiguous permute transpose", _VIEW),
     ("getitem unsqueeze", _PURE),
-    ("cat", replace(_UNSAVED, keeps=Keeps.NOTHING)),
+    ("cat concat concatenate stack repeat tile roll flip clone", _MOVE),
+    ("pixel_shuffle pixel_unshuffle channel_shuffle", replace(_MOVE, result=Result.UNKNOWN)),
+    ("pad repeat_interleave unfold where glu", replace(_PURE, slowness=1)),
+    ("interpolate upsample", replace(_PURE, slowness=2)),
     ("embedding", Operator(writes=lambda call: call.argument(3, "max_norm") is not None)),
     ("empty", _UNSAVED),
     ("new_empty", replace(_SHAPE, result=Result.UNSAVED, may_draw=False)),

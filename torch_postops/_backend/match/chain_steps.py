@@ -44,6 +44,13 @@ class ChainStep:
         return cls(ROWS[step._code].name, step._first, step._second, step._dim)
 
     @property
+    def codes(self) -> list[int]:
+        """As in csrc/chain/chain.h."""
+        flags = self.rounding | (0 if self.dim is None else _C.HAS_DIM)
+        flags |= 0 if self.tensor_operand is None else _C.TENSOR_OPERAND
+        return [CODES[self.name], flags, self.dim or 0, 0, 0]
+
+    @property
     def takes_operand(self) -> bool:
         return CODES[self.name] in TAKE_OPERANDS
 

@@ -67,6 +67,8 @@ def follow_view(node: Node, call: Call, class_dim: int) -> tuple[Rows, int] | No
         or example(call.first).dtype != example(node).dtype
     ):
         return None
+    if example(call.first).requires_grad != example(node).requires_grad:  # as by `view(dtype)`
+        return None
     before, after = example(call.first).shape, example(node).shape
     if call.name in ("contiguous", "clone"):
         return Rows.SAME, class_dim
@@ -97,13 +99,18 @@ def _order_of(call: Call, rank: int) -> list[int] | None:
 
 
 def _origins_of(index: Any, rank: int) -> list[int | None] | None:
-    """Likewise, for an index without tensors. A new dimension has None."""
+    """Likewise, for an index that shifts. A new dimension has None."""
     items = list(index) if isinstance(index, tuple) else [index]
-    if not all(x is None or x is ... or isinstance(x, slice) or type(x) is int for x in items):
+    if not all(x is None or x is ... or _is_shift(x) for x in items):
         return None
-    skipped = [slice(None)] * (rank - sum(x is not None and x is not ... for x in items))
+    skipped = [slice(None)] * (rank - sum(isinstance(x, slice) for x in items))
     place = items.index(...) if ... in items else len(items)
     items[place : place + 1] = skipped
     dims = iter(range(rank))
-    taken = [(item, None if item is None else next(dims)) for item in items]
-    return [dim for item, dim in taken if type(item) is not int]
+    return [None if item is None else next(dims) for item in items]
+
+
+def _is_shift(item: Any) -> bool:
+    """We would hold the rows that a slice drops, so it may drop only a few."""
+    is_slice = isinstance(item, slice) and item.step in (None, 1)
+    return is_slice and item.start in (None, 0, 1, 2) and item.stop in (None, -1, -2)

@@ -75,7 +75,7 @@ class Loss:
         classes = example(self.logits).shape[self.class_dim]
         sizes = example(self.criterion.target).numel(), classes
         rows, classes = (size if isinstance(size, int) else 1 << 30 for size in sizes)
-        return _C.loss_pays(rows, classes, example(self.logits).device)
+        return _C.loss_pays(rows, classes, example(self.logits).dtype, example(self.logits).device)
 
 
 def plan_loss(node: Node, effects: Effects) -> Loss | str:
@@ -95,6 +95,9 @@ def plan_loss(node: Node, effects: Effects) -> Loss | str:
         if stage is None or not safety.kernels_take(example(stage.source)):
             break
         if not fits_one_pass(_chain_of([stage, *stages])):
+            break
+        # A step's derivative would meet the rows that the program dropped.
+        if stage.rows is Rows.SELECTED and _chain_of(stages):
             break
         stages.insert(0, stage)
         needs_softmax &= stage.name != "log_softmax"

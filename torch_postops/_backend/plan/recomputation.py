@@ -1,138 +1,177 @@
-"""Decides which chains' results backward computes again, and which readers save their recipes.
+"""Decides, over the whole graph, which results backward computes again and from what."""
 
-This finds views by comparing the storages of Dynamo's example tensors. A mistake there can only
-cost memory or time, never a wrong result.
-"""
-
-from collections.abc import Mapping
+from collections.abc import Sequence
 from dataclasses import dataclass, field
+from typing import NamedTuple
 
-import torch
-from torch import Tensor
 from torch.fx import Graph, Node
-from torch.fx.experimental.symbolic_shapes import statically_known_true
 
-from torch_postops._backend.graph.calls import (
-    example,
-    is_dense_example,
-    read_call,
-    same_sizes,
-    storages_of,
-)
-from torch_postops._backend.graph.operators import Keeps, Operator, operator_of
+from torch_postops._backend.analysis.needs import tensor_inputs
+from torch_postops._backend.analysis.values import Value, typical_bytes
+from torch_postops._backend.graph.calls import example, is_tensor, read_call
+from torch_postops._backend.graph.operators import operator_of
 from torch_postops._backend.match.chain_steps import tensor_operands
+from torch_postops._backend.plan import cut, safety
 from torch_postops._backend.plan.fusion import Fused
+from torch_postops._backend.plan.keeping import Copy, Keeping
 from torch_postops._platform import pytorch
-from torch_postops._platform.extension import _C
+
+# Recomputing may move this many bytes for each byte that it frees.
+_MOVED_FOR_A_FREED_BYTE = 8
+
+MADE_BY_A_PRODUCT = "a product made it, and no product runs twice"
+
+
+class Holding(NamedTuple):
+    """Sets of a recipe's tensors, which csrc/call/call_recipe.h explains."""
+
+    kept: int
+    exposed: int
 
 
 @dataclass
 class Recomputation:
-    # For each chain whose result may get a recipe: those of its tensors that other nodes keep.
-    kept_by_others: dict[Node, int] = field(default_factory=dict)
-    # For each reader of such results: the views that it takes, each with the result's node.
-    readers: dict[Node, dict[Node, Node]] = field(default_factory=dict)
-    # The dtype to which autocast would copy a view for a reader.
-    casts: dict[tuple[Node, Node], torch.dtype] = field(default_factory=dict)
+    values: dict[Node, Value] = field(default_factory=dict)
+    recipes: dict[Node, Holding] = field(default_factory=dict)  # by the node of their result
+    copies: dict[Copy, Holding] = field(default_factory=dict)
+    savers: set[Node] = field(default_factory=set)  # PyTorch's nodes that would keep such a result
+    shape_readers: set[Node] = field(default_factory=set)
+    reasons: dict[Node, str] = field(default_factory=dict)  # why each other result has no recipe
 
 
-def is_worth_a_recipe(node: Node) -> bool:
-    """Whether the tensor is large, and kept for the backward of a later layer alone."""
-    return _is_large_and_trained(node) and any(map(_keeps_input, _readers(node) or ()))
+class _Way(NamedTuple):
+    """To compute a result. A tensor that is no node of the graph is None."""
+
+    tensors: Sequence[Node | None]
+    slowness: float = 1
+    own: int = 0  # those of the tensors that the result's own node keeps
+    reads_frozen_weight: bool = False
 
 
 def plan_recomputation(graph: Graph) -> Recomputation:
     """For a graph whose chains have been rewritten."""
-    plan = Recomputation()
-    for node in graph.nodes:
-        if not isinstance(node.target, Fused) or not _is_large_and_trained(node):
-            continue
-        savers = {reader: v for reader, v in (_readers(node) or {}).items() if _may_save(reader)}
-        if savers:
-            tensors = [node.args[0], *tensor_operands(node.target.fusion.steps)]
-            plan.kept_by_others[node] = sum(
-                _is_kept(x, node) << bit for bit, x in enumerate(tensors)
-            )
-        for reader, views in savers.items():
-            for view in views:
-                plan.readers.setdefault(reader, {})[view] = node
-                dtype = example(reader).dtype if _operator(reader).is_product else None
-                if dtype is not None and dtype.itemsize == 2 and dtype != example(view).dtype:
-                    plan.casts[reader, view] = dtype
+    keeping = Keeping(graph)
+    plan = Recomputation(keeping.values, shape_readers=set(keeping.shape_readers))
+    if not keeping.needed and not keeping.copies:
+        return plan
+    ways: dict[Value | Copy, _Way] = {}
+    choices: dict[Value | Copy, cut.Choice[Value | Copy]] = {}
+    for value in dict.fromkeys(keeping.values.values()):
+        way = _way_to(value, keeping)
+        if isinstance(way, str):
+            plan.reasons[value.node] = way
+        else:
+            ways[value] = way
+        choices[value] = _choice(value.nbytes, ways.get(value), keeping)
+        if _is_lost(value) and value not in keeping.needed:
+            choices[value] = choices[value]._replace(cost_to_keep=None)
+    for copy in keeping.copies:
+        if way_to_copy := _way_to_copy(copy, keeping):
+            ways[copy] = way_to_copy
+            nbytes = typical_bytes(copy.argument, copy.dtype.itemsize)
+            choices[copy] = _choice(nbytes, way_to_copy, keeping)
+
+    computed, too_deep = cut.choose(choices, keeping.needed.union(ways.keys() & keeping.copies))
+    for result, way in ways.items():
+        if isinstance(result, Copy):
+            if result in computed:
+                plan.copies[result] = _holding(way, computed, keeping)
+        elif result in computed:
+            plan.recipes[result.node] = _holding(way, computed, keeping)
+        elif result in too_deep:
+            plan.reasons[result.node] = "it would take too many recomputations in a row"
+        elif result in keeping.needed:
+            plan.reasons[result.node] = "recomputing it would free too little"
+        else:
+            plan.reasons[result.node] = "larger results are recomputed from it"
+    plan.savers = {node for node, kept in keeping.savers.items() if not computed.isdisjoint(kept)}
     return plan
 
 
-def _is_large_and_trained(node: Node) -> bool:
-    """A size that changes is judged at each call, since a checkpoint may switch between graphs."""
-    tensor: Tensor = example(node)
-    is_small = statically_known_true(
-        tensor.numel() * tensor.itemsize < _C.switches.least_recipe_bytes
+def _way_to(value: Value, keeping: Keeping) -> _Way | str:
+    node, call = value.node, read_call(value.node)
+    if operator_of(call).is_product:
+        return MADE_BY_A_PRODUCT
+    if node.op in ("placeholder", "get_attr"):
+        return "it comes from outside its graph"
+    if value in keeping.kept_by_its_maker:
+        return "its own operator's backward needs it"
+    if isinstance(node.target, Fused):
+        fusion = node.target.fusion
+        operands = [x if isinstance(x, Node) else None for x in tensor_operands(fusion.steps)]
+        way = _Way([fusion.source, *operands], own=keeping.kept_by_chain.get(node, 0))
+    elif call is None or not (slowness := operator_of(call).slowness) or not _can_run_again(node):
+        return "no recipe can run its operator"
+    else:
+        way = _Way(listed_tensors(node), slowness)
+    if _may_change(value):
+        return "it is written in place" if value.is_written else "other code can reach it"
+    return "it is too small to gain" if value.is_small else way
+
+
+def listed_tensors(node: Node) -> list[Node]:
+    """In the order in which csrc/ops/python_recipes.cpp finds them among the arguments."""
+    arguments = *node.args, *node.kwargs.values()
+    items = (x for a in arguments for x in (a if isinstance(a, (list, tuple)) else [a]))
+    return [item for item in items if isinstance(item, Node) and is_tensor(item)]
+
+
+def _can_run_again(node: Node) -> bool:
+    call, result, tensors = read_call(node), example(node), listed_tensors(node)
+    assert call is not None
+    return (
+        call.written is None
+        and safety.kernels_take(result)
+        and not safety.why_not_device(result)
+        and set(tensors) == set(tensor_inputs(node))
+        and all(safety.kernels_take(x, [x.dtype]) for x in map(example, tensors))
+        and all(example(tensor).device == result.device for tensor in tensors)
     )
-    return tensor.requires_grad and not is_small
 
 
-def _readers(node: Node) -> Mapping[Node, set[Node]] | None:
-    """What reads the tensor, and through which views. None if it escapes, or is written."""
-    storages = storages_of(node)
-    readers: dict[Node, set[Node]] = {}
-    views, seen = [node], {node}
-    while views:
-        view = views.pop()
-        for user in view.users:
-            if not isinstance(user.target, Fused):
-                call = read_call(user)
-                if call is None or call.written is view or "out" in call.kwargs:
-                    return None
-                if any(storage in storages for storage in storages_of(user)):
-                    views += {user} - seen
-                    seen.add(user)
-                    continue
-            readers.setdefault(user, set()).add(view)
-    return readers
+def _way_to_copy(copy: Copy, keeping: Keeping) -> _Way | None:
+    source = keeping.values[copy.argument]
+    is_weight = pytorch.is_parameter(source.node)
+    if is_weight and example(source.node).requires_grad:
+        return None
+    return _Way([copy.argument], reads_frozen_weight=is_weight and not source.is_written)
 
 
-def _operator(node: Node) -> Operator:
-    return operator_of(read_call(node))
+def _is_lost(value: Value) -> bool:
+    """Whether a chain overwrites it, as eager does."""
+    targets: list[object] = [user.target for user in value.node.users]
+    fusions = [target.fusion for target in targets if isinstance(target, Fused)]
+    return any(f.source is value.node and f.buffers.must_overwrite for f in fusions)
 
 
-def _keeps_input(reader: Node) -> bool:
-    has_head = isinstance(reader.target, Fused) and reader.target.fusion.head is not None
-    return (has_head or _operator(reader).keeps_an_input) and _is_trained(reader)
+def _may_change(value: Value) -> bool:
+    return value.is_exposed or value.is_written
 
 
-def _may_save(reader: Node) -> bool:
-    return _operator(reader).keeps is not Keeps.NOTHING and _is_trained(reader)
+def _choice(nbytes: int, way: _Way | None, keeping: Keeping) -> cut.Choice[Value | Copy]:
+    if way is None:
+        return cut.Choice(nbytes, None, ())
+    ingredients, moved, copied = [], nbytes, 0
+    for bit, tensor in enumerate(way.tensors):
+        if tensor is None or (value := keeping.values.get(tensor)) is None:
+            continue
+        moved += min(size := typical_bytes(tensor), value.nbytes)
+        if not _may_change(value):
+            ingredients.append(value)
+        elif not (way.reads_frozen_weight or way.own >> bit & 1 or value in keeping.kept_by_eager):
+            copied += size
+    cost = copied + int(way.slowness * moved / _MOVED_FOR_A_FREED_BYTE) + 1
+    return cut.Choice(nbytes, cost if copied <= nbytes / 2 else None, ingredients)
 
 
-def _is_trained(node: Node) -> bool:
-    return any(is_dense_example(x) and x.requires_grad for x in pytorch.tree_leaves(example(node)))
-
-
-def _is_kept(source: object, chain: Node) -> bool:
-    """Whether autograd keeps this tensor, whatever the chain does."""
-    if not isinstance(source, Node) or not is_dense_example(tensor := example(source)):
-        return False
-    if _operator(source).keeps is Keeps.RESULT and tensor.requires_grad:
-        return True
-    return any(_keeps_as_it_is(reader, source) for reader in source.users if reader is not chain)
-
-
-def _keeps_as_it_is(reader: Node, source: Node) -> bool:
-    """A wrong yes would make backward raise after a write that eager allows."""
-    if not _is_trained(reader) or not reader.args or reader.args[0] is not source:
-        return False
-    tensor, keeps = example(source), _operator(reader).keeps
-    # Autocast keeps a copy, and so do some operators for other layouts.
-    if getattr(example(reader), "dtype", None) != tensor.dtype:
-        return False
-    if keeps is Keeps.INPUT:
-        return len(reader.args) < 5 or not isinstance(reader.args[4], str)  # "same" may pad a copy
-    if not pytorch.is_laid_out_as(tensor, memory_format=torch.contiguous_format):
-        return False
-    if keeps is Keeps.INPUT_FOR_SECOND and len(reader.args) > 1:
-        # A batch of second matrices may broadcast the first, into a copy.
-        second = example(reader.args[1])
-        return second.requires_grad and (
-            second.dim() <= 2 or same_sizes(second.shape[:-2], tensor.shape[:-2])
-        )
-    return keeps is Keeps.CONTIGUOUS_INPUT
+def _holding(way: _Way, computed: set[Value | Copy], keeping: Keeping) -> Holding:
+    kept = exposed = 0
+    for bit, tensor in enumerate(way.tensors):
+        if tensor is None or (value := keeping.values.get(tensor)) is None:
+            continue
+        if _may_change(value) and not way.reads_frozen_weight:
+            exposed |= 1 << bit
+            kept |= (value in keeping.kept_by_eager) << bit
+        else:
+            kept |= (value not in computed) << bit
+    return Holding(kept, exposed)

@@ -7,7 +7,10 @@ from torch.fx import Graph, Node
 from torch_postops._backend.analysis import whole_numbers
 from torch_postops._backend.analysis.effects import Effects
 from torch_postops._backend.analysis.lifetimes import Lifetimes, gradient_buffers
-from torch_postops._backend.graph.calls import example, replaced_call
+from torch_postops._backend.analysis.needs import saved_by_chain
+from torch_postops._backend.analysis.readers import is_kept_later, is_read_by_frozen_layers_only
+from torch_postops._backend.analysis.values import is_small
+from torch_postops._backend.graph.calls import example, replaced_call, same_sizes
 from torch_postops._backend.match.chain_steps import fits_one_pass, tensor_operands
 from torch_postops._backend.match.links import Link
 from torch_postops._backend.match.losses import is_loss
@@ -23,7 +26,6 @@ from torch_postops._backend.options import Options
 from torch_postops._backend.plan import buffers, safety
 from torch_postops._backend.plan.fusion import Fusion
 from torch_postops._backend.plan.losses import Loss, plan_loss
-from torch_postops._backend.plan.recomputation import is_worth_a_recipe
 from torch_postops._backend.report import Entry, source_line
 
 
@@ -39,7 +41,8 @@ class Search:
         self.left: list[Entry] = []
         self._of_losses: set[Node] = set()
         self.losses = list(self._find_losses())
-        self.fusions = [fusion for links in self._grow() if (fusion := self._plan(links))]
+        chains = (part for links in self._grow() for part in self._cut_for_a_recipe(links))
+        self.fusions = [fusion for links in chains if (fusion := self._plan(links))]
 
     def _find_losses(self) -> Iterator[Loss]:
         for node, call in self._effects.calls.items():
@@ -69,6 +72,28 @@ class Search:
                 if not link.does_nothing:
                     chains[link.nodes[-1]] = [link]
         return list(chains.values())
+
+    def _cut_for_a_recipe(self, links: list[Link]) -> list[list[Link]]:
+        """A value that the chain would keep from its middle becomes a result of its own.
+
+        A later layer can then have the chain's result again from that value alone.
+        """
+        result = links[-1].nodes[-1]
+        if len(links) == 1 or not self._options.recompute or not is_kept_later(result):
+            return [links]
+        chain, shape = steps_of(links), example(result).shape
+        large = sum(
+            (isinstance(x, Node) and same_sizes(example(x).shape, shape)) << bit
+            for bit, x in enumerate(tensor_operands(chain))
+        )
+        is_trained = links[0].head is not None or example(links[0].value).requires_grad
+        snapshots = saved_by_chain(chain, is_trained, large).snapshots
+        position = 0
+        for count, link in enumerate(links):
+            if link.steps and 0 < position == max(snapshots, default=0):
+                return [links[:count], links[count:]]
+            position += len(link.steps)
+        return [links]
 
     def _can_work_in_place(self, link: Link) -> tuple[bool, bool]:
         return not link.casts, self._effects.is_private(link.value, link.nodes)
@@ -138,6 +163,7 @@ class Search:
             return None
         # Eager's mask of a dropout has the tensor's dtype.
         needs_recipe = len(names) == 1 and not first.pays_alone and not first.draws
+        needs_recipe = needs_recipe and not self._saves_only_masks(links)
         if needs_recipe and not self._may_get_recipe(first, nodes[-1]):
             cut = self._cuts.get(nodes[-1]) or self._cuts.get(nodes[0])
             reason = "alone, it would gain nothing" + (f", and {cut}" if cut else "")
@@ -150,11 +176,20 @@ class Search:
             first.value, nodes, first.head, chain, takes_bias, entry, plan, ranges, needs_recipe
         )
 
+    def _saves_only_masks(self, links: Sequence[Link]) -> bool:
+        """Where eager keeps a tensor that no later layer wants."""
+        chain, result = steps_of(links), links[-1].nodes[-1]
+        if links[0].head or tensor_operands(chain) or not is_read_by_frozen_layers_only(result):
+            return False
+        is_kinked = chain[0].name not in ("add", "sub", "sub_reverse", "mul", "div")
+        return is_kinked and not saved_by_chain(chain, True, 0).snapshots
+
     def _may_get_recipe(self, link: Link, result: Node) -> bool:
         # These keep their input, from which the next layer can have the result again.
         operand = example(link.steps[0].first) if link.name == "mul" else None
         keeps_input = link.head is not None or getattr(operand, "requires_grad", False)
-        return keeps_input and self._options.recompute and is_worth_a_recipe(result)
+        is_wanted = self._options.recompute and not is_small(result) and is_kept_later(result)
+        return keeps_input and is_wanted
 
     def _leave(self, name: str, node: Node, reason: str) -> None:
         self.left.append(Entry((name,), source_line(node), reason))

@@ -1,0 +1,163 @@
+#include "call/lean_operators.h"
+
+#include <ATen/TensorOperators.h>
+#include <ATen/ops/arange.h>
+#include <ATen/ops/max_pool2d.h>
+#include <ATen/ops/scalar_tensor.h>
+#include <ATen/ops/scaled_dot_product_attention.h>
+#include <ATen/ops/where.h>
+
+#include "autograd/twin.h"
+#include "call/fused_call.h"
+#include "chain/builder.h"
+#include "chain/checks.h"
+#include "plan/allocation.h"
+#include "pytorch/internals.h"
+#include "recipe/saving.h"
+
+namespace postops {
+namespace {
+
+bool is_usual(const at::Tensor& tensor) {
+  return is_ordinary(tensor) && is_strided(tensor) && !operators_are_watched();
+}
+
+// Max pooling's index into the input's plane, as a tap of its window.
+struct Windows {
+  int64_t kernel[2], stride[2], padding[2], width;
+
+  at::Tensor first_indices(const at::Tensor& like) const {
+    const auto starts = [&](int d) {
+      return at::arange(like.size(d - 2), like.options().dtype(at::kLong)) * stride[d] - padding[d];
+    };
+    return starts(0).unsqueeze(1) * width + starts(1);
+  }
+
+  at::Tensor taps_of(const at::Tensor& indices) const {
+    const at::Tensor offsets = at::arange((kernel[0] - 1) * width + kernel[1], indices.options());
+    const at::Tensor row = offsets.floor_divide(width).clamp_max_(kernel[0] - 1);
+    const at::Tensor tap = row * kernel[1] + (offsets - row * width);
+    // A GPU may give any index for a window of -inf alone.
+    const at::Tensor own = (indices - first_indices(indices)).clamp_(0, offsets.numel() - 1);
+    return look_up(tap.to(at::kByte), own);
+  }
+
+  at::Tensor indices_of(const at::Tensor& taps) const {
+    const at::Tensor tap = at::arange(kernel[0] * kernel[1], taps.options().dtype(at::kLong));
+    const at::Tensor offsets = tap.floor_divide(kernel[1]) * width + tap.remainder(kernel[1]);
+    return look_up(offsets, taps.to(at::kLong)).add_(first_indices(taps));
+  }
+
+  // The result is laid out like the dense `index`.
+  static at::Tensor look_up(const at::Tensor& table, const at::Tensor& index) {
+    return table.take(index.as_strided({index.numel()}, {1}))
+        .as_strided(index.sizes(), index.strides());
+  }
+};
+
+at::Tensor additive_mask(const at::Tensor& mask, at::ScalarType dtype) {
+  const at::TensorOptions options = mask.options().dtype(dtype);
+  return at::where(mask, at::scalar_tensor(0, options), at::scalar_tensor(-INFINITY, options));
+}
+
+// As autocast casts the arguments of a product.
+at::Tensor lowered(const at::Tensor& tensor) {
+  const auto dtype = autocast_dtype(tensor.device());
+  const bool is_cast = dtype && tensor.is_floating_point() && tensor.scalar_type() != at::kDouble;
+  return is_cast ? cast_by_autocast(tensor, *dtype) : tensor;
+}
+
+// The dropped weights, and their recipe.
+std::pair<at::Tensor, RecipePointer> dropped(const at::Tensor& weights, double p) {
+  const bool is_double = weights.scalar_type() == at::kDouble;
+  ChainBuilder chain;
+  chain.append(Code::dropout, 0, is_double ? 1 / (1 - p) : double(1 / float(1 - p)),
+               eagers_keep_mask(weights, p));
+  Rules rules;
+  rules.offers_recipe = true, rules.kept_anyway = weights.requires_grad() ? kInputBit : 0;
+  FusedCall call(nullptr, weights, std::make_shared<const Steps>(chain.encoded(), 1),
+                 chain.operands, rules, {});
+  const at::Tensor result = call.finish(nullptr);
+  return {result, call.recipe()};
+}
+
+}  // namespace
+
+at::Tensor lean_max_pool2d(const at::Tensor& input, at::IntArrayRef kernel, at::IntArrayRef stride,
+                           at::IntArrayRef padding, bool ceil_mode) {
+  const auto pool = [&] { return at::max_pool2d(input, kernel, stride, padding, 1, ceil_mode); };
+  const bool has_pairs = kernel.size() == 2 && stride.size() == 2 && padding.size() == 2;
+  if (!has_pairs || !is_usual(input) || !is_worth_a_recipe(input)) return pool();
+  const auto pack = [&](const at::Tensor& tensor) -> std::optional<Ingredient> {
+    if (tensor.is_floating_point()) return Ingredient::without_values(tensor);
+    if (kernel[0] * kernel[1] > 256 || !tensor.is_non_overlapping_and_dense()) return std::nullopt;
+    const BelowAutograd below;
+    const Windows windows{
+        {kernel[0], kernel[1]}, {stride[0], stride[1]}, {padding[0], padding[1]}, input.size(-1)};
+    const auto compute = [windows](at::TensorList taps) { return windows.indices_of(taps[0]); };
+    Ingredients taps{Ingredient::held(windows.taps_of(tensor))};
+    return Ingredient::recomputed(std::make_shared<Recipe>(tensor, compute, std::move(taps)),
+                                  tensor,
+                                  /*is_reader=*/true);
+  };
+  const SavingRecipes::Packer packer = pack;
+  const SavingRecipes saving(&packer);
+  return pool();
+}
+
+at::Tensor lean_attention(const at::Tensor& given_query, const at::Tensor& given_key,
+                          const at::Tensor& given_value,
+                          const std::optional<at::Tensor>& given_mask, double dropout_p,
+                          bool is_causal, std::optional<double> scale, bool enable_gqa) {
+  const at::Tensor query = lowered(given_query), key = lowered(given_key),
+                   value = lowered(given_value);
+  std::optional<at::Tensor> mask = given_mask ? std::optional(lowered(*given_mask)) : std::nullopt;
+  const at::ScalarType dtype = query.scalar_type();
+  const auto suits = [&](const at::Tensor& t) {
+    return is_usual(t) && t.is_cpu() && t.dim() == 4 && t.numel() > 0 && t.scalar_type() == dtype;
+  };
+  const bool is_lean =
+      dropout_p > 0 && dropout_p < 1 && may_save_recipes() && is_floating(dtype) && suits(query) &&
+      suits(key) && suits(value) &&
+      (!mask ||
+       (is_usual(*mask) && (mask->scalar_type() == at::kBool || mask->scalar_type() == dtype))) &&
+      attention_is_unfused(query, key, value, mask, dropout_p, is_causal, scale, enable_gqa);
+  if (!is_lean) {
+    return at::scaled_dot_product_attention(query, key, value, mask, dropout_p, is_causal, scale,
+                                            enable_gqa);
+  }
+  const NoAutocast no_autocast;
+  const at::ScalarType wide = attention_dtype(dtype);
+  if (mask && mask->scalar_type() == at::kBool) mask = additive_mask(*mask, dtype);
+  const auto [weights, recipe] =
+      dropped(attention_weights(query.to(wide), key.to(wide), mask, is_causal, scale, enable_gqa),
+              dropout_p);
+  const int64_t repeats = enable_gqa ? query.size(1) / value.size(1) : 1;
+  const at::Tensor values =
+      repeats > 1 ? value.to(wide).repeat_interleave(repeats, 1) : value.to(wide);
+  const SavingRecipes saving({&recipe, size_t(recipe != nullptr)});
+  return weights.matmul(values).to(dtype);
+}
+
+std::pair<at::Tensor, RecipePointer> copy_with_recipe(const at::Tensor& tensor,
+                                                      at::ScalarType dtype, bool is_contiguous,
+                                                      const Holding& holding,
+                                                      c10::ArrayRef<RecipePointer> known) {
+  const bool copies = tensor.scalar_type() != dtype || (is_contiguous && !tensor.is_contiguous());
+  if (!copies || !is_usual(tensor) || is_trainable(tensor) ||
+      !is_worth_a_recipe(tensor.numel() * c10::elementSize(dtype))) {
+    return {tensor, nullptr};
+  }
+  // Like the view that PyTorch keeps of a weight, an alias ignores an assignment to `.data`.
+  auto ingredients = gather_ingredients(alias_of(tensor), holding, tensor.numel(), dtype, known);
+  if (!ingredients) return {tensor, nullptr};
+  const auto copy = [dtype, is_contiguous](at::TensorList tensors) {
+    if (tensors[0].scalar_type() == at::kBool) return additive_mask(tensors[0], dtype);
+    const auto format = is_contiguous ? at::MemoryFormat::Contiguous : at::MemoryFormat::Preserve;
+    return tensors[0].to(dtype, /*non_blocking=*/false, /*copy=*/true, format);
+  };
+  const at::Tensor result = copy(tensor);
+  return {result, std::make_shared<Recipe>(result, copy, std::move(*ingredients))};
+}
+
+}  // namespace postops

@@ -1,0 +1,65 @@
+"""Finds PyTorch's operators that have a form which keeps less (csrc/call/lean_operators.h)."""
+
+from collections.abc import Callable
+from typing import Any
+
+from torch.fx import Node
+
+from torch_postops._backend.analysis.values import is_small
+from torch_postops._backend.graph.calls import example, is_dense_example, read_call
+from torch_postops._platform.extension import _C
+
+LeanCall = tuple[Callable[..., Any], tuple[Any, ...]]
+
+
+def lean_call_for(node: Node) -> LeanCall | None:
+    """The function, and its arguments."""
+    call, result = read_call(node), example(node)
+    if call is None or call.name not in _FORMS or node.op != "call_function":
+        return None
+    if not (is_dense_example(result) and result.requires_grad):
+        return None
+    try:
+        return _FORMS[call.name](*call.args, **call.kwargs)
+    except TypeError:
+        return None
+
+
+def _max_pool2d(
+    input: Any,
+    kernel_size: Any,
+    stride: Any = None,
+    padding: Any = 0,
+    dilation: Any = 1,
+    ceil_mode: Any = False,
+    return_indices: Any = False,
+) -> LeanCall | None:
+    options = kernel_size, stride or kernel_size, padding, dilation
+    *pairs, dilation = ([*x] if isinstance(x, (list, tuple)) else [x, x] for x in options)
+    is_constant = type(ceil_mode) is bool and all(type(n) is int for x in pairs for n in x)
+    if dilation != [1, 1] or not is_constant or is_small(input):
+        return None
+    return _C.lean_max_pool2d, (input, *pairs, ceil_mode)
+
+
+def _attention(
+    query: Any,
+    key: Any,
+    value: Any,
+    attn_mask: Any = None,
+    dropout_p: Any = 0.0,
+    is_causal: Any = False,
+    *,
+    scale: Any = None,
+    enable_gqa: Any = False,
+) -> LeanCall | None:
+    if not example(query).is_cpu or dropout_p == 0:
+        return None
+    arguments = query, key, value, attn_mask, dropout_p, is_causal, scale, enable_gqa
+    return _C.lean_attention, arguments
+
+
+_FORMS: dict[str, Callable[..., LeanCall | None]] = {
+    "max_pool2d": _max_pool2d,
+    "scaled_dot_product_attention": _attention,
+}
