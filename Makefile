@@ -36,7 +36,8 @@ export PYTHONPATH := $(CURDIR)$(if $(PYTHONPATH),:$(PYTHONPATH))
 
 .NOTPARALLEL:
 .PHONY: build venv demo test test-some test-large bench lint format clean
-.PHONY: test-download test-long arm-tools test-arm sanitize accuracy check-install bench-models figures
+.PHONY: test-download test-long arm-tools test-arm sanitize accuracy check-install
+.PHONY: bench-models bench-families figures
 .PHONY: gpu-check gpu-build $(GPU_PARTS)
 
 # egg_info is what tells torch.compile of the backend.
@@ -137,6 +138,9 @@ bench: build
 
 bench-models: $(STAMPS)/extra-bench build
 	$(BIN)/python -m benchmarks.models $(ARGS)
+
+bench-families: $(STAMPS)/extra-bench build
+	$(BIN)/python -m benchmarks.families $(ARGS)
 
 figures: $(STAMPS)/extra-bench build
 	$(BIN)/python -m benchmarks.figures $(ARGS)

@@ -17,6 +17,7 @@ PARTS = {
     "loss": ["benchmarks.loss"],
     "models": ["benchmarks.models", "--json", str(MODEL_SAMPLES)],
     "chart": ["benchmarks.models.chart", str(MODEL_SAMPLES), str(CHART)],
+    "families": ["benchmarks.families"],
     "host": ["benchmarks.host_cost"],
     "norms": ["benchmarks.norms"],
     "second-derivative": ["benchmarks.second_derivative"],

@@ -12,14 +12,14 @@ from benchmarks.models.networks import Forward
 
 @contextlib.contextmanager
 def compiling(
-    contender: str, model: nn.Module, options: dict[str, bool] | None = None
+    contender: str, model: nn.Module, options: dict[str, bool] | None = None, fullgraph: bool = True
 ) -> Iterator[Callable]:
     """The model under that backend. Its first step, which compiles it, belongs in the block."""
     graphs = counters["stats"]["unique_graphs"]
     with _settings(contender, model.training):
         # With fullgraph, a graph break or the recompile limit raises instead of running eagerly.
         yield torch.compile(
-            model, backend=contender, fullgraph=True, dynamic=False, options=options
+            model, backend=contender, fullgraph=fullgraph, dynamic=False, options=options
         )
     if counters["stats"]["unique_graphs"] == graphs:
         raise RuntimeError(f"Dynamo compiled no graph for {contender}")

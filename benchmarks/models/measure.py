@@ -50,6 +50,11 @@ class Step:
         return self()
 
 
+def gradient_tolerance(model: nn.Module) -> float:
+    has_batch_norm = any(isinstance(module, nn.BatchNorm2d) for module in model.modules())
+    return BATCH_NORM_TOLERANCE if has_batch_norm else GRADIENT_TOLERANCE
+
+
 def measure(case: Case, contenders: Sequence[str], rounds: int) -> Result:
     """Call this in a fresh process: it times first compilations, and changes the allocator."""
     machine.warm_allocator()
@@ -72,8 +77,7 @@ def _checked_steps(case: Case, contenders: Sequence[str], result: Result) -> dic
     expected = Step(original, on_batch, parameters, autocast=False).seeded()
     steps = {"eager": Step(original, on_batch, parameters, autocast)}
     rounded = steps["eager"].seeded() if autocast else None
-    has_batch_norm = any(isinstance(module, nn.BatchNorm2d) for module in original.modules())
-    tolerance = BATCH_NORM_TOLERANCE if has_batch_norm else GRADIENT_TOLERANCE
+    tolerance = gradient_tolerance(original)
 
     for contender in contenders:
         # With shared weights, each would find them cached by the one before.

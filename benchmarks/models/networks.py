@@ -95,7 +95,7 @@ def build(make: Callable[[int], Network], batch: int, training: bool) -> Network
     """The same weights and batch on every run."""
     torch.manual_seed(0)
     model, forward = make(batch)
-    _randomize_gains_and_biases(model)
+    randomize_gains_and_biases(model)
     if not training:
         _calibrate_batch_norms(model, forward)
     return model.train(training), forward
@@ -112,7 +112,7 @@ def _on_tokens(model: nn.Module, batch: int) -> Network:
     return model, lambda call: call(tokens).last_hidden_state
 
 
-def _randomize_gains_and_biases(model: nn.Module) -> None:
+def randomize_gains_and_biases(model: nn.Module) -> None:
     """They start at one and zero, where a contender that lost one would pass the check."""
     for name, parameter in model.named_parameters():
         if name.endswith("bias"):

@@ -28,7 +28,7 @@ def llama() -> tuple[nn.Module, Batch]:
         tie_word_embeddings=True,
         use_cache=False,
     )
-    return transformers.LlamaForCausalLM(config), _batch(config.vocab_size, (2, 512))
+    return transformers.LlamaForCausalLM(config), token_batch(config.vocab_size, (2, 512))
 
 
 def llama_with_lora() -> tuple[nn.Module, Batch]:
@@ -42,17 +42,19 @@ def llama_with_lora() -> tuple[nn.Module, Batch]:
 
 def gpt2() -> tuple[nn.Module, Batch]:
     config = transformers.GPT2Config(n_layer=6, n_embd=384, n_head=6, use_cache=False)
-    return transformers.GPT2LMHeadModel(config), _batch(config.vocab_size, (4, 256))
+    return transformers.GPT2LMHeadModel(config), token_batch(config.vocab_size, (4, 256))
 
 
 def bert() -> tuple[nn.Module, Batch]:
     config = transformers.BertConfig(
         num_hidden_layers=6, hidden_size=384, intermediate_size=1536, num_attention_heads=6
     )
-    return transformers.BertForMaskedLM(config), _batch(config.vocab_size, (4, 256), judged=0.15)
+    return transformers.BertForMaskedLM(config), token_batch(
+        config.vocab_size, (4, 256), judged=0.15
+    )
 
 
-def _batch(classes: int, shape: tuple[int, int], judged: float = 1.0) -> Batch:
+def token_batch(classes: int, shape: tuple[int, int], judged: float = 1.0) -> Batch:
     tokens = torch.randint(classes, shape)
     return {"input_ids": tokens, "labels": tokens.masked_fill(torch.rand(shape) >= judged, -100)}
 

@@ -1,0 +1,1 @@
+"""Memory and agreement across many families of models, each small, and with its loss."""

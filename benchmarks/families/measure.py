@@ -1,0 +1,64 @@
+"""One family's step: checked against eager, then its memory read."""
+
+import copy
+from collections import Counter
+from dataclasses import dataclass
+from pathlib import Path
+
+import torch
+from torch import nn
+
+import torch_postops as tp
+from benchmarks.agreement import check_agreement
+from benchmarks.allocations import Footprint, footprint
+from benchmarks.families import hugging_face, vision
+from benchmarks.models.contenders import compiling
+from benchmarks.models.measure import gradient_tolerance
+from benchmarks.models.networks import randomize_gains_and_biases
+from benchmarks.steps.language_models import Batch
+from benchmarks.steps.measure import Step
+
+FAMILIES = vision.FAMILIES | hugging_face.FAMILIES
+
+Group = tuple[tuple[str, ...], str, str]  # Operators, file name and line, and reason.
+
+
+@dataclass(frozen=True)
+class Comparison:
+    eager: Footprint
+    ours: Footprint
+
+
+def compare(family: str, autocast: bool) -> Comparison:
+    """Raises if the loss or a gradient disagrees with eager's."""
+    model, batch = _build(family)
+    eager = Step(model, batch, autocast)
+    expected = Step(model, batch, autocast=False)()
+    rounded = eager() if autocast else None
+    # Graph breaks are allowed, since a user's model has them too.
+    with compiling("postops", copy.deepcopy(model), fullgraph=False) as compiled:
+        ours = Step(compiled, batch, autocast)
+        actual = ours()
+    check_agreement(actual, expected, rounded, gradient_tolerance(model))
+    with torch.compiler.set_stance("fail_on_recompile"):
+        return Comparison(*(footprint(step.forward, step.backward) for step in (eager, ours)))
+
+
+def kept_groups(family: str, autocast: bool) -> Counter[Group]:
+    """The bytes that the backend keeps for backward, by where they come from and why."""
+    model, batch = _build(family)
+    with torch.autocast("cpu", torch.bfloat16, enabled=autocast):
+        report = tp.explain(model, **batch)
+    groups = Counter[Group]()
+    for entry in report.kept:
+        groups[entry.operators, Path(entry.source).name, entry.reason] += entry.nbytes
+    return groups
+
+
+def _build(family: str) -> tuple[nn.Module, Batch]:
+    # Families share code, and together would reach Dynamo's limit on recompiling it.
+    torch.compiler.reset()
+    torch.manual_seed(0)
+    model, batch = FAMILIES[family]()
+    randomize_gains_and_biases(model)
+    return model.train(), batch
