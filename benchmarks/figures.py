@@ -9,14 +9,15 @@ from pathlib import Path
 ROOT = Path(__file__).parents[1]
 PAGE = ROOT / "benchmarks" / "results.md"
 MODEL_SAMPLES = ROOT / "benchmarks" / "models" / "results.json"
-CHART = ROOT / "docs" / "models.png"
+STEP_SAMPLES = ROOT / "benchmarks" / "steps" / "results.json"
+CHART = ROOT / "docs" / "steps.png"
 
 # Each runs in a process of its own, since a warm allocator cannot be undone.
 PARTS = {
-    "steps": ["benchmarks.steps"],
+    "steps": ["benchmarks.steps", "--json", str(STEP_SAMPLES)],
+    "chart": ["benchmarks.steps.chart", str(STEP_SAMPLES), str(CHART)],
     "loss": ["benchmarks.loss"],
     "models": ["benchmarks.models", "--json", str(MODEL_SAMPLES)],
-    "chart": ["benchmarks.models.chart", str(MODEL_SAMPLES), str(CHART)],
     "families": ["benchmarks.families"],
     "host": ["benchmarks.host_cost"],
     "norms": ["benchmarks.norms"],
