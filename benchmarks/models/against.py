@@ -16,7 +16,7 @@ import torch
 from benchmarks import machine, tables
 from benchmarks.models.cases import CASES, MODELS, Case
 from benchmarks.models.contenders import compiling
-from benchmarks.models.measure import Step
+from benchmarks.models.measure import Step, trained_parameters
 from benchmarks.models.report import TITLES
 
 ROOT = Path(__file__).parents[2]
@@ -44,7 +44,7 @@ def compiled_step(case: Case) -> Step:
     original, on_batch = case.build()
     model = copy.deepcopy(original)
     with compiling("postops", model, case.options) as call:
-        step = Step(call, on_batch, list(model.parameters()), case.table == "autocast")
+        step = Step(call, on_batch, trained_parameters(model), case.table == "autocast")
         step()
     return step
 

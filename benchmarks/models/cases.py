@@ -27,6 +27,8 @@ MODELS: dict[str, tuple[str, Callable[[int], Network]]] = {
     "densenet121": ("DenseNet-121", partial(from_torchvision, "densenet121")),
     "t5_encoder": ("T5 encoder", networks.t5_encoder),
     "unet": ("U-Net", networks.unet),
+    "classic_unet": ("U-Net, classic", networks.classic_unet),
+    "lora_mlp": ("Gated MLP with LoRA", networks.lora_mlp),
     "hifigan": ("HiFi-GAN", networks.hifigan),
 }
 
@@ -73,9 +75,12 @@ _TRAINING = [
     Case("training", "resnet50", 4, 0.25, 1.05),
     Case("training", "convnext_atto", 4, 0.35, 1.4),
     Case("training", "vit_tiny", 4, 0.33, 1.2),
-    Case("training", "bert", 8, 0.22, 1.2),
+    Case("training", "bert", 8, 0.45, 1.2),
     Case("training", "llama", 4, 0.38, 1.25),
 ]
+
+# Under autocast, two thirds of the target in float32, except for these.
+_AUTOCAST_LESS_KEPT = {"bert": 0.22 * 2 / 3}
 
 CASES = [
     *_TRAINING,
@@ -86,15 +91,22 @@ CASES = [
     Case("inference", "resnet50", 4, against_peers=(0.9, None)),
     Case("inference", "bert", 8, against_peers=(1.0, 1.0)),
     Case("inference", "llama", 4, against_peers=(1.0, 1.0)),
-    Case("others", "densenet121", 2, speedup=1.0),
+    Case("others", "densenet121", 2, 0.70, 1.0),
     Case("others", "t5_encoder", 4, speedup=1.0),
     Case("others", "unet", 4, speedup=1.0),
+    Case("others", "classic_unet", 4, 0.55, 1.0),
+    Case("others", "lora_mlp", 2, 0.45, 1.0),
     Case("others", "hifigan", 1, speedup=1.0),
     Case("pytorchs_products", "vit_tiny", 4, speedup=1.0),
     Case("pytorchs_products", "bert", 8, speedup=1.0),
     Case("pytorchs_products", "llama", 4, speedup=1.1),
     *(
-        replace(case, table="autocast", less_kept=case.less_kept * 2 / 3, speedup=1.0)
+        replace(
+            case,
+            table="autocast",
+            less_kept=_AUTOCAST_LESS_KEPT.get(case.model, case.less_kept * 2 / 3),
+            speedup=1.0,
+        )
         for case in _TRAINING
     ),
 ]

@@ -50,6 +50,10 @@ class Step:
         return self()
 
 
+def trained_parameters(model: nn.Module) -> list[nn.Parameter]:
+    return [parameter for parameter in model.parameters() if parameter.requires_grad]
+
+
 def gradient_tolerance(model: nn.Module) -> float:
     has_batch_norm = any(isinstance(module, nn.BatchNorm2d) for module in model.modules())
     return BATCH_NORM_TOLERANCE if has_batch_norm else GRADIENT_TOLERANCE
@@ -73,7 +77,7 @@ def _checked_steps(case: Case, contenders: Sequence[str], result: Result) -> dic
     """The contenders that agree with eager. Notes their first results, and the others' errors."""
     original, on_batch = case.build()
     autocast = case.table == "autocast"
-    parameters = list(original.parameters())
+    parameters = trained_parameters(original)
     expected = Step(original, on_batch, parameters, autocast=False).seeded()
     steps = {"eager": Step(original, on_batch, parameters, autocast)}
     rounded = steps["eager"].seeded() if autocast else None
@@ -89,7 +93,7 @@ def _checked_steps(case: Case, contenders: Sequence[str], result: Result) -> dic
                 actual = step()
             else:
                 with compiling(contender, model, case.options) as call:
-                    step = Step(call, on_batch, list(model.parameters()), autocast)
+                    step = Step(call, on_batch, trained_parameters(model), autocast)
                     actual = step.seeded()
             seconds = time.perf_counter() - start
             check_agreement(actual, expected, rounded, tolerance)

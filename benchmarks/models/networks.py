@@ -8,7 +8,7 @@ from collections.abc import Callable
 import torch
 from torch import Tensor, nn
 
-from benchmarks.models.unet import UNet
+from benchmarks.models.unet import ClassicUNet, UNet
 
 Forward = Callable[[Callable], Tensor]  # Calls the model, or a compiled form of it, on its batch.
 Network = tuple[nn.Module, Forward]
@@ -34,6 +34,10 @@ def from_timm(name: str, batch: int, **settings: object) -> Network:
 
 def unet(batch: int) -> Network:
     return _on_images(UNet(), (batch, 3, 64, 64))
+
+
+def classic_unet(batch: int) -> Network:
+    return _on_images(ClassicUNet(), (batch, 3, 64, 64))
 
 
 def bert(batch: int) -> Network:
@@ -62,6 +66,20 @@ def llama(batch: int) -> Network:
         use_cache=False,
     )
     return _on_tokens(LlamaModel(config), batch)
+
+
+def lora_mlp(batch: int) -> Network:
+    import peft
+    from transformers.models.llama.modeling_llama import LlamaConfig, LlamaMLP
+
+    config = LlamaConfig(hidden_size=576, intermediate_size=1536, num_attention_heads=9)
+    # By default half of each adapter starts at zero, and so does the other half's gradient.
+    adapters = peft.LoraConfig(
+        r=16, target_modules=["gate_proj", "up_proj", "down_proj"], init_lora_weights=False
+    )
+    # As inside a model, where the layers before it have adapters too.
+    hidden = torch.randn(batch, 512, config.hidden_size, requires_grad=True)
+    return peft.inject_adapter_in_model(adapters, LlamaMLP(config)), lambda call: call(hidden)
 
 
 def t5_encoder(batch: int) -> Network:

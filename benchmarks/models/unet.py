@@ -1,4 +1,4 @@
-"""A small U-Net in plain PyTorch, with the blocks of a diffusion model: group norm and SiLU."""
+"""Two small U-Nets in plain PyTorch: a diffusion model's, and the classic one of segmentation."""
 
 import itertools
 
@@ -7,6 +7,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 WIDTHS = (32, 64, 128)
+CLASSIC_WIDTHS = (32, 64, 128, 256)
 GROUPS = 8
 
 
@@ -27,6 +28,8 @@ class Block(nn.Module):
 
 
 class UNet(nn.Module):
+    """With the blocks of a diffusion model: group norm and SiLU."""
+
     def __init__(self) -> None:
         super().__init__()
         levels = list(itertools.pairwise(WIDTHS))
@@ -44,4 +47,36 @@ class UNet(nn.Module):
             x = block(F.avg_pool2d(x, 2))
         for block in self.up:
             x = block(torch.cat([F.interpolate(x, scale_factor=2.0), skips.pop()], dim=1))
+        return self.head(x)
+
+
+def _double_conv(inputs: int, outputs: int) -> nn.Module:
+    layers = []
+    for width in inputs, outputs:
+        convolution = nn.Conv2d(width, outputs, 3, padding=1, bias=False)
+        layers += [convolution, nn.BatchNorm2d(outputs), nn.ReLU(inplace=True)]
+    return nn.Sequential(*layers)
+
+
+class ClassicUNet(nn.Module):
+    """With batch norm, ReLU, max pooling and bilinear upsampling."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        levels = list(itertools.pairwise(CLASSIC_WIDTHS))
+        self.stem = _double_conv(3, CLASSIC_WIDTHS[0])
+        self.down = nn.ModuleList(_double_conv(narrow, wide) for narrow, wide in levels)
+        self.up = nn.ModuleList(
+            _double_conv(wide + narrow, narrow) for narrow, wide in reversed(levels)
+        )
+        self.head = nn.Conv2d(CLASSIC_WIDTHS[0], 2, 1)
+
+    def forward(self, x: Tensor) -> Tensor:
+        x, skips = self.stem(x), []
+        for block in self.down:
+            skips.append(x)
+            x = block(F.max_pool2d(x, 2))
+        for block in self.up:
+            x = F.interpolate(x, scale_factor=2.0, mode="bilinear")
+            x = block(torch.cat([skips.pop(), x], dim=1))
         return self.head(x)
