@@ -109,7 +109,10 @@ def clip() -> tuple[nn.Module, Batch]:
     tokens[:, -1] = config.text_config.eos_token_id
     # Its labels are implied: each text belongs to the image in the same place.
     batch = {"input_ids": tokens, "pixel_values": torch.randn(4, 3, 64, 64), "return_loss": True}
-    return transformers.CLIPModel(config), batch
+    model = transformers.CLIPModel(config)
+    # Under autocast, eager's error in one number is too much a matter of luck to be a yardstick.
+    model.logit_scale.requires_grad_(False)
+    return model, batch
 
 
 def segformer() -> tuple[nn.Module, Batch]:
