@@ -25,8 +25,7 @@ struct Rules {
   bool trusts_dispatch_modes = false;
 
   bool offers_recipe = false;  // for the result
-  // The graph's plan keeps these for backward, whatever the call does. Eager keeps those that are
-  // exposed.
+  // The graph's plan keeps these for backward, whatever the call does.
   TensorBits kept_anyway = 0;
 };
 

@@ -13,6 +13,7 @@
 #include "norm/operators.h"
 #include "plan/allocation.h"
 #include "pytorch/internals.h"
+#include "recipe/saving.h"
 
 namespace postops {
 namespace {
@@ -107,6 +108,9 @@ class NormHead final : public Head {
 
   Replay replay(at::ScalarType dtype) override {
     copy_parameters(true, true);
+    for (const at::Tensor& held : {norm_.weight, norm_.bias, statistics_}) {
+      if (held.defined()) SavingRecipes::show_to_watcher(held);
+    }
     return [norm = norm_, statistics = statistics_, dtype](const at::Tensor& input,
                                                            const PlannedChain& chain) {
       if (statistics.defined() && !converts(chain.steps)) {

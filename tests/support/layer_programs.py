@@ -47,6 +47,29 @@ PRODUCTS = {
         "F.avg_pool2d({v}, 3, 1, 1)",
     ],
 }
+# PyTorch's own cheap operators, which a recipe may run. Each line ends in a product that keeps one.
+_MOVES = ["{v}.roll(1, -1)", "{v}.flip(-1)", "{v}.clone()", "torch.where({mask}, {v}, {o})"]
+_ALONG_FEATURES = [
+    "torch.cat([{v}[..., 4:], {o}[..., :4]], -1)",
+    "F.pad({v}[..., 2:], (1, 1))",
+    "torch.stack([{v}, {o}], -1).flatten(-2)[..., ::2]",
+    "{v}[..., ::2].repeat_interleave(2, -1)",
+    "{v}.transpose(0, -1).contiguous().transpose(0, -1)",
+]
+_IN_IMAGES = [
+    "torch.cat([{v}[:, 4:], {o}[:, :4]], 1)",
+    "F.interpolate(F.avg_pool2d({v}, 2), scale_factor=2, mode='bilinear')",
+    "F.pad({v}[..., 2:], (1, 1, 0, 0), mode='reflect')",
+    "F.adaptive_avg_pool2d({v}, 4).repeat(1, 1, 2, 2)",
+    "F.pixel_shuffle(F.pixel_unshuffle({v}, 2).flip(1), 2)",
+]
+for _form, _moves in {"rows": _ALONG_FEATURES, "tokens": _ALONG_FEATURES}.items():
+    PRODUCTS[_form] = PRODUCTS[_form] + [f"F.linear({m}, {{matrix}})" for m in _MOVES + _moves]
+PRODUCTS["images"] += [f"F.conv2d({m}, {{pointwise}})" for m in _MOVES + _IN_IMAGES]
+PRODUCTS["tokens"] += [
+    "F.scaled_dot_product_attention({v}[:, None], {o}[:, None], {v}[:, None], None, 0.1)[:, 0]",
+    "F.dropout(({v} @ {o}.mT / {c}).softmax(-1), 0.1) @ {v}",
+]
 _OVER_CHANNELS = [
     "F.batch_norm({v}, {mean}, {variance}, {vector}, {vector}, True)",
     "F.batch_norm({v}, {mean}, {variance}, {vector}, {vector})",
@@ -238,6 +261,8 @@ def random_layers(rng, trains=True):
     writer = _start(rng, form, inputs, mixed, [0.3, -2, 1.5], trains)
     steps = SMOOTH + KINKED * 2 * (precision == "float32") + CASTS * 4 * (precision == "casts")
     for _ in range(rng.randint(2, 3)):
+        if form == "images" and precision == "float32" and rng.random() < 0.2:
+            writer.add(["F.max_pool2d({v} + {o}.tanh(), 3, 1, 1)"])
         if rng.random() < 0.55:
             writer.add(NORMS[form])
         for _ in range(rng.randint(0, 2)):

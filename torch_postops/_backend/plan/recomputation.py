@@ -8,12 +8,12 @@ from torch.fx import Graph, Node
 
 from torch_postops._backend.analysis.needs import tensor_inputs
 from torch_postops._backend.analysis.values import Value, typical_bytes
-from torch_postops._backend.graph.calls import example, is_tensor, read_call
+from torch_postops._backend.graph.calls import example, read_call
 from torch_postops._backend.graph.operators import operator_of
 from torch_postops._backend.match.chain_steps import tensor_operands
 from torch_postops._backend.plan import cut, safety
 from torch_postops._backend.plan.fusion import Fused
-from torch_postops._backend.plan.keeping import Copy, Keeping
+from torch_postops._backend.plan.keeping import Copy, Keeping, listed_tensors
 from torch_postops._platform import pytorch
 
 # Recomputing may move this many bytes for each byte that it frees.
@@ -46,6 +46,7 @@ class _Way(NamedTuple):
     slowness: float = 1
     own: int = 0  # those of the tensors that the result's own node keeps
     reads_frozen_weight: bool = False
+    is_chain: bool = False
 
 
 def plan_recomputation(graph: Graph) -> Recomputation:
@@ -99,21 +100,14 @@ def _way_to(value: Value, keeping: Keeping) -> _Way | str:
     if isinstance(node.target, Fused):
         fusion = node.target.fusion
         operands = [x if isinstance(x, Node) else None for x in tensor_operands(fusion.steps)]
-        way = _Way([fusion.source, *operands], own=keeping.kept_by_chain.get(node, 0))
+        way = _Way([fusion.source, *operands], own=keeping.kept_by[node], is_chain=True)
     elif call is None or not (slowness := operator_of(call).slowness) or not _can_run_again(node):
         return "no recipe can run its operator"
     else:
-        way = _Way(listed_tensors(node), slowness)
+        way = _Way(listed_tensors(node), slowness, keeping.kept_by[node])
     if _may_change(value):
         return "it is written in place" if value.is_written else "other code can reach it"
     return "it is too small to gain" if value.is_small else way
-
-
-def listed_tensors(node: Node) -> list[Node]:
-    """In the order in which csrc/ops/python_recipes.cpp finds them among the arguments."""
-    arguments = *node.args, *node.kwargs.values()
-    items = (x for a in arguments for x in (a if isinstance(a, (list, tuple)) else [a]))
-    return [item for item in items if isinstance(item, Node) and is_tensor(item)]
 
 
 def _can_run_again(node: Node) -> bool:
@@ -148,6 +142,17 @@ def _may_change(value: Value) -> bool:
     return value.is_exposed or value.is_written
 
 
+def _must_be_copied(value: Value, way: _Way, bit: int) -> bool:
+    """For one that may change.
+
+    That another node keeps it is not enough, since backward may never run that node. And an
+    optimiser writes a trained leaf without leaving a trace.
+    """
+    tensor = example(value.node)
+    is_trained_leaf = value.node.op == "placeholder" and tensor.is_leaf and tensor.requires_grad
+    return not way.reads_frozen_weight and (is_trained_leaf or not way.own >> bit & 1)
+
+
 def _choice(nbytes: int, way: _Way | None, keeping: Keeping) -> cut.Choice[Value | Copy]:
     if way is None:
         return cut.Choice(nbytes, None, ())
@@ -158,7 +163,7 @@ def _choice(nbytes: int, way: _Way | None, keeping: Keeping) -> cut.Choice[Value
         moved += min(size := typical_bytes(tensor), value.nbytes)
         if not _may_change(value):
             ingredients.append(value)
-        elif not (way.reads_frozen_weight or way.own >> bit & 1 or value in keeping.kept_by_eager):
+        elif _must_be_copied(value, way, bit):
             copied += size
     cost = copied + int(way.slowness * moved / _MOVED_FOR_A_FREED_BYTE) + 1
     return cut.Choice(nbytes, cost if copied <= nbytes / 2 else None, ingredients)
@@ -171,7 +176,9 @@ def _holding(way: _Way, computed: set[Value | Copy], keeping: Keeping) -> Holdin
             continue
         if _may_change(value) and not way.reads_frozen_weight:
             exposed |= 1 << bit
-            kept |= (value in keeping.kept_by_eager) << bit
+            # A chain finds out at each call what it keeps.
+            kept |= 0 if way.is_chain else way.own & 1 << bit
         else:
-            kept |= (value not in computed) << bit
+            # If a call makes no recipe for what is needed, that is kept after all.
+            kept |= (value not in computed or value in keeping.needed) << bit
     return Holding(kept, exposed)

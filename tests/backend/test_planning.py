@@ -1,0 +1,351 @@
+"""What is kept is chosen over the whole graph, and PyTorch's cheap operators are recomputed too."""
+
+import gc
+import itertools
+import threading
+
+import pytest
+import torch
+import torch.nn.functional as F
+from support import assert_equal, channels_last, each_layout, kept_bytes, peak_bytes, randn
+from support.backend_support import check, through_backend
+from support.profiling import profiled
+from torch import nn
+
+import torch_postops as tp
+from torch_postops._backend.plan import cut
+
+pytestmark = pytest.mark.slow
+
+everywhere = pytest.mark.usefixtures("recomputation_everywhere")
+
+
+def conv(inputs, outputs, **options):
+    return nn.Conv2d(inputs, outputs, 3, padding=1, bias=False, **options)
+
+
+class Dense(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.layers = nn.ModuleList(
+            nn.Sequential(nn.BatchNorm2d(8 * n), nn.ReLU(), conv(8 * n, 8)) for n in range(1, 6)
+        )
+        self.stem = conv(8, 8)
+
+    def forward(self, x):
+        features = [self.stem(x)]
+        for layer in self.layers:
+            features.append(layer(torch.cat(features, 1)))
+        return features[-1]
+
+
+class Hourglass(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.down, self.bottom = (
+            nn.Sequential(conv(8, 8), nn.BatchNorm2d(8), nn.ReLU()) for _ in range(2)
+        )
+        self.up = conv(16, 1)
+
+    def forward(self, x):
+        skip = self.down(x)
+        low = self.bottom(F.max_pool2d(skip, 2))
+        return self.up(torch.cat([skip, F.interpolate(low, scale_factor=2, mode="bilinear")], 1))
+
+
+class Adapted(nn.Module):
+    def __init__(self, inputs, outputs):
+        super().__init__()
+        self.base = nn.Linear(inputs, outputs, bias=False).requires_grad_(False)
+        self.adapter = nn.Sequential(nn.Linear(inputs, 2, False), nn.Linear(2, outputs, False))
+
+    def forward(self, x):
+        return self.base(x) + self.adapter(x) * 0.5
+
+
+class AdaptedMlp(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.gate, self.up, self.down = Adapted(64, 256), Adapted(64, 256), Adapted(256, 1)
+
+    def forward(self, x):
+        return self.down(F.silu(self.gate(x)) * self.up(x))
+
+
+class Attention(nn.Module):
+    def __init__(self, is_written_out=False):
+        super().__init__()
+        self.qkv, self.is_written_out = nn.Linear(64, 12), is_written_out
+
+    def forward(self, x):
+        q, k, v = self.qkv(x).flatten(1, 2)[:, None, :128].chunk(3, -1)
+        if self.is_written_out:
+            return F.dropout((q @ k.mT).softmax(-1), 0.1) @ v
+        return F.scaled_dot_product_attention(q, k, v, dropout_p=0.1)
+
+
+def frozen():
+    stages = [nn.Sequential(conv(8, 8), nn.BatchNorm2d(8), nn.ReLU()) for _ in range(3)]
+    layers = [*stages, conv(8, 8), nn.ReLU(), nn.AvgPool2d(3, 1, 1), conv(8, 1)]
+    return nn.Sequential(*layers).eval().requires_grad_(False)
+
+
+# Each with the share of eager's memory that is enough for it.
+NETWORKS = {
+    "dense": (Dense, 0.25),
+    "hourglass": (Hourglass, 0.35),
+    "adapted": (AdaptedMlp, 0.53),
+    "attention": (Attention, 0.45),
+    "written_attention": (lambda: Attention(is_written_out=True), 0.5),
+    "frozen": (frozen, 0.05),
+}
+each_network = pytest.mark.parametrize("name", NETWORKS)
+
+
+def network_and_input(name, device="cpu", dtype=torch.float32):
+    x = randn(2, 8, 64, 64, device=device, dtype=dtype, grad=True)
+    return NETWORKS[name][0]().to(device, dtype), x
+
+
+def gradients(loss, model, x, **options):
+    leaves = [x, *(p for p in model.parameters() if p.requires_grad)]
+    return torch.autograd.grad(loss, leaves, **options)
+
+
+def loss_of(model, x):
+    torch.manual_seed(0)
+    return model(x).square().mean()
+
+
+@each_network
+def test_less_is_kept_and_the_report_agrees_with_the_allocator(name):
+    model, x = network_and_input(name)
+    compiled = through_backend(model)
+    compiled(x)
+    ours, eagers = (kept_bytes(lambda f=f: f(x).sum()) for f in (compiled, model))
+    assert ours < NETWORKS[name][1] * eagers
+    peaks = [peak_bytes(lambda f=f: gradients(f(x).sum(), model, x)) for f in (compiled, model)]
+    assert peaks[0] <= peaks[1]
+    report = tp.explain(model, x)
+    the_sum = 4
+    assert sum(entry.nbytes for entry in report.kept) + the_sum == ours
+    assert all(entry.reason and entry.source and entry.operators for entry in report.kept)
+    assert bool(report.recomputed) == (name != "frozen")
+
+
+@each_network
+@pytest.mark.parametrize("dynamic", [False, True])
+def test_repeated_and_double_backward(device, name, dynamic):
+    def observe(function):
+        loss = loss_of(function, x)
+        found = [gradients(loss, model, x, retain_graph=True) for _ in range(2)]
+        penalty = gradients(loss, model, x, create_graph=True)[0].square().sum()
+        return found, gradients(penalty + loss, model, x), gradients(loss_of(function, x), model, x)
+
+    model, x = network_and_input(name, device, torch.float64)
+    torch.testing.assert_close(observe(through_backend(model, dynamic=dynamic)), observe(model))
+
+
+@each_network
+def test_backward_on_another_thread_and_under_autocast(name):
+    model, x = network_and_input(name)
+    compiled, found = through_backend(model), []
+    expected, loss = gradients(loss_of(compiled, x), model, x), loss_of(compiled, x)
+    thread = threading.Thread(target=lambda: found.append(gradients(loss, model, x)))
+    thread.start()
+    thread.join()
+    torch.testing.assert_close(found[0], expected)
+
+    def gradient(function, backward_inside):
+        with torch.autocast("cpu"):
+            loss = loss_of(function, x[:1])
+        with torch.autocast("cpu", enabled=backward_inside):
+            return torch.autograd.grad(loss, x)[0]
+
+    exact = torch.autograd.grad(loss_of(model, x[:1]), x)[0]
+    for inside in (False, True):
+        ours, eagers = ((gradient(f, inside) - exact).norm() for f in (compiled, model))
+        assert ours < 2 * eagers
+
+
+@each_network
+def test_nothing_outlives_the_graph(name):
+    model, x = network_and_input(name)
+    compiled = through_backend(model)
+    compiled(x)
+    gc.collect()
+    gc.disable()
+    try:
+        assert kept_bytes(lambda: compiled(x).shape) == 0
+        assert kept_bytes(lambda: (y := loss_of(compiled, x), gradients(y, model, x))[0]) < 1000
+    finally:
+        gc.enable()
+
+
+def test_no_product_runs_twice():
+    model, x = network_and_input("hourglass")
+    loss = through_backend(model)(x).sum()
+    with profiled() as profile:
+        loss.backward()
+    assert "aten::cat" in profile.operators
+    assert not {"aten::conv2d", "aten::convolution", "torch_postops::product"} & {
+        *profile.operators
+    }
+
+
+@everywhere
+@pytest.mark.parametrize("when", ["in the graph", "afterwards"])
+def test_a_piece_of_a_cat_is_written(device, when):
+    def function(x, weight):
+        piece, other = x.sin(), x.cos()
+        both = torch.cat([piece, other, other], 1)
+        if when == "in the graph":
+            piece.mul_(3)
+        return both @ weight, piece
+
+    inputs = [randn(*shape, device=device, grad=True) for shape in [(6, 4), (12, 2)]]
+    check(function, inputs, afterwards=lambda tensors: tensors[1].add_(1))
+
+
+@everywhere
+def test_a_node_that_never_runs_does_not_protect_an_input(device):
+    def function(x, weight):
+        return (x + 1).flip(0) @ weight, x.sin().detach()
+
+    inputs = [randn(*shape, device=device, grad=True) for shape in [(6, 4), (4, 2)]]
+    check(function, inputs, afterwards=lambda tensors: tensors[2].add_(1))
+
+
+@everywhere
+@each_layout
+@pytest.mark.parametrize(
+    "options",
+    [
+        (2,),
+        (3, 2, 1),
+        ((2, 5), (1, 3), (1, 2)),
+        (3, 2, 0, 1, True),
+        (9, 1, 4),
+        (17, 1, 8),
+        (2, 1, 0, 2),
+    ],
+    ids=str,
+)
+def test_max_pooling_over_ties_and_nan(device, layout, options):
+    x = torch.randint(-1, 2, (2, 3, 8, 6)).float().to(device)
+    x[0, 0, 1, 1] = x[1, 2, 3:5, 2] = torch.nan
+    if device.type == "cpu":
+        x[1, 0] = -torch.inf
+    check(lambda x: F.max_pool2d(x, *options), [layout(x).requires_grad_()])
+    check(lambda x: F.max_pool2d(x, *options), [x[0].clone().requires_grad_()])
+
+
+def test_max_pooling_keeps_a_byte_for_each_window():
+    x = channels_last(torch.randn(4, 8, 64, 64)).requires_grad_()
+    compiled = through_backend(lambda x: F.max_pool2d(x.sin(), 2).sum())
+    compiled(x)
+    assert kept_bytes(lambda: compiled(x)) == x.numel() // 4 + 4
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float64, torch.bfloat16])
+@pytest.mark.parametrize("mask", [None, "causal", "boolean", "float", "trained"])
+@pytest.mark.parametrize("key_heads", [4, 2])
+@everywhere
+def test_attention_with_dropout_has_eagers_bits(dtype, mask, key_heads):
+    q, k, v = (
+        randn(2, heads, 9, 8, device="cpu", dtype=dtype, grad=True)
+        for heads in (4, key_heads, key_heads)
+    )
+    allowed = torch.rand(2, 1, 9, 9) < 0.7
+    allowed[0, 0, 3] = False  # a row that is wholly masked
+    added = torch.randn(allowed.shape, dtype=dtype).masked_fill(~allowed, -torch.inf)
+    given = {"boolean": allowed, "float": added, "trained": added.clone().requires_grad_()}.get(
+        mask
+    )
+    leaves = [t for t in (q, k, v, given) if t is not None and t.requires_grad]
+
+    def attend():
+        options = {"is_causal": mask == "causal", "enable_gqa": key_heads == 2, "scale": 0.3}
+        return F.scaled_dot_product_attention(q, k, v, given, 0.25, **options)
+
+    def observe(function):
+        torch.manual_seed(0)
+        y = function()
+        return y, y.stride(), torch.autograd.grad(y.square().sum(), leaves), torch.rand(3)
+
+    assert_equal(observe(through_backend(attend)), observe(attend))
+
+
+def test_one_boolean_mask_serves_every_layer():
+    def layers(x):
+        allowed = torch.ones(256, 256, dtype=torch.bool).tril()
+        for _ in range(4):
+            x = F.scaled_dot_product_attention(x, x, x, allowed)
+        return x.sum()
+
+    x = randn(1, 1, 256, 4, device="cpu", grad=True)
+    check(layers, [x])
+    compiled = through_backend(layers)
+    compiled(x)
+    assert kept_bytes(lambda: compiled(x)) < 1.5 * 256 * 256
+
+
+def test_autocasts_copy_of_a_frozen_weight_is_not_kept():
+    layer, x = nn.Linear(256, 256).requires_grad_(False), torch.randn(4, 256, requires_grad=True)
+    compiled = torch.autocast("cpu")(through_backend(lambda x: layer(x).sum()))
+    assert_equal(
+        *(
+            torch.autograd.grad(f(x), x)
+            for f in (compiled, torch.autocast("cpu")(lambda x: layer(x).sum()))
+        )
+    )
+    assert kept_bytes(lambda: compiled(x)) < 100
+    loss = compiled(x)
+    layer.weight.add_(1)
+    with pytest.raises(RuntimeError, match="modified by an inplace operation"):
+        loss.backward()
+
+
+def test_the_copy_that_matmul_makes_is_recomputed():
+    def function(x, weight):
+        hidden = F.gelu(x.sin())
+        return (hidden.permute(0, 2, 1, 3) @ weight).sum()
+
+    x, weight = (randn(*s, device="cpu", grad=True) for s in [(4, 8, 32, 32), (4, 32, 32, 1)])
+    check(function, [x, weight], tolerance={"rtol": 1e-4, "atol": 1e-4})
+    compiled = through_backend(function)
+    compiled(x, weight)
+    assert kept_bytes(lambda: compiled(x, weight)) < 1.1 * x.nbytes
+
+
+def test_the_report_of_a_small_model():
+    model = nn.Sequential(nn.Linear(64, 256), nn.GELU(), nn.Linear(256, 64), nn.Softmax(-1))
+    report = tp.explain(model, torch.randn(1024, 64))
+    assert [(e.operators, e.nbytes, e.reason) for e in report.kept] == [
+        (("linear", "bias", "gelu"), 2**20, "a product made it, and no product runs twice"),
+        (("linear", "bias", "gelu"), 1024, "its operator makes it inside, for its own backward"),
+        (("softmax",), 2**18, "its own operator's backward needs it"),
+    ]
+    assert [(e.operators[-1], e.nbytes) for e in report.recomputed] == [("gelu", 2**20)]
+    assert str(report).startswith("Kept for backward: 1.3 MiB. Recomputed in backward: 1.0 MiB.")
+
+
+@pytest.mark.share_of_cases(0.5)
+def test_the_cut_is_the_cheapest_of_all_choices(backend, rng):
+    if backend != "cpu":
+        pytest.skip("no device is involved")
+    choices = {}
+    for result in range(7):
+        ingredients = rng.sample(range(result), min(result, rng.randint(1, 2)))
+        compute = rng.randint(1, 4) if ingredients and rng.random() < 0.7 else None
+        choices[result] = cut.Choice(rng.randint(1, 12), compute, ingredients)
+    needed = set(rng.sample(range(7), 2))  # Too few to lie too deep.
+
+    def cost(computed):
+        at_hand = needed.union(*(choices[result].ingredients for result in computed))
+        kept = sum(choices[result].cost_to_keep for result in at_hand - set(computed))
+        return kept + sum(choices[result].cost_to_compute for result in computed)
+
+    possible = [result for result, choice in choices.items() if choice.cost_to_compute]
+    subsets = (s for n in range(8) for s in itertools.combinations(possible, n))
+    assert cost(cut.choose(choices, needed)[0]) == min(map(cost, subsets))
