@@ -3,6 +3,7 @@
 #include <ATen/TensorOperators.h>
 #include <ATen/ops/arange.h>
 #include <ATen/ops/max_pool2d.h>
+#include <ATen/ops/ones.h>
 #include <ATen/ops/scalar_tensor.h>
 #include <ATen/ops/scaled_dot_product_attention.h>
 #include <ATen/ops/where.h>
@@ -33,7 +34,11 @@ struct Windows {
     return starts(0).unsqueeze(1) * width + starts(1);
   }
 
+  // Then a tap is its own distance from the window's first index.
+  bool is_narrow() const { return (kernel[0] - 1) * width + kernel[1] <= 256; }
+
   at::Tensor taps_of(const at::Tensor& indices) const {
+    if (is_narrow()) return indices.to(at::kByte).sub_(first_indices(indices).to(at::kByte));
     const at::Tensor offsets = at::arange((kernel[0] - 1) * width + kernel[1], indices.options());
     const at::Tensor row = offsets.floor_divide(width).clamp_max_(kernel[0] - 1);
     const at::Tensor tap = row * kernel[1] + (offsets - row * width);
@@ -43,6 +48,7 @@ struct Windows {
   }
 
   at::Tensor indices_of(const at::Tensor& taps) const {
+    if (is_narrow()) return taps.to(at::kLong).add_(first_indices(taps));
     const at::Tensor tap = at::arange(kernel[0] * kernel[1], taps.options().dtype(at::kLong));
     const at::Tensor offsets = tap.floor_divide(kernel[1]) * width + tap.remainder(kernel[1]);
     return look_up(offsets, taps.to(at::kLong)).add_(first_indices(taps));
@@ -65,6 +71,21 @@ at::Tensor lowered(const at::Tensor& tensor) {
   const auto dtype = autocast_dtype(tensor.device());
   const bool is_cast = dtype && tensor.is_floating_point() && tensor.scalar_type() != at::kDouble;
   return is_cast ? cast_by_autocast(tensor, *dtype) : tensor;
+}
+
+// As PyTorch's separate operators compute them. Each factor takes the root of the scale.
+at::Tensor attention_weights(const at::Tensor& query, const at::Tensor& key,
+                             std::optional<at::Tensor> mask, bool is_causal,
+                             std::optional<double> given_scale) {
+  const double scale = given_scale.value_or(1 / std::sqrt(double(query.size(-1))));
+  const double root = std::sqrt(std::abs(scale));
+  if (is_causal)
+    mask = at::ones({query.size(-2), key.size(-2)}, query.options().dtype(at::kBool)).tril();
+  const at::Tensor scores = (query * std::copysign(root, scale)).matmul(key.mT() * root);
+  if (mask)
+    scores.add_(mask->scalar_type() == at::kBool ? additive_mask(*mask, query.scalar_type())
+                                                 : *mask);
+  return safe_softmax(scores);
 }
 
 // The dropped weights, and their recipe.
@@ -117,10 +138,11 @@ at::Tensor lean_attention(const at::Tensor& given_query, const at::Tensor& given
     return is_usual(t) && t.is_cpu() && t.dim() == 4 && t.numel() > 0 && t.scalar_type() == dtype;
   };
   const bool is_lean =
-      dropout_p > 0 && dropout_p < 1 && may_save_recipes() && is_floating(dtype) && suits(query) &&
-      suits(key) && suits(value) &&
+      dropout_p > 0 && dropout_p < 1 && !(is_causal && mask) && may_save_recipes() &&
+      is_floating(dtype) && suits(query) && suits(key) && suits(value) &&
       (!mask ||
        (is_usual(*mask) && (mask->scalar_type() == at::kBool || mask->scalar_type() == dtype))) &&
+      (!enable_gqa || (query.size(1) % key.size(1) == 0 && key.size(1) == value.size(1))) &&
       attention_is_unfused(query, key, value, mask, dropout_p, is_causal, scale, enable_gqa);
   if (!is_lean) {
     return at::scaled_dot_product_attention(query, key, value, mask, dropout_p, is_causal, scale,
@@ -128,13 +150,13 @@ at::Tensor lean_attention(const at::Tensor& given_query, const at::Tensor& given
   }
   const NoAutocast no_autocast;
   const at::ScalarType wide = attention_dtype(dtype);
-  if (mask && mask->scalar_type() == at::kBool) mask = additive_mask(*mask, dtype);
-  const auto [weights, recipe] =
-      dropped(attention_weights(query.to(wide), key.to(wide), mask, is_causal, scale, enable_gqa),
-              dropout_p);
-  const int64_t repeats = enable_gqa ? query.size(1) / value.size(1) : 1;
-  const at::Tensor values =
-      repeats > 1 ? value.to(wide).repeat_interleave(repeats, 1) : value.to(wide);
+  const int64_t repeats = enable_gqa ? query.size(1) / key.size(1) : 1;
+  const auto for_each_head = [&](const at::Tensor& shared) {
+    return repeats > 1 ? shared.to(wide).repeat_interleave(repeats, 1) : shared.to(wide);
+  };
+  const auto [weights, recipe] = dropped(
+      attention_weights(query.to(wide), for_each_head(key), mask, is_causal, scale), dropout_p);
+  const at::Tensor values = for_each_head(value);
   const SavingRecipes saving({&recipe, size_t(recipe != nullptr)});
   return weights.matmul(values).to(dtype);
 }

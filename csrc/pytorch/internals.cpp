@@ -7,7 +7,7 @@
 #include <ATen/TensorSubclassLikeUtils.h>
 #include <ATen/ops/_fused_sdp_choice.h>
 #include <ATen/ops/_lazy_clone.h>
-#include <ATen/ops/_scaled_dot_product_attention_math.h>
+#include <ATen/ops/_safe_softmax.h>
 #include <ATen/ops/_unsafe_view.h>
 #include <ATen/record_function.h>
 #include <c10/core/impl/COW.h>
@@ -122,13 +122,7 @@ bool attention_is_unfused(const at::Tensor& query, const at::Tensor& key, const 
          int64_t(at::SDPBackend::math);
 }
 
-at::Tensor attention_weights(const at::Tensor& query, const at::Tensor& key,
-                             const std::optional<at::Tensor>& mask, bool is_causal,
-                             std::optional<double> scale, bool enable_gqa) {
-  const at::Tensor no_values = key.detach().narrow(-1, 0, 0);
-  return std::get<1>(at::_scaled_dot_product_attention_math(
-      query, key, no_values, mask, 0, is_causal, std::nullopt, scale, enable_gqa));
-}
+at::Tensor safe_softmax(const at::Tensor& scores) { return at::_safe_softmax(scores, -1); }
 
 at::ScalarType attention_dtype(at::ScalarType query) {
   const bool widens =

@@ -79,10 +79,8 @@ bool attention_is_unfused(const at::Tensor& query, const at::Tensor& key, const 
                           const std::optional<at::Tensor>& mask, double dropout_p, bool is_causal,
                           std::optional<double> scale, bool enable_gqa);
 
-// The softmax that those operators would compute. The mask is not boolean.
-at::Tensor attention_weights(const at::Tensor& query, const at::Tensor& key,
-                             const std::optional<at::Tensor>& mask, bool is_causal,
-                             std::optional<double> scale, bool enable_gqa);
+// Their softmax over the last dimension, which gives zeros for a row of -inf.
+at::Tensor safe_softmax(const at::Tensor& scores);
 
 // The dtype in which they would compute.
 at::ScalarType attention_dtype(at::ScalarType query);

@@ -231,8 +231,9 @@ def test_a_node_that_never_runs_does_not_protect_an_input(device):
     ],
     ids=str,
 )
-def test_max_pooling_over_ties_and_nan(device, layout, options):
-    x = torch.randint(-1, 2, (2, 3, 8, 6)).float().to(device)
+@pytest.mark.parametrize("width", [6, 300])
+def test_max_pooling_over_ties_and_nan(device, layout, options, width):
+    x = torch.randint(-1, 2, (2, 3, 8, width)).float().to(device)
     x[0, 0, 1, 1] = x[1, 2, 3:5, 2] = torch.nan
     if device.type == "cpu":
         x[1, 0] = -torch.inf
@@ -249,9 +250,9 @@ def test_max_pooling_keeps_a_byte_for_each_window():
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float64, torch.bfloat16])
 @pytest.mark.parametrize("mask", [None, "causal", "boolean", "float", "trained"])
-@pytest.mark.parametrize("key_heads", [4, 2])
+@pytest.mark.parametrize(("key_heads", "scale"), [(4, None), (2, 0.3), (1, -0.7)])
 @everywhere
-def test_attention_with_dropout_has_eagers_bits(dtype, mask, key_heads):
+def test_attention_with_dropout_has_eagers_bits(dtype, mask, key_heads, scale):
     q, k, v = (
         randn(2, heads, 9, 8, device="cpu", dtype=dtype, grad=True)
         for heads in (4, key_heads, key_heads)
@@ -265,7 +266,7 @@ def test_attention_with_dropout_has_eagers_bits(dtype, mask, key_heads):
     leaves = [t for t in (q, k, v, given) if t is not None and t.requires_grad]
 
     def attend():
-        options = {"is_causal": mask == "causal", "enable_gqa": key_heads == 2, "scale": 0.3}
+        options = {"is_causal": mask == "causal", "enable_gqa": key_heads == 2, "scale": scale}
         return F.scaled_dot_product_attention(q, k, v, given, 0.25, **options)
 
     def observe(function):

@@ -65,9 +65,8 @@ class Ledger:
             if (origin := self._origins[key][1]) and storage.nbytes():
                 self._kept.setdefault(key, replace(origin, nbytes=storage.nbytes()))
         for key, nbytes in recomputed:
-            if known := self._origins.get(key):
-                origin = known[1] or saver
-                self._recomputed.setdefault(key, replace(origin, reason=None, nbytes=nbytes))
+            origin = self._origins.get(key, (None, None))[1] or saver
+            self._recomputed.setdefault(key, replace(origin, reason=None, nbytes=nbytes))
 
 
 @contextmanager
