@@ -17,6 +17,7 @@ MAX_ENTRIES: int
 MAX_STEPS: int
 MAX_PASS_STEPS: int
 MAX_PASS_OPERANDS: int
+MAX_INGREDIENTS: int
 
 def step_table() -> list[tuple[int, str, str, bool, str]]: ...
 def cpu_thresholds() -> dict[str, int]: ...

@@ -14,7 +14,7 @@ std::optional<Ingredients> gather_ingredients(at::TensorList tensors, const Hold
                                               int64_t numel, at::ScalarType dtype,
                                               c10::ArrayRef<RecipePointer> known) {
   // The plan was made for typical sizes, and for recipes that a call may have gone without.
-  size_t unplanned_bytes = holding.other_bytes;
+  size_t own_bytes = holding.other_bytes;
   TensorBits copied = 0;
   for (size_t bit = 0; bit < tensors.size(); ++bit) {
     const at::Tensor& tensor = tensors[bit];
@@ -24,10 +24,17 @@ std::optional<Ingredients> gather_ingredients(at::TensorList tensors, const Hold
     const bool copies = holding.exposed >> bit & 1 &&
                         (!is_kept || is_trainable(tensor) || tensor.numel() <= numel / 8);
     if (tensor.is_inference() && !copies) return std::nullopt;
-    if (copies || !is_kept) unplanned_bytes += tensor.nbytes();
+    const auto shares_memory = [&](const at::Tensor& earlier) {
+      return earlier.is_alias_of(tensor);
+    };
+    if (copies) {
+      own_bytes += tensor.nbytes();
+    } else if (!is_kept && std::none_of(tensors.begin(), tensors.begin() + bit, shares_memory)) {
+      own_bytes += tensor.storage().nbytes();
+    }
     copied |= TensorBits(copies) << bit;
   }
-  if (unplanned_bytes > numel * c10::elementSize(dtype) / 2) return std::nullopt;
+  if (own_bytes > holding.share * numel * c10::elementSize(dtype)) return std::nullopt;
 
   Ingredients ingredients;
   for (size_t bit = 0; bit < tensors.size(); ++bit) {

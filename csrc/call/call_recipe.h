@@ -17,6 +17,7 @@ inline bool is_worth_a_recipe(const at::Tensor& tensor) {
 struct Holding {
   TensorBits kept;     // for backward, with or without the recipe
   TensorBits exposed;  // as in Rules
+  double share = 0.5;  // What else it holds may take this much of the result's bytes.
   size_t other_bytes = 0;
 };
 

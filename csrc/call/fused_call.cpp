@@ -110,8 +110,9 @@ at::Tensor FusedCall::finish(PlanCache* cache) {
 
 RecipePointer FusedCall::recipe_for_head() {
   if (!head_replays() || !head_->is_trained() || !is_worth_a_recipe(input_)) return nullptr;
-  auto held = gather_ingredients(*head_->kept_input(), {kInputBit, exposed_, head_->replay_bytes()},
-                                 input_.numel(), input_.scalar_type(), known_);
+  auto held =
+      gather_ingredients(*head_->kept_input(), {kInputBit, exposed_, 0.5, head_->replay_bytes()},
+                         input_.numel(), input_.scalar_type(), known_);
   if (!held) return nullptr;
   return make_recipe(input_, std::move(*held), head_->replay(input_.scalar_type()), no_steps());
 }
@@ -145,8 +146,9 @@ bool FusedCall::reads_a_recipe() const {
 
 std::optional<Ingredients> FusedCall::ingredients(const CallPlan& plan, TensorBits from_bits) {
   if (!rules_.offers_recipe || plan.keeps_result || !is_worth_a_recipe(input_)) return std::nullopt;
-  Holding holding{plan.kept | (rules_.kept_anyway & ~plan.copied) | from_bits, exposed_};
-  if (plan.overwrites) holding.kept &= ~kInputBit;
+  Holding holding{plan.kept | (rules_.kept_anyway & ~plan.copied) | from_bits, exposed_,
+                  rules_.recipe_share};
+  if (plan.overwrites && !find_recipe(known_, input_)) return std::nullopt;
   c10::SmallVector<at::Tensor, 1 + kMaxPassOperands> tensors{input_};
   tensors.append(operands_);
   if (head_replays()) {

@@ -6,6 +6,7 @@
 #include <ATen/ops/ones.h>
 #include <ATen/ops/scalar_tensor.h>
 #include <ATen/ops/scaled_dot_product_attention.h>
+#include <ATen/ops/take.h>
 #include <ATen/ops/where.h>
 
 #include "autograd/twin.h"
@@ -43,7 +44,8 @@ struct Windows {
     const at::Tensor row = offsets.floor_divide(width).clamp_max_(kernel[0] - 1);
     const at::Tensor tap = row * kernel[1] + (offsets - row * width);
     // A GPU may give any index for a window of -inf alone.
-    const at::Tensor own = (indices - first_indices(indices)).clamp_(0, offsets.numel() - 1);
+    const at::Tensor own = indices.to(at::kInt).sub_(first_indices(indices).to(at::kInt));
+    own.clamp_(0, offsets.numel() - 1);
     return look_up(tap.to(at::kByte), own);
   }
 
@@ -51,13 +53,19 @@ struct Windows {
     if (is_narrow()) return taps.to(at::kLong).add_(first_indices(taps));
     const at::Tensor tap = at::arange(kernel[0] * kernel[1], taps.options().dtype(at::kLong));
     const at::Tensor offsets = tap.floor_divide(kernel[1]) * width + tap.remainder(kernel[1]);
-    return look_up(offsets, taps.to(at::kLong)).add_(first_indices(taps));
+    return look_up(offsets, taps).add_(first_indices(taps));
   }
 
-  // The result is laid out like the dense `index`.
+  // The result is laid out like the dense `index`. That is widened to int64 a part at a time.
   static at::Tensor look_up(const at::Tensor& table, const at::Tensor& index) {
-    return table.take(index.as_strided({index.numel()}, {1}))
-        .as_strided(index.sizes(), index.strides());
+    constexpr int64_t kParts = 8;
+    const at::Tensor result = fresh_like(index, table.scalar_type());
+    const auto parts_of = [](const at::Tensor& t) {
+      return t.as_strided({t.numel()}, {1}).chunk(kParts);
+    };
+    std::vector<at::Tensor> from = parts_of(index), to = parts_of(result);
+    for (size_t i = 0; i < from.size(); ++i) at::take_out(to[i], table, from[i].to(at::kLong));
+    return result;
   }
 };
 

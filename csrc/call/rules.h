@@ -27,6 +27,7 @@ struct Rules {
   bool offers_recipe = false;  // for the result
   // The graph's plan keeps these for backward, whatever the call does.
   TensorBits kept_anyway = 0;
+  double recipe_share = 0.5;  // as in Holding
 };
 
 }  // namespace postops

@@ -14,6 +14,8 @@ namespace {
 
 namespace py = pybind11;
 
+constexpr size_t kMaxIngredients = 62;  // Each has a bit in a set.
+
 Recipes recipes_in(PyObject* tuple) {
   TORCH_CHECK_TYPE(PyTuple_Check(tuple), "the recipes must be a tuple");
   Recipes known;
@@ -94,7 +96,7 @@ RecipePointer recipe_for(const at::Tensor& result, std::unique_ptr<CallAgain> ca
                          at::TensorList tensors, const Holding& holding,
                          c10::ArrayRef<RecipePointer> known) {
   const auto is_readable = [](const at::Tensor& t) { return is_ordinary(t) && is_strided(t); };
-  if (tensors.size() > Wanted::kMaxOperands ||
+  if (tensors.size() > kMaxIngredients ||
       !std::all_of(tensors.begin(), tensors.end(), is_readable)) {
     return nullptr;
   }
@@ -126,23 +128,25 @@ RecipePointer recipe_for(const at::Tensor& result, std::unique_ptr<CallAgain> ca
   return std::make_shared<Recipe>(result, compute, std::move(*ingredients));
 }
 
-// call_with_recipe(function, kept, exposed, recipes, *args, **kwargs) gives the result of a pure
-// function, and its recipe. The two sets number the tensors among the arguments, as in Holding.
+// call_with_recipe(function, kept, exposed, share, recipes, *args, **kwargs) gives the result of a
+// pure function, and its recipe. The two sets number the tensors among the arguments, as in
+// Holding.
 PyObject* call_with_recipe(PyObject*, PyObject* const* args, Py_ssize_t count, PyObject* keywords) {
   HANDLE_TH_ERRORS
-  TORCH_CHECK_TYPE(count >= 4, "call_with_recipe: some arguments are missing");
-  const Holding holding{py::cast<int64_t>(args[1]), py::cast<int64_t>(args[2])};
-  const Recipes known = recipes_in(args[3]);
+  TORCH_CHECK_TYPE(count >= 5, "call_with_recipe: some arguments are missing");
+  const Holding holding{py::cast<int64_t>(args[1]), py::cast<int64_t>(args[2]),
+                        py::cast<double>(args[3])};
+  const Recipes known = recipes_in(args[4]);
   py::object object;
   {
     const SavingRecipes saving(known);
-    object = py::reinterpret_steal<py::object>(call(args[0], args + 4, count - 4, keywords));
+    object = py::reinterpret_steal<py::object>(call(args[0], args + 5, count - 5, keywords));
   }
   at::Tensor result;
   RecipePointer recipe;
   if (object && read_tensor(object.ptr(), result) && is_worth_a_recipe(result)) {
     std::vector<at::Tensor> tensors;
-    const Arguments all(args + 4, count - 4 + (keywords ? PyTuple_GET_SIZE(keywords) : 0));
+    const Arguments all(args + 5, count - 5 + (keywords ? PyTuple_GET_SIZE(keywords) : 0));
     auto again = std::make_unique<CallAgain>(args[0], all, keywords, tensors);
     recipe = recipe_for(result, std::move(again), tensors, holding, known);
   }
@@ -155,12 +159,12 @@ py::object pair_of(const at::Tensor& tensor, RecipePointer recipe) {
       with_recipe(THPVariable_Wrap(tensor), std::move(recipe)));
 }
 
-py::object copy_entry(int64_t kept, int64_t exposed, const py::tuple& recipes,
+py::object copy_entry(int64_t kept, int64_t exposed, double share, const py::tuple& recipes,
                       const at::Tensor& tensor, at::ScalarType dtype, bool is_contiguous) {
   const Recipes known = recipes_in(recipes.ptr());
   const auto [copy, recipe] = [&] {
     const py::gil_scoped_release no_gil;
-    return copy_with_recipe(tensor, dtype, is_contiguous, {kept, exposed}, known);
+    return copy_with_recipe(tensor, dtype, is_contiguous, {kept, exposed, share}, known);
   }();
   return pair_of(copy, recipe);
 }
@@ -227,6 +231,7 @@ void add_recipe_entries(py::module_& module) {
   using torch::wrap_pybind_function, torch::wrap_pybind_function_no_gil;
   module.def("copy_with_recipe", wrap_pybind_function(copy_entry));
   module.def("for_its_shape", wrap_pybind_function(for_its_shape));
+  module.attr("MAX_INGREDIENTS") = kMaxIngredients;
   module.def("watch_saving", watch_saving);
   module.def("plan_saves", wrap_pybind_function(plan_saves));
   module.def("lean_max_pool2d", wrap_pybind_function_no_gil(lean_max_pool2d));

@@ -32,12 +32,21 @@ Ingredient Ingredient::recomputed(RecipePointer recipe, const at::Tensor& view, 
 Ingredient Ingredient::without_values(const at::Tensor& tensor) {
   Ingredient ingredient;
   ingredient.extent_.emplace(tensor);
-  ingredient.options_ = tensor.options();
+  ingredient.blank_.emplace(
+      Blank{tensor.options(), tensor.storage().getWeakStorageImpl(), storage_bytes_needed(tensor)});
   return ingredient;
 }
 
 at::Tensor Ingredient::get() const {
-  if (!recipe_ && extent_) return at::empty_strided(extent_->sizes, extent_->strides, options_);
+  if (blank_) {
+    // If others have kept the tensor alive, its memory serves.
+    const auto storage = blank_->storage.lock();
+    if (!storage || storage->nbytes() < blank_->bytes) {
+      return at::empty_strided(extent_->sizes, extent_->strides, blank_->options);
+    }
+    return at::empty_strided({0}, {1}, blank_->options)
+        .set_(at::Storage(storage), extent_->offset, extent_->sizes, extent_->strides);
+  }
   if (!recipe_) {
     TORCH_CHECK(version_of(tensor_) == version_,
                 "one of the variables needed for gradient computation has been modified by an "

@@ -45,11 +45,17 @@ class Ingredient {
              c10::function_ref<void(const Recipe&)> recomputed) const;
 
  private:
+  struct Blank {
+    at::TensorOptions options;
+    c10::weak_intrusive_ptr<c10::StorageImpl> storage;
+    size_t bytes;
+  };
+
   at::Tensor tensor_;
   int64_t version_ = 0;
   RecipePointer recipe_;
   std::optional<Extent> extent_;
-  at::TensorOptions options_;
+  std::optional<Blank> blank_;
   bool is_reader_ = false;
 };
 

@@ -241,6 +241,95 @@ def test_max_pooling_over_ties_and_nan(device, layout, options, width):
     check(lambda x: F.max_pool2d(x, *options), [x[0].clone().requires_grad_()])
 
 
+@everywhere
+def test_a_stack_of_very_many_tensors(device):
+    def function(x, weight):
+        return torch.stack([x := x.sin() for _ in range(70)]) @ weight
+
+    check(function, [randn(*shape, device=device, grad=True) for shape in [(3, 4), (4, 2)]])
+
+
+@everywhere
+@pytest.mark.parametrize(
+    "operator",
+    [lambda x: F.pad(x, (1, 1), mode="reflect")[:, 2:], torch.erf, lambda x: x.flip(0).erf()],
+    ids=["pad", "erf", "flip"],
+)
+def test_a_write_through_data_to_an_operators_input(device, operator):
+    x, weight = (randn(*shape, device=device, grad=True) for shape in [(6, 4), (4, 2)])
+    grads = []
+    for function in (
+        through_backend(lambda x: operator(x) @ weight),
+        lambda x: operator(x) @ weight,
+    ):
+        y = function(argument := x * 1)
+        argument.data.zero_()
+        grads.append(torch.autograd.grad(y.sum(), weight))
+    torch.testing.assert_close(*grads)
+
+
+@everywhere
+def test_running_statistics_that_are_an_ingredient(device):
+    def function(x, weight):
+        square = x @ x
+        y, statistics = square.repeat(1, 4) @ weight, square.detach()
+        F.batch_norm(x.detach() + 1, statistics[0], statistics[1], training=True)
+        return y
+
+    check(function, [randn(*shape, device=device, grad=True) for shape in [(4, 4), (16, 2)]])
+
+
+def shrunk(x, first, second):
+    return F.conv2d(F.interpolate(F.conv2d(x, first[:3]), size=(224, 224)), second[:1, :3])
+
+
+def beside_a_dead_reader(x, first, second):
+    hidden = F.conv2d(x, first)
+    F.conv2d(hidden, second)
+    return F.conv2d(torch.cat([hidden[:, :1]] * 4, 1), second[:1, :4])
+
+
+def pooled_beside_a_reader(x, first, second):
+    hidden = F.conv2d(x, first)
+    return F.avg_pool2d(hidden, 2).sum() + F.conv2d(hidden, second[:1]).sum()
+
+
+def pooled_in_wide_windows(x, first, second):
+    return F.max_pool2d(F.conv2d(x, first), 3, 1, 1) * second.sum()
+
+
+@pytest.mark.parametrize("dynamic", [False, True])
+@pytest.mark.parametrize(
+    "function", [shrunk, beside_a_dead_reader, pooled_beside_a_reader, pooled_in_wide_windows]
+)
+def test_never_more_than_eager(function, dynamic):
+    weights = [torch.randn(8, inputs, 1, 1, requires_grad=True) for inputs in (1, 8)]
+    x, compiled = torch.randn(1, 1, 400, 408), through_backend(function, dynamic=dynamic)
+    compiled(x, *weights)
+
+    def step(function):
+        torch.autograd.grad(function(x, *weights).sum(), weights)
+
+    ours, eagers = (kept_bytes(lambda f=f: f(x, *weights).sum()) for f in (compiled, function))
+    assert ours <= eagers
+    assert peak_bytes(lambda: step(compiled)) <= peak_bytes(lambda: step(function))
+
+
+def without_hooks(x):
+    with torch.autograd.graph.disable_saved_tensors_hooks("not here"):
+        return x.sin()
+
+
+@pytest.mark.parametrize(
+    "function",
+    [torch.vmap(torch.sin), torch.func.grad(lambda x: x.sin().sum()), without_hooks],
+    ids=["vmap", "grad", "without_hooks"],
+)
+def test_explain_where_no_hooks_may_watch(function):
+    report = tp.explain(lambda x: F.gelu(function(x) + 1), torch.randn(4, 4, requires_grad=True))
+    assert [entry.operators for entry in report.fused] == [("add", "gelu")]
+
+
 def test_max_pooling_keeps_a_byte_for_each_window():
     x = channels_last(torch.randn(4, 8, 64, 64)).requires_grad_()
     compiled = through_backend(lambda x: F.max_pool2d(x.sin(), 2).sum())

@@ -264,6 +264,35 @@ def data_parallel_loss(wrap, way, fused, mesh):
     return whole(model.embedding.weight.grad)
 
 
+class FrozenBlock(torch.nn.Module):
+    """Under autocast, its frozen weight is cast again in backward. Its `cat` is recomputed."""
+
+    def __init__(self):
+        super().__init__()
+        self.base = torch.nn.Linear(256, 128).requires_grad_(False)
+        self.adapter = torch.nn.Linear(256, 256)
+
+    def forward(self, x):
+        hidden = self.base(x)
+        return self.adapter(torch.cat([hidden, hidden], 1))
+
+
+def frozen_under_autocast(wrap, fused, mesh):
+    model = wrapped = torch.nn.Sequential(*(FrozenBlock() for _ in range(3)))
+    x = randn(256, 256, device="cpu")  # Both ranks get all of it, and so the same roundings.
+    if mesh is not None:
+        torch.compiler.reset()
+        for block in model:
+            block.compile(backend="postops", options={"products": False})
+            if wrap == "fsdp":
+                fully_shard(block, mesh=mesh)
+        wrapped = DistributedDataParallel(model) if wrap == "ddp" else fully_shard(model, mesh=mesh)
+    with torch.autocast("cpu"):
+        loss = wrapped(x).float().square().mean()
+    loss.backward()
+    return [whole(block.adapter.weight.grad) for block in model]
+
+
 def dtensor_loss(placement, fused, mesh):
     x = placed(randn(6, 4, device="cpu"), mesh, Replicate())
     weight = placed(randn(10, 4, device="cpu"), mesh, placement)
@@ -281,6 +310,7 @@ JOBS = {
         for wrap in ("ddp", "fsdp")
         for way in ("by hand", "private", "returned")
     },
+    **{f"{wrap}_frozen": partial(frozen_under_autocast, wrap) for wrap in ("ddp", "fsdp")},
     **{f"dtensor_loss-{dim}": partial(dtensor_loss, Shard(dim)) for dim in (0, 1)},
     "ddp_block": partial(ddp_through_the_backend, torch.sin),
     "ddp_custom_function": partial(ddp_through_the_backend, DoubledGradient.apply),

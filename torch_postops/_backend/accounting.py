@@ -83,7 +83,7 @@ def accounting(arguments: object) -> Iterator[Ledger]:
 
 def _storages(values: Iterable[object]) -> list[torch.UntypedStorage]:
     tensors = (x for x in values if isinstance(x, Tensor) and type(x) in (Tensor, Parameter))
-    return [x.untyped_storage() for x in tensors if x.layout == torch.strided and not x.is_nested]
+    return [x.untyped_storage() for x in tensors if pytorch.has_storage(x) and not x.is_nested]
 
 
 class Accountant(Interpreter):
@@ -105,10 +105,12 @@ class Accountant(Interpreter):
             return self.run(*inputs, enable_io_processing=False)
 
     def run_node(self, n: Node) -> Any:
+        name = str(getattr(n.target, "__name__", n.target))
+        if "saved_tensors" in name:  # It changes the hooks, by which we watch.
+            return super().run_node(n)
         result, held, recomputed = _C.watch_saving(partial(super().run_node, n))
         if n.target is ExitStack:  # See tracing/blocks.py.
             self._blocks.enter_context(result)
-        name = str(getattr(n.target, "__name__", n.target))
         label = self._labels.get(n) or Entry(
             (name,), source_line(n), "no recipe can run its operator"
         )

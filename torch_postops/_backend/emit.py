@@ -77,12 +77,14 @@ class Emitter:
         for argument in read:
             description.expect_as_example(argument)
         buffers, holding = fusion.buffers, self._plan.recipes.get(node)
-        if holding is not None and holding.kept & 1 and not buffers.must_overwrite:
+        value = self._plan.values.get(fusion.source)
+        if holding and value and value.node not in self._recipes and not buffers.must_overwrite:
             buffers = replace(buffers, may_overwrite=False)  # The recipe holds the input.
         description.set(
             **asdict(buffers),
             offers_recipe=holding is not None,
             kept_anyway=holding.kept if holding else 0,
+            recipe_share=holding.share if holding else 0.0,
             needs_recipe=fusion.needs_recipe,
             fast_dropout=self._options.fast_dropout,
             ranges=[(description.place_of(number), *bounds) for number, bounds in fusion.ranges],

@@ -44,12 +44,12 @@ def in_forward_ad() -> bool:
 @contextlib.contextmanager
 def recording_unseen() -> Iterator[None]:
     """Autograd records, with no autocast, dispatch mode or saved-tensor hook of the program's."""
-    was_tracing = torch._C._autograd._saved_tensors_hooks_set_tracing(True)  # type: ignore[attr-defined]
+    was_tracing = torch._C._autograd._saved_tensors_hooks_set_tracing(True)
     try:
         with _disable_current_modes(), torch._C._DisableAutocast(), torch.enable_grad():
             yield
     finally:
-        torch._C._autograd._saved_tensors_hooks_set_tracing(was_tracing)  # type: ignore[attr-defined]
+        torch._C._autograd._saved_tensors_hooks_set_tracing(was_tracing)
 
 
 in_func_transform = torch._C._are_functorch_transforms_active
@@ -75,6 +75,7 @@ def autocast_dtype(device: str) -> torch.dtype | None:
 # Tensors.
 
 is_view = Tensor._is_view
+has_storage = torch._C._has_storage
 is_laid_out_as = is_contiguous_for_memory_format_or_false
 STANDARD_STRIDES: dict[torch.memory_format, Callable[..., Any]] = {
     torch.contiguous_format: make_contiguous_strides_for,

@@ -9,6 +9,7 @@
 #include "cpu/chain/runs.h"
 #include "cpu/loss/softmax_pass.h"
 #include "cpu/math.h"
+#include "cpu/norm/lines.h"
 
 namespace postops::cpu {
 namespace {
@@ -22,7 +23,7 @@ POSTOPS_INLINE Doubles exp_below_one(Doubles x) { return exp(x); }
 
 template <class Stored>
 class Softmax {
-  using T = std::conditional_t<std::is_same_v<Stored, double>, double, float>;
+  using T = ComputedFor<Stored>;
   using V = Vec<T>;
   static constexpr int64_t kWidth = kLanes<T>;
   static constexpr T kLowest = std::numeric_limits<T>::lowest();
@@ -58,25 +59,8 @@ class Softmax {
     }
   }
 
-  static V load(const Stored* from) {
-    if constexpr (std::is_same_v<Stored, c10::Half>) {
-      return read_float16(from);
-    } else if constexpr (std::is_same_v<Stored, c10::BFloat16>) {
-      return read_bfloat16(from);
-    } else {
-      return read_vector<T>(from);
-    }
-  }
-
-  static void store(Stored* to, V x) {
-    if constexpr (std::is_same_v<Stored, T>) {
-      write(to, x.native);
-    } else {
-      const Words both =
-          std::is_same_v<Stored, c10::Half> ? pack_float16(x, x) : pack_bfloat16(x, x);
-      std::memcpy(static_cast<void*>(to), &both, sizeof(both) / 2);
-    }
-  }
+  static V load(const Stored* from) { return load_vector(from); }
+  static void store(Stored* to, V x) { store_vector(to, x); }
 
   // Lanes past `count` repeat the last element.
   static V load(const Stored* from, int64_t count, int64_t apart) {
@@ -250,26 +234,14 @@ class Softmax {
   const T* smoothing_;
 };
 
-template <class Function>
-void with_softmax(const SoftmaxPass& pass, Function function) {
-  switch (pass.dtype) {
-    case DType::f64:
-      return function(Softmax<double>(pass));
-    case DType::f16:
-      return function(Softmax<c10::Half>(pass));
-    case DType::bf16:
-      return function(Softmax<c10::BFloat16>(pass));
-    default:
-      return function(Softmax<float>(pass));
-  }
-}
-
 void softmax_measure(const SoftmaxPass& pass, int64_t begin, int64_t end) {
-  with_softmax(pass, [&](const auto& softmax) { softmax.measure(begin, end); });
+  with_stored_type(pass.dtype,
+                   [&](auto stored) { Softmax<decltype(stored)>(pass).measure(begin, end); });
 }
 
 void softmax_differentiate(const SoftmaxPass& pass, int64_t begin, int64_t end) {
-  with_softmax(pass, [&](const auto& softmax) { softmax.differentiate(begin, end); });
+  with_stored_type(pass.dtype,
+                   [&](auto stored) { Softmax<decltype(stored)>(pass).differentiate(begin, end); });
 }
 
 }  // namespace

@@ -4,6 +4,7 @@ This finds views by comparing the storages of Dynamo's example tensors. A real r
 where its example is a copy, so what can reach such a result counts as reaching its input too.
 """
 
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
 from torch import UntypedStorage
@@ -43,20 +44,21 @@ def is_small(node: Node, itemsize: int | None = None) -> bool:
     return bool(statically_known_true(nbytes < _C.switches.least_recipe_bytes))
 
 
-def find_values(graph: Graph, ours: set[Node]) -> dict[Node, Value]:
-    """For each node that gives a dense tensor. Those in `ours` make new ones, and write none."""
+def find_values(graph: Graph, ours: Mapping[Node, Sequence[Node | None]]) -> dict[Node, Value]:
+    """For each node that gives a dense tensor. `ours` has each fused call, with what it writes."""
     values: dict[Node, Value] = {}
     latest: dict[UntypedStorage, Value] = {}
     exposed: set[UntypedStorage] = set()
     for node in graph.nodes:
         call = None if node in ours else read_call(node)
+        written = ours.get(node, [])
         if call is not None:
-            unannounced = node.all_input_nodes[1:] if operator_of(call).writes(call) else []
-            for storage in storages_of([call.written, *unannounced]):
-                if overwritten := latest.pop(storage, None):
-                    overwritten.is_written = True
+            written = [call.written, *node.all_input_nodes[1:] * operator_of(call).writes(call)]
         elif node not in ours and not is_inert(node):
             exposed.update(storages_of([node, *node.all_input_nodes]))
+        for storage in storages_of(written):
+            if overwritten := latest.pop(storage, None):
+                overwritten.is_written = True
         if is_dense_example(tensor := example(node)):
             storage = tensor.untyped_storage()
             if node in ours or storage not in latest:

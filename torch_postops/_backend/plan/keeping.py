@@ -25,20 +25,21 @@ class Copy(NamedTuple):
 
 class Keeping:
     def __init__(self, graph: Graph) -> None:
-        fused = {node for node in graph.nodes if isinstance(node.target, Fused)}
-        self.values = find_values(graph, fused)
+        heads = {n: n.target.fusion.head for n in graph.nodes if isinstance(n.target, Fused)}
+        written = {n: [h.running_mean, h.running_var] if h else [] for n, h in heads.items()}
+        self.values = find_values(graph, written)
         self.needed: set[Value] = set()
         self.kept_by_its_maker: set[Value] = set()
-        # What each node keeps, as a set of its chain's tensors or of its `listed_tensors`.
-        self.kept_by: dict[Node, int] = defaultdict(int)
+        self.kept_by_chain: dict[Node, int] = {}  # as a set of the chain's tensors
         self.savers: dict[Node, list[Value]] = defaultdict(list)  # what PyTorch's nodes may keep
         self.copies: list[Copy] = []
         self.shape_readers: list[
             Node
         ] = []  # Their backward reads no value of their first argument.
         self._prober = Prober()
+        alive = _leading_to_outputs(graph)
         for node in graph.nodes:
-            if not any(tensor.requires_grad for tensor in tensors_of(node)):
+            if node not in alive or not any(tensor.requires_grad for tensor in tensors_of(node)):
                 continue
             if isinstance(node.target, Fused):
                 self._add_chain(node, node.target.fusion)
@@ -56,7 +57,7 @@ class Keeping:
         is_trained = head_is_trained or example(fusion.source).requires_grad
         kept, snapshots = saved_by_chain(fusion.steps, is_trained, large)
         # A normalisation keeps its own input, and computes the chain's from that.
-        kept = self.kept_by[node] = kept & ~1 | head_is_trained if fusion.head else kept
+        kept = self.kept_by_chain[node] = kept & ~1 | head_is_trained if fusion.head else kept
         for bit, tensor in enumerate([fusion.source, *operands]):
             if kept >> bit & 1 and isinstance(tensor, Node) and tensor in self.values:
                 self.needed.add(self.values[tensor])
@@ -91,16 +92,18 @@ class Keeping:
                     self.copies.append(Copy(node, source, dtype, is_contiguous))
             elif place in saved.inputs:
                 self.needed.add(value := self.values[source])
-                listed = enumerate(listed_tensors(node))
-                self.kept_by[node] |= sum((tensor is source) << bit for bit, tensor in listed)
                 self.savers[node].append(value)
 
 
-def listed_tensors(node: Node) -> list[Node]:
-    """In the order in which csrc/ops/python_recipes.cpp finds them among the arguments."""
-    arguments = *node.args, *node.kwargs.values()
-    items = (x for a in arguments for x in (a if isinstance(a, (list, tuple)) else [a]))
-    return [item for item in items if isinstance(item, Node) and is_tensor(item)]
+def _leading_to_outputs(graph: Graph) -> set[Node]:
+    """The autograd node of any other is freed as soon as it is made."""
+    found: set[Node] = set()
+    for node in reversed(graph.nodes):
+        call = read_call(node)
+        has_effects = not isinstance(node.target, Fused) and (call is None or call.written)
+        if has_effects or not found.isdisjoint(node.users):
+            found.add(node)
+    return found
 
 
 def _casts_of(node: Node, inputs: list[Node]) -> dict[Node, torch.dtype]:

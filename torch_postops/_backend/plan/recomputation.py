@@ -8,13 +8,14 @@ from torch.fx import Graph, Node
 
 from torch_postops._backend.analysis.needs import tensor_inputs
 from torch_postops._backend.analysis.values import Value, typical_bytes
-from torch_postops._backend.graph.calls import example, read_call
+from torch_postops._backend.graph.calls import example, is_tensor, read_call
 from torch_postops._backend.graph.operators import operator_of
 from torch_postops._backend.match.chain_steps import tensor_operands
 from torch_postops._backend.plan import cut, safety
 from torch_postops._backend.plan.fusion import Fused
-from torch_postops._backend.plan.keeping import Copy, Keeping, listed_tensors
+from torch_postops._backend.plan.keeping import Copy, Keeping
 from torch_postops._platform import pytorch
+from torch_postops._platform.extension import _C
 
 # Recomputing may move this many bytes for each byte that it frees.
 _MOVED_FOR_A_FREED_BYTE = 8
@@ -23,10 +24,11 @@ MADE_BY_A_PRODUCT = "a product made it, and no product runs twice"
 
 
 class Holding(NamedTuple):
-    """Sets of a recipe's tensors, which csrc/call/call_recipe.h explains."""
+    """csrc/call/call_recipe.h explains these."""
 
     kept: int
     exposed: int
+    share: float
 
 
 @dataclass
@@ -44,9 +46,8 @@ class _Way(NamedTuple):
 
     tensors: Sequence[Node | None]
     slowness: float = 1
-    own: int = 0  # those of the tensors that the result's own node keeps
+    own: int = 0  # those of a chain's tensors that its own node keeps
     reads_frozen_weight: bool = False
-    is_chain: bool = False
 
 
 def plan_recomputation(graph: Graph) -> Recomputation:
@@ -69,16 +70,15 @@ def plan_recomputation(graph: Graph) -> Recomputation:
     for copy in keeping.copies:
         if way_to_copy := _way_to_copy(copy, keeping):
             ways[copy] = way_to_copy
-            nbytes = typical_bytes(copy.argument, copy.dtype.itemsize)
-            choices[copy] = _choice(nbytes, way_to_copy, keeping)
+            choices[copy] = _choice(_bytes_of(copy), way_to_copy, keeping)
 
     computed, too_deep = cut.choose(choices, keeping.needed.union(ways.keys() & keeping.copies))
     for result, way in ways.items():
         if isinstance(result, Copy):
             if result in computed:
-                plan.copies[result] = _holding(way, computed, keeping)
+                plan.copies[result] = _holding(way, _bytes_of(result), computed, keeping)
         elif result in computed:
-            plan.recipes[result.node] = _holding(way, computed, keeping)
+            plan.recipes[result.node] = _holding(way, result.nbytes, computed, keeping)
         elif result in too_deep:
             plan.reasons[result.node] = "it would take too many recomputations in a row"
         elif result in keeping.needed:
@@ -100,21 +100,29 @@ def _way_to(value: Value, keeping: Keeping) -> _Way | str:
     if isinstance(node.target, Fused):
         fusion = node.target.fusion
         operands = [x if isinstance(x, Node) else None for x in tensor_operands(fusion.steps)]
-        way = _Way([fusion.source, *operands], own=keeping.kept_by[node], is_chain=True)
+        way = _Way([fusion.source, *operands], own=keeping.kept_by_chain.get(node, 0))
     elif call is None or not (slowness := operator_of(call).slowness) or not _can_run_again(node):
         return "no recipe can run its operator"
     else:
-        way = _Way(listed_tensors(node), slowness, keeping.kept_by[node])
+        way = _Way(_listed_tensors(node), slowness)
     if _may_change(value):
         return "it is written in place" if value.is_written else "other code can reach it"
     return "it is too small to gain" if value.is_small else way
 
 
+def _listed_tensors(node: Node) -> list[Node]:
+    """In the order in which csrc/ops/python_recipes.cpp finds them among the arguments."""
+    arguments = *node.args, *node.kwargs.values()
+    items = (x for a in arguments for x in (a if isinstance(a, (list, tuple)) else [a]))
+    return [item for item in items if isinstance(item, Node) and is_tensor(item)]
+
+
 def _can_run_again(node: Node) -> bool:
-    call, result, tensors = read_call(node), example(node), listed_tensors(node)
+    call, result, tensors = read_call(node), example(node), _listed_tensors(node)
     assert call is not None
     return (
         call.written is None
+        and len(tensors) <= _C.MAX_INGREDIENTS
         and safety.kernels_take(result)
         and not safety.why_not_device(result)
         and set(tensors) == set(tensor_inputs(node))
@@ -129,6 +137,10 @@ def _way_to_copy(copy: Copy, keeping: Keeping) -> _Way | None:
     if is_weight and example(source.node).requires_grad:
         return None
     return _Way([copy.argument], reads_frozen_weight=is_weight and not source.is_written)
+
+
+def _bytes_of(copy: Copy) -> int:
+    return typical_bytes(copy.argument, copy.dtype.itemsize)
 
 
 def _is_lost(value: Value) -> bool:
@@ -169,16 +181,17 @@ def _choice(nbytes: int, way: _Way | None, keeping: Keeping) -> cut.Choice[Value
     return cut.Choice(nbytes, cost if copied <= nbytes / 2 else None, ingredients)
 
 
-def _holding(way: _Way, computed: set[Value | Copy], keeping: Keeping) -> Holding:
-    kept = exposed = 0
+def _holding(way: _Way, nbytes: int, computed: set[Value | Copy], keeping: Keeping) -> Holding:
+    kept, exposed, held = 0, 0, set()
     for bit, tensor in enumerate(way.tensors):
         if tensor is None or (value := keeping.values.get(tensor)) is None:
             continue
         if _may_change(value) and not way.reads_frozen_weight:
             exposed |= 1 << bit
-            # A chain finds out at each call what it keeps.
-            kept |= 0 if way.is_chain else way.own & 1 << bit
-        else:
-            # If a call makes no recipe for what is needed, that is kept after all.
-            kept |= (value not in computed or value in keeping.needed) << bit
-    return Holding(kept, exposed)
+        elif way.reads_frozen_weight or value in keeping.needed:
+            kept |= 1 << bit  # by its readers, even if a call makes no recipe for it
+        elif value not in computed:
+            held.add(value)
+    # Several results may share an ingredient that is larger than each.
+    share = max(1, sum(value.nbytes for value in held) / max(nbytes, 1) + 0.01) if held else 0.5
+    return Holding(kept, exposed, share)
