@@ -250,7 +250,7 @@ class TiedLanguageModel(torch.nn.Module):
 
 def data_parallel_loss(wrap, way, fused, mesh):
     model = wrapped = TiedLanguageModel(way if fused else "returned").double()
-    batches = torch.randint(4096, (2, 4, 32))
+    batches = torch.randint(4096, (2, 4, 48))
     if mesh is not None:
         torch.compiler.reset()
         if way != "by hand":
