@@ -36,11 +36,7 @@ def make_parser() -> argparse.ArgumentParser:
 def start_run(saved: Path | None) -> Run:
     facts = machine.describe("cpu")
     facts |= {library: version(library) for library in ("torchvision", "timm", "transformers")}
-    if saved and saved.exists():
-        if (run := Run.load(saved)).machine == facts:
-            return run
-        print(f"{saved} is from another machine or set-up, so it starts anew", file=sys.stderr)
-    return Run(facts)
+    return Run.resume(saved, facts)
 
 
 def run_case(case: Case, args: argparse.Namespace) -> Result:

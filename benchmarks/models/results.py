@@ -1,6 +1,7 @@
 """What was measured on each model, and its JSON file."""
 
 import json
+import sys
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
 
@@ -29,6 +30,15 @@ class Run:
 
     def save(self, path: Path) -> None:
         path.write_text(json.dumps(asdict(self)) + "\n")
+
+    @classmethod
+    def resume(cls, path: Path | None, machine: dict[str, str]) -> "Run":
+        """With the rows that the file has, if those are from this machine."""
+        if path and path.exists():
+            if (run := cls.load(path)).machine == machine:
+                return run
+            print(f"{path} is from another machine or set-up, so it starts anew", file=sys.stderr)
+        return cls(machine)
 
     @classmethod
     def load(cls, path: Path) -> "Run":

@@ -39,19 +39,25 @@ def main() -> int:
     parser.add_argument("--beside", nargs="*", choices=others, default=others)
     parser.add_argument("--autocast", action="store_true", help="run under bfloat16 autocast")
     parser.add_argument("--rounds", type=int, default=7, help="samples of a step; 0 for no times")
-    parser.add_argument("--json", type=Path, metavar="PATH", help="save every sample here")
+    parser.add_argument(
+        "--json", type=Path, metavar="PATH", help="save every sample here, and show its rows too"
+    )
     args = parser.parse_args()
     if args.rounds == 1 or args.rounds < 0:
         parser.error(f"--rounds must be 0, or 2 or more to give a spread, got {args.rounds}")
 
-    run = Run(machine.describe("cpu") | {name: version(name) for name in ("transformers", "peft")})
+    facts = machine.describe("cpu") | {name: version(name) for name in ("transformers", "peft")}
+    run = Run.resume(args.json, facts | ({"autocast": "bfloat16"} if args.autocast else {}))
     print(tables.machine_line(run.machine))
     title = "One step " + ("under bfloat16 autocast" if args.autocast else "in float32")
     print(tables.heading(title, ["model", "way", "kept, MiB", "peak, MiB", "less", "ms", "x"]))
     score, contenders = tables.Score(), ["eager", "postops", *args.beside]
-    for name in args.model:
-        run.results[name] = in_fresh_process(measure, name, contenders, args.autocast, args.rounds)
-        print_rows(name, run.results[name], score)
+    for name in MODELS:
+        if name in args.model:
+            options = contenders, args.autocast, args.rounds
+            run.results[name] = in_fresh_process(measure, name, *options)
+        if name in run.results:
+            print_rows(name, run.results[name], score)
     print(score.summary())
     if args.json:
         run.save(args.json)

@@ -15,6 +15,7 @@ class LanguageModel:
     title: str
     build: Callable[[], tuple[nn.Module, Batch]]
     less_peak: float  # The target, as a fraction of eager's peak.
+    has_dropout: bool = False
 
 
 def llama() -> tuple[nn.Module, Batch]:
@@ -62,6 +63,6 @@ def token_batch(classes: int, shape: tuple[int, int], judged: float = 1.0) -> Ba
 MODELS = {
     "llama": LanguageModel("Llama", llama, 0.45),
     "lora": LanguageModel("Llama with LoRA", llama_with_lora, 0.52),
-    "gpt2": LanguageModel("GPT-2", gpt2, 0.55),
-    "bert": LanguageModel("BERT, masked", bert, 0.48),
+    "gpt2": LanguageModel("GPT-2", gpt2, 0.55, has_dropout=True),
+    "bert": LanguageModel("BERT, masked", bert, 0.48, has_dropout=True),
 }
