@@ -402,7 +402,10 @@ def test_an_error_names_the_users_line():
         ("cap", False, 0.5),
     ],
 )
-def test_peak_in_logits(name, returns_logits, most, trains, autocast):
+def test_peak_in_logits(name, returns_logits, most, trains, autocast, monkeypatch):
+    # On some processors, oneDNN's bfloat16 products have working memory of their own.
+    monkeypatch.setattr(torch.backends.mkldnn, "enabled", False)
+
     def model(x, weight, labels):
         with torch.autocast("cpu", enabled=autocast):
             logits = F.linear(x, weight)

@@ -20,7 +20,7 @@ from torch.distributed.tensor.debug import CommDebugMode
 from torch.nn.parallel import DistributedDataParallel
 
 import torch_postops as tp
-from support import OpLog, forms, randn, with_gradients
+from support import OpLog, forms, randn, thread_count, with_gradients
 from support.backend_support import logged
 from support.formulas import Call
 from torch_postops import steps
@@ -287,9 +287,10 @@ def frozen_under_autocast(wrap, fused, mesh):
             if wrap == "fsdp":
                 fully_shard(block, mesh=mesh)
         wrapped = DistributedDataParallel(model) if wrap == "ddp" else fully_shard(model, mesh=mesh)
-    with torch.autocast("cpu"):
-        loss = wrapped(x).float().square().mean()
-    loss.backward()
+    with thread_count(1):  # A product's roundings may depend on it.
+        with torch.autocast("cpu"):
+            loss = wrapped(x).float().square().mean()
+        loss.backward()
     return [whole(block.adapter.weight.grad) for block in model]
 
 
