@@ -133,11 +133,12 @@ def test_a_loss_of_whole_logits(device):
 
 
 def test_a_loss_in_chunks(device):
-    x, weight = torch.ones(ROWS, 1, device=device), torch.zeros(COLUMNS, 1, device=device)
+    """Only the last rows add to the weight's gradient, so no long sum rounds it."""
+    x, weight = torch.zeros(ROWS, 1, device=device), torch.zeros(COLUMNS, 1, device=device)
     target = torch.full((ROWS,), 5, device=device)
-    target[-1] = 7
-    loss = tp.linear_cross_entropy(x.requires_grad_(), weight.requires_grad_(), target)
+    x[-2:], target[-1] = 1, 7
+    loss = tp.linear_cross_entropy(x, weight.requires_grad_(), target, reduction="sum")
     loss.backward()
-    assert loss.item() == pytest.approx(math.log(COLUMNS))
-    expected = 1 / COLUMNS - target.bincount(minlength=COLUMNS) / ROWS
-    torch.testing.assert_close(weight.grad[:, 0], expected, rtol=1e-4, atol=0)
+    assert loss.item() == pytest.approx(ROWS * math.log(COLUMNS), rel=1e-5)
+    expected = 2 / COLUMNS - target[-2:].bincount(minlength=COLUMNS)
+    torch.testing.assert_close(weight.grad[:, 0], expected)
