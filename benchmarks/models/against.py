@@ -4,6 +4,7 @@ Two builds cannot share a process, so each has its own, and they take turns.
 """
 
 import argparse
+import contextlib
 import copy
 import multiprocessing
 import sys
@@ -30,12 +31,13 @@ def serve(checkout: Path, connection: Connection) -> None:
 
     machine.warm_allocator()
     connection.send(torch_postops.__version__)
-    while True:
-        if (case := connection.recv()) is not None:
-            step = compiled_step(case)
-        start = time.perf_counter()
-        step()
-        connection.send(time.perf_counter() - start)
+    with contextlib.suppress(EOFError):  # The table is done.
+        while True:
+            if (case := connection.recv()) is not None:
+                step = compiled_step(case)
+            start = time.perf_counter()
+            step()
+            connection.send(time.perf_counter() - start)
 
 
 def compiled_step(case: Case) -> Step:
