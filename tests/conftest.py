@@ -132,9 +132,9 @@ def cuda():
 @pytest.fixture
 def simulator():
     """The simulated grid, for tests that ask it what the kernels did."""
-    from support import simulated_cuda
+    import simulated_cuda
 
-    with simulated_cuda.engine():
+    with simulated_cuda.gpu():
         yield simulated_cuda
 
 
@@ -144,9 +144,9 @@ def device(backend):
         with gpu() as device:
             yield device
     elif backend == "simulated":
-        from support import simulated_cuda
+        import simulated_cuda
 
-        with simulated_cuda.engine():
+        with simulated_cuda.gpu():
             yield torch.device("cpu")
     else:
         yield torch.device("cpu")

@@ -1,5 +1,8 @@
 #include "autograd/twin.h"
 
+#include <ATen/ops/_foreach_copy.h>
+
+#include "engine/engine.h"
 #include "plan/allocation.h"
 #include "pytorch/autograd_internals.h"
 #include "pytorch/internals.h"
@@ -17,8 +20,8 @@ at::Tensor twin_of(const at::Tensor& tensor) {
   // A tracer must see where the copy comes from.
   if (operators_are_watched()) return tensor.clone();
   const at::Tensor twin = fresh_like(tensor);
-  if (tensor.is_cpu() && tensor.is_non_overlapping_and_dense() && 0 < tensor.nbytes() &&
-      tensor.nbytes() <= kMostBytesForOneThread) {
+  if (tensor.is_cpu() && !on_gpu(tensor.device()) && tensor.is_non_overlapping_and_dense() &&
+      0 < tensor.nbytes() && tensor.nbytes() <= kMostBytesForOneThread) {
     std::memcpy(twin.mutable_data_ptr(), tensor.const_data_ptr(), tensor.nbytes());
   } else {
     const BelowAutograd below;
@@ -26,6 +29,19 @@ at::Tensor twin_of(const at::Tensor& tensor) {
   }
   share_place_in_graph(twin, tensor);
   return twin;
+}
+
+std::pair<at::Tensor, at::Tensor> twins_of(const at::Tensor& one, const at::Tensor& other) {
+  if (!one.defined() || !other.defined() || !on_gpu(one.device()) || operators_are_watched()) {
+    return {twin_of(one), twin_of(other)};
+  }
+  const at::Tensor first = fresh_like(one), second = fresh_like(other);
+  {
+    const BelowAutograd below;
+    at::_foreach_copy_({first, second}, {one, other});
+  }
+  share_place_in_graph(first, one), share_place_in_graph(second, other);
+  return {first, second};
 }
 
 at::Tensor lazy_twin_of(const at::Tensor& tensor, bool is_new) {

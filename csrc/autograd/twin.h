@@ -12,7 +12,10 @@ bool is_trainable(const at::Tensor& tensor);
 // for a small CPU tensor it calls no operator. An undefined tensor stays undefined.
 at::Tensor twin_of(const at::Tensor& tensor);
 
-// The same for a large tensor: the copy is made only when one of the two is written. That moves the
+// Two in one launch.
+std::pair<at::Tensor, at::Tensor> twins_of(const at::Tensor& one, const at::Tensor& other);
+
+// A twin of a large tensor: the copy is made only when one of the two is written. That moves the
 // written one, so unless the tensor `is_new`, nothing else may point into its memory.
 at::Tensor lazy_twin_of(const at::Tensor& tensor, bool is_new);
 

@@ -36,6 +36,12 @@ at::Tensor after_head(Head& head, const ChainBuilder& chain) {
 
 at::Tensor run_by_hand(Head& head, const ChainBuilder& chain) {
   const Chain steps = decode("fused_postops", chain.encoded(), chain.operands.size());
+  if (head.widens() && !steps.empty() && !converts(steps) && steps.size() < kMaxPassSteps) {
+    ChainBuilder widened = chain;
+    widened.append(Code::to_float32, 0, 0);
+    return run_by_hand(head, widened);
+  }
+  head.demand.has_steps = !steps.empty();
   const auto fits = [&](size_t more) {
     return fits_one_pass(steps.size() + more, chain.operands.size() + more);
   };
@@ -46,7 +52,9 @@ at::Tensor run_by_hand(Head& head, const ChainBuilder& chain) {
   // A bad chain must raise before the running statistics move.
   if (!is_hosted && head.writes())
     check_chain("fused_postops", steps, *head.kept_input(), chain.operands);
-  if (!is_usual) return after_head(head, chain);
+  // A chain that narrows a widened result again may have float32 operands, which fit neither end.
+  const bool narrows = head.widens() && Dtypes(steps, at::kFloat).result != at::kFloat;
+  if (!is_usual || narrows) return after_head(head, chain);
 
   const auto bias = !steps.empty() && fits(1) ? head.give_up_bias() : std::nullopt;
   if (!bias) return start(head, chain, kRules).finish(nullptr);

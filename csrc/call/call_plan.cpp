@@ -49,7 +49,7 @@ CallPlan::CallPlan(const Chain& chain, const Rules& rules, const Situation& situ
       criteria.large_operands & (exposed & bits_where(situation, is_trainable)) >> 1;
   saves.emplace(chain, criteria);
   kept = saves->kept_tensors();
-  keeps_result = !saves->snapshots.empty() && saves->snapshots.back() == int(chain.size());
+  keeps_result = saves->keeps_result();
   copied = to_copy(chain, rules, situation, *saves);
   // With no snapshot of the input, the plan is the same in place.
   overwrites = saves->criteria.inplace = may_overwrite && !(kept & kInputBit);

@@ -2,6 +2,7 @@
 
 #include "autograd/twin.h"
 #include "chain/checks.h"
+#include "plan/allocation.h"
 #include "recipe/saving.h"
 
 namespace postops {
@@ -49,11 +50,20 @@ std::optional<Ingredients> gather_ingredients(at::TensorList tensors, const Hold
 
 RecipePointer make_recipe(const at::Tensor& result, Ingredients ingredients, Head::Replay replay,
                           std::shared_ptr<const Steps> steps) {
-  auto compute = [replay = std::move(replay), steps = std::move(steps)](at::TensorList tensors) {
+  auto compute = [replay = std::move(replay), steps = std::move(steps),
+                  order = memory_order(result)](at::TensorList tensors) {
     const PlannedChain chain{steps->chain, steps->encoded(), tensors.slice(1)};
     // A leaf may have been given other `.data`, or have had its storage freed.
-    check_chain("fused_postops", chain.steps, tensors[0], chain.operands);
-    return replay ? replay(tensors[0], chain) : run_planned(chain, tensors[0]);
+    at::Tensor input = tensors[0];
+    check_chain("fused_postops", chain.steps, input, chain.operands);
+    const auto numbers_elements = [&](const Step& step) {
+      return step.operand != kNone && is_mask_bits(step, chain.operands[step.operand]);
+    };
+    if (std::any_of(chain.steps.begin(), chain.steps.end(), numbers_elements) &&
+        input.dim() == int64_t(order.size()) && fresh_order(input) != order) {
+      input = fresh_in_order(input.sym_sizes(), 0, order, input.options()).copy_(input);
+    }
+    return replay ? replay(input, chain) : run_planned(chain, input);
   };
   return std::make_shared<Recipe>(result, std::move(compute), std::move(ingredients));
 }

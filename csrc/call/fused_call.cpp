@@ -1,6 +1,7 @@
 #include "call/fused_call.h"
 
 #include <ATen/ops/empty_like.h>
+#include <ATen/ops/native_dropout.h>
 
 #include "autograd/twin.h"
 #include "call/call_recipe.h"
@@ -30,7 +31,9 @@ const std::shared_ptr<const Steps>& no_steps() {
 }
 
 at::Tensor eagers_keep_mask(const at::Tensor& like, double p) {
-  return at::empty_like(like, at::kBool).bernoulli_(1 - p);
+  if (!on_gpu(like.device())) return at::empty_like(like, at::kBool).bernoulli_(1 - p);
+  const BelowAutograd below;
+  return std::get<1>(at::native_dropout(like, p, /*train=*/true));
 }
 
 FusedCall::FusedCall(Head* head, at::Tensor input, std::shared_ptr<const Steps> steps,
@@ -51,8 +54,12 @@ FusedCall::FusedCall(Head* head, at::Tensor input, std::shared_ptr<const Steps> 
       exposed_ &= ~kInputBit;
     }
   }
+  const bool has_recipe =
+      rules.offers_recipe && head_replays() && is_worth_a_recipe(*head->kept_input());
+  head->demand = {!steps_->chain.empty(), has_recipe, rules.lowered};
   is_accepted_ = head->accepts();
   is_hosted_ = is_accepted_ && head->hosts(steps_->chain, operands_);
+  if (!is_hosted_) head->demand.lowered.reset();
   input_ = is_accepted_ ? head->start() : head->plain();
   if (is_accepted_ && !is_hosted_) input_ = head->finish(input_, no_chain());
 }
@@ -100,7 +107,7 @@ at::Tensor FusedCall::finish(PlanCache* cache) {
   }
   if (held) {
     for_each_saved_mask(chain, *plan, [&](int operand, int plane) {
-      (*held)[1 + operand] = mask_from_bits(masks, plane, operands_[operand]);
+      (*held)[1 + operand] = Ingredient::held(masks[plane]);
     });
     recipe_ = make_recipe(result, std::move(*held),
                           head_replays() ? head_->replay(head_dtype) : nullptr, steps_);
@@ -149,6 +156,10 @@ std::optional<Ingredients> FusedCall::ingredients(const CallPlan& plan, TensorBi
   Holding holding{plan.kept | (rules_.kept_anyway & ~plan.copied) | from_bits, exposed_,
                   rules_.recipe_share};
   if (plan.overwrites && !find_recipe(known_, input_)) return std::nullopt;
+  for (const Step& step : steps_->chain) {
+    const bool draws = step.operand != kNone && is_rate(step, operands_[step.operand]);
+    if (draws && !(from_bits >> (1 + step.operand) & 1)) return std::nullopt;
+  }
   c10::SmallVector<at::Tensor, 1 + kMaxPassOperands> tensors{input_};
   tensors.append(operands_);
   if (head_replays()) {

@@ -53,7 +53,8 @@ class FusedCall {
 
 const std::shared_ptr<const Steps>& no_steps();
 
-// On the CPU, the very mask that `F.dropout` would draw.
+// The very mask that `F.dropout` would draw. On a GPU only its own kernel can, and the mask follows
+// the tensor's dtype, layout and alignment.
 at::Tensor eagers_keep_mask(const at::Tensor& like, double p);
 
 // A view would hand its restrictions on to the result, and its node could save no values. One that

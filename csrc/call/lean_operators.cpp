@@ -14,7 +14,7 @@
 #include "chain/builder.h"
 #include "chain/checks.h"
 #include "plan/allocation.h"
-#include "pytorch/internals.h"
+#include "pytorch/autograd_internals.h"
 #include "recipe/saving.h"
 
 namespace postops {
@@ -24,9 +24,10 @@ bool is_usual(const at::Tensor& tensor) {
   return is_ordinary(tensor) && is_strided(tensor) && !operators_are_watched();
 }
 
-// Max pooling's index into the input's plane, as a tap of its window.
+// Max pooling's index into the input's plane, as a tap of its window. That would take a GPU a
+// dozen launches, so there the index only loses its upper bytes.
 struct Windows {
-  int64_t kernel[2], stride[2], padding[2], width;
+  int64_t kernel[2], stride[2], padding[2], width, plane;
 
   at::Tensor first_indices(const at::Tensor& like) const {
     const auto starts = [&](int d) {
@@ -39,17 +40,17 @@ struct Windows {
   bool is_narrow() const { return (kernel[0] - 1) * width + kernel[1] <= 256; }
 
   at::Tensor taps_of(const at::Tensor& indices) const {
+    if (on_gpu(indices.device())) return indices.to(plane <= INT16_MAX ? at::kShort : at::kInt);
     if (is_narrow()) return indices.to(at::kByte).sub_(first_indices(indices).to(at::kByte));
     const at::Tensor offsets = at::arange((kernel[0] - 1) * width + kernel[1], indices.options());
     const at::Tensor row = offsets.floor_divide(width).clamp_max_(kernel[0] - 1);
     const at::Tensor tap = row * kernel[1] + (offsets - row * width);
-    // A GPU may give any index for a window of -inf alone.
     const at::Tensor own = indices.to(at::kInt).sub_(first_indices(indices).to(at::kInt));
-    own.clamp_(0, offsets.numel() - 1);
     return look_up(tap.to(at::kByte), own);
   }
 
   at::Tensor indices_of(const at::Tensor& taps) const {
+    if (on_gpu(taps.device())) return taps.to(at::kLong);
     if (is_narrow()) return taps.to(at::kLong).add_(first_indices(taps));
     const at::Tensor tap = at::arange(kernel[0] * kernel[1], taps.options().dtype(at::kLong));
     const at::Tensor offsets = tap.floor_divide(kernel[1]) * width + tap.remainder(kernel[1]);
@@ -119,10 +120,15 @@ at::Tensor lean_max_pool2d(const at::Tensor& input, at::IntArrayRef kernel, at::
   if (!has_pairs || !is_usual(input) || !is_worth_a_recipe(input)) return pool();
   const auto pack = [&](const at::Tensor& tensor) -> std::optional<Ingredient> {
     if (tensor.is_floating_point()) return Ingredient::without_values(tensor);
-    if (kernel[0] * kernel[1] > 256 || !tensor.is_non_overlapping_and_dense()) return std::nullopt;
+    const int64_t plane = input.size(-2) * input.size(-1);
+    if (kernel[0] * kernel[1] > 256 || plane > INT32_MAX || !tensor.is_non_overlapping_and_dense())
+      return std::nullopt;
     const BelowAutograd below;
-    const Windows windows{
-        {kernel[0], kernel[1]}, {stride[0], stride[1]}, {padding[0], padding[1]}, input.size(-1)};
+    const Windows windows{{kernel[0], kernel[1]},
+                          {stride[0], stride[1]},
+                          {padding[0], padding[1]},
+                          input.size(-1),
+                          plane};
     const auto compute = [windows](at::TensorList taps) { return windows.indices_of(taps[0]); };
     Ingredients taps{Ingredient::held(windows.taps_of(tensor))};
     return Ingredient::recomputed(std::make_shared<Recipe>(tensor, compute, std::move(taps)),
@@ -143,7 +149,8 @@ at::Tensor lean_attention(const at::Tensor& given_query, const at::Tensor& given
   std::optional<at::Tensor> mask = given_mask ? std::optional(lowered(*given_mask)) : std::nullopt;
   const at::ScalarType dtype = query.scalar_type();
   const auto suits = [&](const at::Tensor& t) {
-    return is_usual(t) && t.is_cpu() && t.dim() == 4 && t.numel() > 0 && t.scalar_type() == dtype;
+    return is_usual(t) && !on_gpu(t.device()) && t.dim() == 4 && t.numel() > 0 &&
+           t.scalar_type() == dtype;
   };
   const bool is_lean =
       dropout_p > 0 && dropout_p < 1 && !(is_causal && mask) && may_save_recipes() &&
@@ -170,23 +177,29 @@ at::Tensor lean_attention(const at::Tensor& given_query, const at::Tensor& given
 }
 
 std::pair<at::Tensor, RecipePointer> copy_with_recipe(const at::Tensor& tensor,
-                                                      at::ScalarType dtype, bool is_contiguous,
-                                                      const Holding& holding,
+                                                      const CopyKind& kind,
+                                                      const std::optional<Holding>& holding,
                                                       c10::ArrayRef<RecipePointer> known) {
-  const bool copies = tensor.scalar_type() != dtype || (is_contiguous && !tensor.is_contiguous());
-  if (!copies || !is_usual(tensor) || is_trainable(tensor) ||
-      !is_worth_a_recipe(tensor.numel() * c10::elementSize(dtype))) {
-    return {tensor, nullptr};
+  const bool copies =
+      tensor.scalar_type() != kind.dtype || (kind.is_contiguous && !tensor.is_contiguous());
+  if (!copies || !is_usual(tensor) || is_trainable(tensor)) return {tensor, nullptr};
+  std::optional<Ingredients> ingredients;
+  if (holding && is_worth_a_recipe(tensor.numel() * c10::elementSize(kind.dtype))) {
+    // Like the view that PyTorch keeps of a weight, an alias ignores an assignment to `.data`.
+    ingredients = gather_ingredients(alias_of(tensor), *holding, tensor.numel(), kind.dtype, known);
   }
-  // Like the view that PyTorch keeps of a weight, an alias ignores an assignment to `.data`.
-  auto ingredients = gather_ingredients(alias_of(tensor), holding, tensor.numel(), dtype, known);
-  if (!ingredients) return {tensor, nullptr};
-  const auto copy = [dtype, is_contiguous](at::TensorList tensors) {
-    if (tensors[0].scalar_type() == at::kBool) return additive_mask(tensors[0], dtype);
-    const auto format = is_contiguous ? at::MemoryFormat::Contiguous : at::MemoryFormat::Preserve;
-    return tensors[0].to(dtype, /*non_blocking=*/false, /*copy=*/true, format);
+  if (!ingredients && !kind.is_shared) return {tensor, nullptr};
+  const auto copy = [kind](at::TensorList tensors) {
+    const BelowAutograd below;
+    if (tensors[0].scalar_type() == at::kBool) return additive_mask(tensors[0], kind.dtype);
+    const auto format =
+        kind.is_contiguous ? at::MemoryFormat::Contiguous : at::MemoryFormat::Preserve;
+    return tensors[0].to(kind.dtype, /*non_blocking=*/false, /*copy=*/true, format);
   };
+  // As a twin, it has autograd cast each reader's gradient back before adding them.
   const at::Tensor result = copy(tensor);
+  if (needs_grad(tensor, {})) share_place_in_graph(result, tensor);
+  if (!ingredients) return {result, nullptr};
   return {result, std::make_shared<Recipe>(result, copy, std::move(*ingredients))};
 }
 

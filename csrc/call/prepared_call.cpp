@@ -2,8 +2,10 @@
 
 #include <ATen/core/dispatch/Dispatcher.h>
 #include <ATen/ops/randint.h>
+#include <ATen/ops/scalar_tensor.h>
 
 #include "call/call_recipe.h"
+#include "plan/allocation.h"
 #include "pytorch/internals.h"
 
 namespace postops {
@@ -12,11 +14,21 @@ namespace {
 constexpr const char* kUnusual =
     "one of its tensors is a subclass or is being transformed, which may redefine any operator";
 
+// On a GPU, the rate stands for the mask that the pass draws.
 at::Tensor our_keep_mask(const at::Tensor& like, double p) {
+  if (on_gpu(like.device())) return at::scalar_tensor(p, at::kDouble);
   static const auto op = c10::Dispatcher::singleton()
                              .findSchemaOrThrow("torch_postops::_keep_mask", "")
                              .typed<at::Tensor(const at::Tensor&, const at::Tensor&, double)>();
   return op.call(like, at::randint(INT64_MIN, INT64_MAX, {}, at::kLong), p);
+}
+
+// Like the tensor that eager's dropout would take, in the place of step k.
+at::Tensor like_dropped(const Chain& chain, size_t k, const at::Tensor& input, bool has_head) {
+  if (!on_gpu(input.device()) || (k == 0 && !has_head)) return input;
+  const Rounding rounding = chain[k].rounding;
+  return fresh_like(input, rounding == Rounding::none ? computed_type(input.scalar_type())
+                                                      : scalar_type_of(rounding));
 }
 
 }  // namespace
@@ -106,7 +118,9 @@ PreparedCall::Outcome PreparedCall::run(Arguments arguments, c10::ArrayRef<Recip
   }
   if (d.needs_recipe) {
     const at::Tensor* like_result = head ? head->kept_input() : &input;
-    if (like_result && !is_worth_a_recipe(*like_result))
+    // Eager's mask takes a launch of its own, which only a recipe can be worth.
+    if ((drawn_operands_ && !d.rules.offers_recipe) ||
+        (like_result && !is_worth_a_recipe(*like_result)))
       return {"alone, it would gain nothing", {}, {}};
   }
 
@@ -119,9 +133,13 @@ PreparedCall::Outcome PreparedCall::run(Arguments arguments, c10::ArrayRef<Recip
     objection = "it could not work in place, as eager does";
   }
   if (objection) return {objection, head ? call.finish_without_chain() : at::Tensor(), {}};
-  for (size_t i = 0; i < d.operand_places.size(); ++i) {
-    if (call.operand(i).defined()) continue;
-    call.operand(i) = (d.fast_dropout ? our_keep_mask : eagers_keep_mask)(call.input(), rates[i]);
+  for (size_t k = 0; drawn_operands_ && k < steps_->chain.size(); ++k) {
+    const int i = steps_->chain[k].operand;
+    if (i == kNone || call.operand(i).defined()) continue;
+    call.operand(i) =
+        d.fast_dropout
+            ? our_keep_mask(call.input(), rates[i])
+            : eagers_keep_mask(like_dropped(steps_->chain, k, call.input(), bool(head)), rates[i]);
   }
   // A cached plan stands for the checks too, and those read the numbers.
   at::Tensor result = call.finish(d.number_places.empty() ? &plans_ : nullptr);

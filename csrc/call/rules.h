@@ -1,7 +1,7 @@
 // What a fused call may do with its tensors. The backend reads that off the graph.
 #pragma once
 
-#include <cstdint>
+#include <c10/core/ScalarType.h>
 
 namespace postops {
 
@@ -23,6 +23,10 @@ struct Rules {
   // A dispatch mode may hold on to a buffer. A public function promises to overwrite it all the
   // same, except under selective checkpointing.
   bool trusts_dispatch_modes = false;
+
+  // Only products read the result, and autocast casts it to this dtype for each. A head may store
+  // it so from the start.
+  std::optional<c10::ScalarType> lowered = {};
 
   bool offers_recipe = false;  // for the result
   // The graph's plan keeps these for backward, whatever the call does.

@@ -51,6 +51,18 @@ struct Step {
   const Traits& traits() const { return traits_of(code); }
 };
 
+// A dropout's operand is a boolean mask, or one of these.
+
+// The rate at which a GPU's pass is to draw the mask, as a float64 CPU tensor of rank 0.
+inline bool is_rate(const Step& step, const at::Tensor& operand) {
+  return step.code == Code::dropout && operand.scalar_type() == at::kDouble;
+}
+
+// The plane of mask bits that an earlier pass wrote, for a result with the same memory order.
+inline bool is_mask_bits(const Step& step, const at::Tensor& operand) {
+  return step.code == Code::dropout && operand.scalar_type() == at::kByte;
+}
+
 using Chain = c10::SmallVector<Step, kMaxPassSteps>;
 
 // Refuses a malformed encoding. `op` names the operator in messages.

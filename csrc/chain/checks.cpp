@@ -5,6 +5,7 @@
 #include <charconv>
 
 #include "chain/overlap.h"
+#include "engine/engine.h"
 #include "pytorch/internals.h"
 
 namespace postops {
@@ -130,6 +131,17 @@ void check_operand_shape(const Position& at, const at::Tensor& operand, const at
                     Shape{input_sizes}, " without enlarging it, got ", Shape{sizes});
 }
 
+bool stands_for_mask(const Step& step, const at::Tensor& operand, const at::Tensor& input) {
+  if (step.code != Code::dropout || !is_strided(operand) || !has_own_memory(operand)) return false;
+  if (is_rate(step, operand)) {
+    return on_gpu(input.device()) && operand.is_cpu() && operand.dim() == 0 && is_plain(operand) &&
+           !operand.requires_grad() && storage_bytes_needed(operand) <= operand.storage().nbytes();
+  }
+  return is_mask_bits(step, operand) && has_own_memory(input) &&
+         operand.device() == input.device() && operand.is_contiguous() &&
+         operand.sizes().equals({(input.numel() + 7) / 8});
+}
+
 }  // namespace
 
 void check_backed(const char* op, const at::Tensor& tensor) {
@@ -167,9 +179,12 @@ void check_chain(const char* op, const Chain& chain, const at::Tensor& input,
                      at, "it cannot round to ", name_of(scalar_type_of(at.step.rounding)),
                      " in a chain of ", name_of(dtypes.value));
     if (at.step.operand == kNone) continue;
-    check_operand_type(at, operands[at.step.operand], input, dtypes);
-    check_operand_shape(at, operands[at.step.operand], input);
-    check_backed(op, operands[at.step.operand]);
+    const at::Tensor& operand = operands[at.step.operand];
+    if (!stands_for_mask(at.step, operand, input)) {
+      check_operand_type(at, operand, input, dtypes);
+      check_operand_shape(at, operand, input);
+    }
+    check_backed(op, operand);
   }
 }
 

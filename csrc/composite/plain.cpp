@@ -261,6 +261,11 @@ at::Tensor plain_chain(const Chain& chain, const at::Tensor& input, at::TensorLi
     at::Tensor operand;
     if (step.operand != kNone) {
       operand = operands[step.operand];
+      TORCH_CHECK_TYPE(!is_mask_bits(step, operand), "fused_postops: step ", k,
+                       " (dropout): the mask must be a boolean tensor, got torch.uint8");
+      if (is_rate(step, operand)) {
+        operand = at::empty_like(input, at::kBool).bernoulli_(1 - operand.item<double>());
+      }
       operand = aligned(operand, place(operand, input.dim(), step.dim), input.dim());
     }
     const bool is_dequantizing = k < dequantizing_steps(chain);

@@ -133,7 +133,7 @@ void backward(const Pass& pass, c10::ArrayRef<at::TensorBase> sums) {
   run_backward(pass, sums, nullptr);
 }
 
-constexpr Engine kEngine{forward, backward, /*reads_booleans=*/true, /*has_heads=*/true};
+constexpr Engine kEngine{forward, backward};
 [[maybe_unused]] const Engine* const registered = engine_for(c10::DeviceType::CPU) = &kEngine;
 
 }  // namespace
@@ -160,6 +160,17 @@ void draw_keep_mask(const at::TensorBase& mask, uint64_t seed, double p) {
                  best_kernel().draw(seed, threshold, kept, begin * kRangeAlignment,
                                     std::min(end * kRangeAlignment, numel));
                });
+}
+
+void unpack_bits(const uint8_t* bytes, int64_t length, bool* booleans) {
+  parallel_for(length, kBytesPerThread / 8, [&](int64_t begin, int64_t end) {
+    for (int64_t i = begin; i < end; ++i) {
+      // Each byte of the word keeps its own bit, and an addition carries that to the top.
+      const uint64_t own_bits = bytes[i] * 0x0101010101010101u & 0x8040201008040201u;
+      const uint64_t eight = (own_bits + 0x7f7f7f7f7f7f7f7fu) >> 7 & 0x0101010101010101u;
+      std::memcpy(booleans + 8 * i, &eight, sizeof(eight));
+    }
+  });
 }
 
 const Kernel*& kernel_in_use() {

@@ -22,4 +22,7 @@ void host_backward(const Pass& pass, c10::ArrayRef<at::TensorBase> sums, const B
 // Fills a dense boolean tensor, in the order of its memory, with true at a rate of 1 - p.
 void draw_keep_mask(const at::TensorBase& mask, uint64_t seed, double p);
 
+// Writes 8 booleans for each byte of mask bits.
+void unpack_bits(const uint8_t* bytes, int64_t length, bool* booleans);
+
 }  // namespace postops::cpu

@@ -1,4 +1,5 @@
 // Registers the CUDA engine. The caller has made the tensors' device current.
+#include <ATen/cuda/CUDAGeneratorImpl.h>
 #include <c10/cuda/CUDAException.h>
 #include <c10/cuda/CUDAStream.h>
 
@@ -7,9 +8,19 @@
 namespace postops::cuda {
 namespace {
 
+Draw next_draw() {
+  constexpr uint64_t kWordsOfACounter = 4;
+  auto* generator = at::get_generator_or_default<at::CUDAGeneratorImpl>(
+      std::nullopt, at::cuda::detail::getDefaultCUDAGenerator());
+  const std::lock_guard lock(generator->mutex_);
+  const at::PhiloxCudaState state = generator->philox_cuda_state(kWordsOfACounter);
+  if (!state.captured_) return {state.seed_.val, state.offset_.val, nullptr, nullptr, 0};
+  return {0, state.offset_intragraph_, state.seed_.ptr, state.offset_.ptr, 0};
+}
+
 Target current_target() {
   const c10::cuda::CUDAStream stream = c10::cuda::getCurrentCUDAStream();
-  return {stream.device(), stream.stream()};
+  return {stream.device(), stream.stream(), next_draw};
 }
 
 void forward(const Pass& pass) {
@@ -25,7 +36,13 @@ void backward(const Pass& pass, c10::ArrayRef<at::TensorBase> sums) {
   }
 }
 
-constexpr Engine kEngine{forward, backward};
+template <class Work>
+void on_cells(const Work& work) {
+  launch(work, current_target().stream);
+  C10_CUDA_KERNEL_LAUNCH_CHECK();
+}
+
+constexpr Engine kEngine{forward, backward, /*is_gpu=*/true, on_cells, on_cells};
 [[maybe_unused]] const Engine* const registered = engine_for(c10::DeviceType::CUDA) = &kEngine;
 
 }  // namespace

@@ -7,6 +7,7 @@
 //   load, store                      a snapshot, or the input's gradient
 //   load_gradient                    the source of a backward pass, before any load_mask
 //   load_operand                     a view of any dtype that the engine takes
+//   load_operand_or_mask             that, or booleans; in forward also bits, or a drawn mask
 //   store_operand_grad               such a view, or a sum
 //   round                            rounds values as storing them in 16 bits would
 //   Bits, set_bit, get_bit           one mask bit for each value of the tile
@@ -30,7 +31,7 @@ template <bool kTensorOperand, bool kRecords, class Tile, class V, int kCount>
 POSTOPS_INLINE void evaluate(const Instruction& step, Tile& tile, V (&v)[kCount]) {
   constexpr bool kInteger = std::is_integral_v<typename V::Scalar>;
   [[maybe_unused]] V operand[kCount];
-  if constexpr (kTensorOperand) tile.load_operand(step.operand, operand);
+  if constexpr (kTensorOperand) tile.template load_operand_or_mask<kRecords>(step.operand, operand);
   At<V> x = parameters_of<V>(step);
   const auto at = [&](int i) -> const At<V>& {
     x.v = v[i];

@@ -1,6 +1,7 @@
 // The arguments of a CUDA kernel. They travel by value, so a launch copies and waits for nothing.
 #pragma once
 
+#include "engine/norm_cells.h"
 #include "engine/pass.h"
 
 struct CUstream_st;
@@ -28,6 +29,8 @@ enum class Access : uint8_t {
   kUniform,    // one value fills the pack
   kTwoValues,  // runs of equal values are at least a pack long
   kScattered,  // element by element
+  kBits,       // a plane of mask bits
+  kDrawn,      // from the generator
   kSum,        // added to the thread's partial sums, one for each position in the pack
   kPackSum,    // likewise, where a whole pack belongs to one sum
 };
@@ -39,6 +42,14 @@ struct alignas(16) Dim {
   uint32_t shift;
 };
 
+// A state of PyTorch's generator. A CUDA graph writes a new one before each replay, so during a
+// capture the seed and a part of the offset lie in device memory.
+struct Draw {
+  uint64_t seed, offset;
+  const int64_t *graphs_seed, *graphs_offset;
+  uint32_t threshold;
+};
+
 template <class Index>
 struct DeviceView {
   void* data;  // of a sum: its partials
@@ -46,7 +57,10 @@ struct DeviceView {
   Access access;
   uint8_t rank;
   uint16_t first_sum;  // of a sum: its place among the thread's accumulators
-  Dim<Index> dims[kMaxDims];
+  union {
+    Dim<Index> dims[kMaxDims];
+    Draw draw;
+  };
 };
 
 template <class Index>
@@ -84,5 +98,9 @@ struct BFloat16 {
 // Defined in kernels.cuh, and instantiated by one .cu file for each dtype.
 template <class T, Kernel kKernel, class Index>
 void launch(const Arguments<Index>& arguments, const Grid& grid);
+
+// Defined in kernels_norm.cu.
+void launch(const NormStart& start, CUstream_st* stream);
+void launch(const GroupNormEnd& end, CUstream_st* stream);
 
 }  // namespace postops::cuda

@@ -35,6 +35,8 @@ bool reads_values(const Program& program) {
 }
 
 Access access_of(const View& view, int64_t numel, int pack) {
+  if (view.holds != Holds::values)
+    return view.holds == Holds::bits ? Access::kBits : Access::kDrawn;
   const Layout& layout = view.layout;
   if (layout.rank == 0 || (layout.stride[0] == 0 && layout.size[0] % pack == 0)) {
     return view.summed ? Access::kPackSum : Access::kUniform;
@@ -79,6 +81,10 @@ void launch_indexed(const Pass& pass, const Cut& cut, const Target& target) {
     device_view.first_sum = arguments.sums_per_thread;
     for (int d = 0; d < view.layout.rank; ++d) {
       device_view.dims[d] = dim_of<Index>(view.layout.size[d], view.layout.stride[d]);
+    }
+    if (view.holds == Holds::draws) {
+      device_view.draw = target.next_draw();
+      device_view.draw.threshold = view.threshold;
     }
     if (view.summed) {
       arguments.sums_per_thread += device_view.access == Access::kSum ? kPackSize<T> : 1;
@@ -145,7 +151,8 @@ Tables tabulate_short_patterns(Pass& pass, const Target& target) {
   if (pass.numel < target.tables_from) return tables;
   for (int i = kSource + 1; i < pass.view_count; ++i) {
     View& view = pass.views[i];
-    if (view.written || access_of(view, pass.numel, kPackSize<T>) < Access::kTwoValues) continue;
+    const Access access = access_of(view, pass.numel, kPackSize<T>);
+    if (view.written || (access != Access::kTwoValues && access != Access::kScattered)) continue;
     const int64_t length = std::lcm(period_of(view.layout), kPackSize<T>);
     if (length > std::min(kMaxTableLength, pass.numel / 8)) continue;
     tables.push_back(at::empty({length * element_bytes(view.dtype)},

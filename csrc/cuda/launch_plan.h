@@ -9,6 +9,7 @@ namespace postops::cuda {
 struct Target {
   c10::Device device;
   CUstream_st* stream;
+  Draw (*next_draw)();  // It advances the generator by one counter.
   // Sizes from which kernels index with 64 bits, and an extra launch pays. Tests lower them.
   int64_t narrow_index_limit = INT32_MAX;
   int64_t tables_from = 8 << 20;

@@ -1,6 +1,10 @@
 // One thread's share of a pass: U packs, equally spaced. See interpreter.cuh.
 #pragma once
 
+#include <c10/util/Exception.h>
+// The generator's header needs the one above.
+#include <ATen/core/PhiloxRNGEngine.h>
+
 #include "cuda/memory.cuh"
 
 // The simulated grid of the tests counts the work here.
@@ -25,6 +29,8 @@ class Tile {
   using Scalar = Computed<T>;
   using V = Lane<Scalar>;
   static constexpr int kCount = N * U;
+  // Pack u has bits 8u to 8u + N, so that neighbouring threads' bits merge into whole bytes.
+  using Bits = uint32_t;
   template <class F>
   static constexpr bool kTakes = F::kHalves || !kIsHalf<T>;
 
@@ -70,6 +76,22 @@ class Tile {
     with_storage(view.dtype, [&](auto stored) { load_as<decltype(stored)>(view, values); });
   }
 
+  template <bool kInForward>
+  POSTOPS_INLINE void load_operand_or_mask(int index, V (&values)[kCount]) const {
+    const DeviceView<Index>& view = arguments_.views[index];
+    if (std::is_same_v<T, uint8_t> || view.dtype != DType::u8) return load_operand(index, values);
+    Bits bits;
+    if (!kInForward || view.access < Access::kBits) {
+      bits = read_booleans(view);
+    } else if (view.access == Access::kBits) {
+      bits = merge(read_mask(static_cast<const uint8_t*>(view.data)));
+    } else {
+      bits = draw(view.draw);
+    }
+    POSTOPS_UNROLL
+    for (int i = 0; i < kCount; ++i) values[i] = Scalar(get_bit(bits, i));
+  }
+
   POSTOPS_INLINE void store_operand_grad(int index, const V (&values)[kCount]) const {
     const DeviceView<Index>& view = arguments_.views[index];
     if (view.access >= Access::kSum) return accumulate(view, values);
@@ -86,9 +108,6 @@ class Tile {
       if (rounding != Rounding::none) round_to<T>(values);
     }
   }
-
-  // Pack u has bits 8u to 8u + N, so that neighbouring threads' bits merge into whole bytes.
-  using Bits = uint32_t;
 
   static POSTOPS_INLINE void set_bit(Bits& bits, int i, bool bit) {
     if (bit) bits |= 1u << (i / N * 8 + i % N);
@@ -119,7 +138,8 @@ class Tile {
       MaskBytes bytes[kHeldPlanes] = {};
       POSTOPS_UNROLL
       for (int i = 0; i < kHeldPlanes; ++i) {
-        if (i < arguments_.mask_planes) bytes[i] = read_mask(arguments_.mask_planes - 1 - i);
+        if (i < arguments_.mask_planes)
+          bytes[i] = read_mask(plane_of(arguments_.mask_planes - 1 - i));
       }
       load(kSource, values);
       POSTOPS_UNROLL
@@ -132,7 +152,7 @@ class Tile {
   POSTOPS_INLINE Bits load_mask(int plane) const {
     const int from_last = arguments_.mask_planes - 1 - plane;
     if (kIsHalf<T> && from_last < kHeldPlanes) return from_last == 0 ? held_[0] : held_[1];
-    return merge(read_mask(plane));
+    return merge(read_mask(plane_of(plane)));
   }
 
   // Steps load their operands one after another. Asking for all at once overlaps the waits.
@@ -171,8 +191,7 @@ class Tile {
     Bits of_pack[U];
   };
 
-  POSTOPS_INLINE MaskBytes read_mask(int plane) const {
-    const uint8_t* data = plane_of(plane);
+  POSTOPS_INLINE MaskBytes read_mask(const uint8_t* data) const {
     MaskBytes bytes;
     POSTOPS_UNROLL
     for (int u = 0; u < U; ++u) bytes.of_pack[u] = read(data + readable(u) / 8);
@@ -183,6 +202,52 @@ class Tile {
     Bits bits = 0;
     POSTOPS_UNROLL
     for (int u = 0; u < U; ++u) bits |= bytes.of_pack[u] >> (N < 8 ? readable(u) % 8 : 0) << 8 * u;
+    return bits;
+  }
+
+  // Unlike load_as, this has little code for the slow ways, which would double the time to compile.
+  POSTOPS_INLINE Bits read_booleans(const DeviceView<Index>& view) const {
+    const uint8_t* data = static_cast<const uint8_t*>(view.data);
+    Bits bits = 0;
+    if (view.access > Access::kUniform || ragged_) {
+#pragma unroll 1
+      for (int i = 0; i < kCount; ++i) {
+        const Index number = first(i / N) + i % N;
+        Index offset[1];
+        locate(view, {number < end_ ? number : 0}, offset);
+        set_bit(bits, i, read(data + offset[0]));
+      }
+      return bits;
+    }
+    Index offsets[U];
+    locate_packs(view, offsets);
+    POSTOPS_UNROLL
+    for (int u = 0; u < U; ++u) {
+      if (view.access == Access::kUniform) {
+        bits |= read(data + offsets[u]) ? ((1u << N) - 1) << 8 * u : 0;
+      } else {
+        const auto pack = read(reinterpret_cast<const Pack<uint8_t, N>*>(data + offsets[u]));
+        POSTOPS_UNROLL
+        for (int j = 0; j < N; ++j) set_bit(bits, u * N + j, pack.elements[j]);
+      }
+    }
+    return bits;
+  }
+
+  // Element i takes word i % 4 of subsequence i / 4, as PyTorch's kernels give each thread one.
+  POSTOPS_INLINE Bits draw(const Draw& state) const {
+    const uint64_t seed = state.graphs_seed ? read(state.graphs_seed) : state.seed;
+    const uint64_t offset = state.offset + (state.graphs_seed ? read(state.graphs_offset) : 0);
+    Bits bits = 0;
+#pragma unroll 1
+    for (int i = 0; i < kCount; i += N < 4 ? N : 4) {
+      const Index number = first(i / N) + i % N;
+      at::Philox4_32 generator(seed, number / 4, offset / 4);
+      Bits kept = 0;
+      POSTOPS_UNROLL
+      for (int j = 0; j < 4; ++j) kept |= Bits(generator() >= state.threshold) << j;
+      bits |= kept >> number % 4 << (i / N * 8 + i % N);
+    }
     return bits;
   }
 

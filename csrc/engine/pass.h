@@ -12,8 +12,9 @@ namespace postops {
 constexpr int kMaxPassSteps = 12;
 constexpr int kMaxPassOperands = 4;
 constexpr int kMaxDims = 6;
-// Source, result, and for each operand itself, its gradient and a snapshot, plus one more.
-constexpr int kMaxViews = 3 + 3 * kMaxPassOperands;
+// Source, result, and for each operand itself, its gradient and a snapshot, plus one more. The
+// last two leave a normalisation room on a GPU.
+constexpr int kMaxViews = 3 + 3 * kMaxPassOperands + 2;
 
 // Dimensions innermost first, with strides in elements. The pattern repeats after its last
 // dimension, so outer broadcast dimensions are left out and a single value has rank 0.
@@ -23,12 +24,17 @@ struct Layout {
   int64_t stride[kMaxDims];
 };
 
+// On a GPU, a dropout's mask may be a plane of mask bits, or be drawn in the pass.
+enum class Holds : uint8_t { values, bits, draws };
+
 struct View {
   void* data;
   DType dtype;
   bool written;
   bool summed;  // a broadcast operand's gradient, which the engine adds up
   Layout layout;
+  Holds holds = Holds::values;
+  uint32_t threshold = 0;  // An element is kept if its 32 random bits are at least this.
 };
 
 // A parameter, already in the type that the chain computes in.

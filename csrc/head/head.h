@@ -12,10 +12,19 @@
 
 namespace postops {
 
+// What a call wants of its head. Without any of it, PyTorch's operator may be the better one.
+struct Demand {
+  bool has_steps = false;
+  bool has_recipe = false;                     // for the result
+  std::optional<at::ScalarType> lowered = {};  // as in Rules
+};
+
 // One call's head, with its tensors.
 class Head {
  public:
   virtual ~Head() = default;
+
+  Demand demand;  // The caller sets it first.
 
   // Whether our kernels take the call, and are no slower and no hungrier than PyTorch's.
   virtual bool accepts() = 0;
@@ -33,6 +42,9 @@ class Head {
   virtual at::Tensor start() = 0;
   // Runs the head and the chain, and records both for backward. The chain may be empty.
   virtual at::Tensor finish(const at::Tensor& started, const PlannedChain& chain) = 0;
+
+  // Whether autocast makes its result float32. It then hosts a chain only if that ends with a cast.
+  virtual bool widens() const { return false; }
 
   // A bias that the chain had better add, along `dim`. The head then no longer does.
   struct Bias {

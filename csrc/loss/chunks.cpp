@@ -186,7 +186,7 @@ class Chunks {
       result.addmm_(left, right, /*beta=*/int(adds));
     } else if (left.scalar_type() == at::kBFloat16) {
       adds ? result.add_(left.mm(right)) : result.copy_(left.mm(right));
-    } else if (result.is_cuda()) {
+    } else if (on_gpu(result.device())) {
       // In float16, a part of a sum could underflow or overflow where the whole does not.
       at::addmm_out(result, result, left, right, dtype, /*beta=*/int(adds));
     } else {

@@ -8,6 +8,7 @@
 
 #include "chain/chain.h"
 #include "cpu/loss/softmax_pass.h"
+#include "engine/engine.h"
 #include "pytorch/internals.h"
 
 namespace postops {
@@ -48,9 +49,10 @@ Criterion Criterion::unpack(const c10::IValue& packed, at::Tensor target, at::Te
 Targets::Targets(const Criterion& criterion, int64_t classes, at::ScalarType computed)
     : reduction_(criterion.reduction), is_ignored_(criterion.target == criterion.ignore_index) {
   const at::Tensor& target = criterion.target;
-  if (target.is_cpu()) check_bounds(target, criterion.ignore_index, classes);
+  const bool may_read = !on_gpu(target.device());  // without waiting
+  if (may_read) check_bounds(target, criterion.ignore_index, classes);
   // Past the last class, a label makes `gather` assert.
-  labels_ = target.is_cpu() ? target : target.masked_fill(target < 0, classes);
+  labels_ = may_read ? target : target.masked_fill(target < 0, classes);
   labels_ = labels_.masked_fill(is_ignored_, -1).contiguous();
 
   const bool is_weighted = criterion.class_weight.defined();

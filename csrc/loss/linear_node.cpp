@@ -92,7 +92,7 @@ struct LinearCrossEntropy : torch::autograd::Function<LinearCrossEntropy> {
 
   static void scale_early(AutogradContext* ctx, const at::Tensor& grad, variable_list& grads) {
     const bool is_owned = !graph_is_retained() && is_ordinary(grad) && !operators_are_watched();
-    const bool is_one = is_owned && grad.is_cpu() && grad.item<double>() == 1;
+    const bool is_one = is_owned && !on_gpu(grad.device()) && grad.item<double>() == 1;
     // With every target ignored, the gradients are 0 even if the loss is then divided by 0.
     const at::Tensor factor = at::where(ctx->saved_data[kHasTargets].toTensor(), grad, 0);
     for (size_t i = 0; i < grads.size(); ++i) {

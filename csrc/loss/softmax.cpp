@@ -101,7 +101,7 @@ class Composed {
 
 }  // namespace
 
-bool has_softmax_kernels(at::Device device) { return engine_for(device.type())->has_heads; }
+bool has_softmax_kernels(at::Device device) { return !on_gpu(device); }
 
 void measure_softmax(const at::Tensor& logits, const BlockTargets& targets,
                      const at::Tensor& moments) {

@@ -9,6 +9,7 @@
 #include <cfloat>
 
 #include "autograd/twin.h"
+#include "norm/composed.h"
 #include "norm/norm_node.h"
 #include "norm/operators.h"
 #include "plan/allocation.h"
@@ -26,7 +27,12 @@ at::Tensor laid_out_like(const at::Tensor& input, const at::Tensor& result) {
 }
 
 at::Tensor by_pytorch(const Norm& norm, const at::Tensor& input,
-                      const run::RunningStatistics& running) {
+                      const run::RunningStatistics& running, bool is_written_out) {
+  if (norm.kind == NormKind::rms && is_written_out && !have_one_dtype(norm.weight, input)) {
+    // PyTorch's own kernel takes one dtype.
+    return by_pytorch(norm, input.to(norm.weight.scalar_type()), running, false)
+        .to(input.scalar_type());
+  }
   const bool cudnn = at::globalContext().userEnabledCuDNN();
   const auto weight = if_defined(norm.weight), bias = if_defined(norm.bias);
   if (norm.kind == NormKind::batch) {
@@ -42,24 +48,27 @@ at::Tensor by_pytorch(const Norm& norm, const at::Tensor& input,
 }
 
 // Autocast may have widened the arguments in forward, which `dtype` then shows.
-at::Tensor by_pytorch_again(Norm norm, at::Tensor input, at::ScalarType dtype) {
+at::Tensor by_pytorch_again(Norm norm, at::Tensor input, at::ScalarType dtype,
+                            bool is_written_out) {
   if (input.scalar_type() != dtype) {
     for (at::Tensor* tensor : {&input, &norm.weight, &norm.bias}) {
       if (tensor->defined()) *tensor = tensor->to(dtype);
     }
   }
-  return laid_out_like(input, by_pytorch(norm, input, {}));
+  return laid_out_like(input, by_pytorch(norm, input, {}, is_written_out));
 }
 
 class NormHead final : public Head {
  public:
   static std::unique_ptr<Head> read(Arguments arguments) {
     auto head = std::make_unique<NormHead>();
-    return head->read_tensors(arguments) && head->read_numbers(arguments) ? std::move(head)
-                                                                          : nullptr;
+    if (!head->read_tensors(arguments) || !head->read_numbers(arguments)) return nullptr;
+    head->norm_.widens = head->autocast_widens();
+    return head;
   }
 
   bool accepts() override {
+    if (on_gpu(input_.device())) return gpu_takes() && (!switches.norms_must_pay || gpu_gains());
     const auto shape = NormShape::of(norm_, input_);
     // Our node differentiates through the batch's statistics.
     if (!shape || !run::takes(running_, norm_, input_) || (!measures_ && is_trained()))
@@ -70,7 +79,7 @@ class NormHead final : public Head {
   at::Tensor plain() override {
     std::optional<NoAutocast> no_autocast;
     if (is_written_out_) no_autocast.emplace();
-    return laid_out_like(input_, by_pytorch(norm_, input_, running_));
+    return laid_out_like(input_, by_pytorch(norm_, input_, running_, is_written_out_));
   }
 
   // In evaluation mode, a batch norm is three steps of its chain.
@@ -78,28 +87,36 @@ class NormHead final : public Head {
 
   bool hosts(const Chain& chain, at::TensorList operands) const override {
     // Our node keeps the input, which PyTorch's would not do for an operand's sake.
-    return !converts(chain) && (is_trained() || !needs_grad(input_, operands));
+    return can_host(norm_, chain, input_) && (is_trained() || !needs_grad(input_, operands));
   }
+
+  bool widens() const override { return norm_.widens; }
 
   at::Tensor start() override { return input_; }
 
   at::Tensor finish(const at::Tensor&, const PlannedChain& chain) override {
+    const SavePlan& plan = chain.saves && is_trained() ? *chain.saves : nothing_saved();
+    if (demand.lowered && can_lower(norm_, chain.steps, plan, input_)) lowered_ = demand.lowered;
+    // A GPU makes the copies in a launch that it needs anyway.
+    const NormOutput output{lowered_, on_gpu(input_.device()) && at::GradMode::is_enabled()};
+    weight_is_copy_ = bias_is_copy_ = output.copies_parameters;
     if (!is_trained()) {
       const at::Tensor given = measures_ ? at::Tensor() : run::statistics_of(running_, norm_.eps);
       const std::vector<at::Tensor> written = private_calls::norm(
-          norm_, chain.steps, chain.encoded, nothing_saved(), input_, chain.operands, given,
+          norm_, output, chain.steps, chain.encoded, plan, input_, chain.operands, given,
           measures_ ? running_ : run::RunningStatistics{});
       statistics_ = measures_ ? written.back() : given;
+      if (output.copies_parameters) adopt_copies(norm_, written);
       return written[0];
     }
     // Where PyTorch's backward does not read them, the program is free to change them first.
-    const bool normalises_again = chain.saves && chain.saves->kept_tensors() & 1;
+    const bool normalises_again = plan.kept_tensors() & 1;
     const bool eager_drops_weight = norm_.kind == NormKind::rms && !input_.requires_grad();
     copy_parameters(normalises_again || eager_drops_weight,
                     normalises_again || norm_.kind != NormKind::layer);
-    at::Tensor result;
-    std::tie(result, statistics_) = differentiable_norm(norm_, chain, input_, running_);
-    return result;
+    Normalised done = differentiable_norm(norm_, output, chain, input_, running_);
+    statistics_ = std::move(done.statistics), norm_ = std::move(done.norm);
+    return done.result;
   }
 
   at::Tensor* kept_input() override { return &input_; }
@@ -111,16 +128,16 @@ class NormHead final : public Head {
     for (const at::Tensor& held : {norm_.weight, norm_.bias, statistics_}) {
       if (held.defined()) SavingRecipes::show_to_watcher(held);
     }
-    return [norm = norm_, statistics = statistics_, dtype](const at::Tensor& input,
-                                                           const PlannedChain& chain) {
-      if (statistics.defined() && !converts(chain.steps)) {
-        return private_calls::norm(norm, chain.steps, chain.encoded, nothing_saved(), input,
-                                   chain.operands, statistics, {})[0];
-      }
-      const at::Tensor normalised =
-          statistics.defined()
-              ? private_calls::norm(norm, {}, {}, nothing_saved(), input, {}, statistics, {})[0]
-              : by_pytorch_again(norm, input, dtype);
+    return [norm = norm_, statistics = statistics_, dtype, lowered = lowered_,
+            is_written_out = is_written_out_](const at::Tensor& input, const PlannedChain& chain) {
+      const auto with_statistics = [&](const PlannedChain& hosted) {
+        return private_calls::norm(norm, {lowered}, hosted.steps, hosted.encoded, nothing_saved(),
+                                   input, hosted.operands, statistics, {})[0];
+      };
+      if (statistics.defined() && can_host(norm, chain.steps, input)) return with_statistics(chain);
+      const at::Tensor normalised = statistics.defined()
+                                        ? with_statistics({{}, {}, {}})
+                                        : by_pytorch_again(norm, input, dtype, is_written_out);
       if (chain.steps.empty()) return normalised;
       return run_planned(
           {chain.steps, chain.encoded, chain.operands, nullptr, !converts(chain.steps)},
@@ -176,6 +193,7 @@ class NormHead final : public Head {
       eps = Number{input_.scalar_type() == at::kDouble ? DBL_EPSILON : FLT_EPSILON, std::nullopt};
     }
     if (!kind || !momentum || !eps || !PyBool_Check(arguments[kMeasures])) return false;
+    if (*kind < 0 || *kind > int64_t(NormKind::rms)) return false;
     norm_.kind = NormKind(*kind), norm_.eps = eps->real, running_.momentum = momentum->real;
     measures_ = arguments[kMeasures] == Py_True;
     is_written_out_ = arguments[kIsWrittenOut] == Py_True;
@@ -196,16 +214,45 @@ class NormHead final : public Head {
     return given == Py_None || input_.sizes().slice(input_.dim() - norm_.size).equals(shape);
   }
 
+  bool autocast_widens() const {
+    constexpr const char* kNames[] = {"aten::group_norm", "aten::layer_norm", "aten::rms_norm"};
+    return on_gpu(input_.device()) && input_.itemsize() == 2 && norm_.kind != NormKind::batch &&
+           !is_written_out_ && autocast_has_rule(kNames[int(norm_.kind) - 1], input_.device());
+  }
+
+  bool gpu_takes() const {
+    // Of PyTorch's own on a GPU, only a batch norm takes parameters wider than its input.
+    const bool may_mix = norm_.kind == NormKind::batch || norm_.widens || is_written_out_;
+    return measures_ && composed::takes(norm_, input_) && run::takes(running_, norm_, input_) &&
+           (may_mix ||
+            (have_one_dtype(norm_.weight, input_) && have_one_dtype(norm_.bias, input_)));
+  }
+
+  bool gpu_gains() const {
+    if (is_trained() && !composed::suits_training(norm_, input_)) return false;
+    if (!norm_.has_rows()) return demand.has_steps || demand.has_recipe || norm_.widens;
+    // ATen measures and normalises a row in one launch, where we need three.
+    const bool saves_a_pass = demand.has_steps || norm_.widens || demand.lowered;
+    return (demand.has_recipe && saves_a_pass) || (demand.has_steps && is_trained());
+  }
+
   // The node and the recipe share the copies.
   void copy_parameters(bool weight, bool bias) {
-    if (weight && !std::exchange(weight_is_copy_, true)) norm_.weight = twin_of(norm_.weight);
-    if (bias && !std::exchange(bias_is_copy_, true)) norm_.bias = twin_of(norm_.bias);
+    weight = weight && !std::exchange(weight_is_copy_, true);
+    bias = bias && !std::exchange(bias_is_copy_, true);
+    if (weight && bias) {
+      std::tie(norm_.weight, norm_.bias) = twins_of(norm_.weight, norm_.bias);
+    } else if (weight || bias) {
+      at::Tensor& parameter = weight ? norm_.weight : norm_.bias;
+      parameter = twin_of(parameter);
+    }
   }
 
   Norm norm_{};
   at::Tensor input_, statistics_;
   run::RunningStatistics running_{};
-  bool measures_ = true;         // A batch norm in evaluation mode does not.
+  std::optional<at::ScalarType> lowered_;  // the dtype in which finish() stored the result
+  bool measures_ = true;                   // A batch norm in evaluation mode does not.
   bool is_written_out_ = false;  // in other operators, whose result autocast does not widen
   bool weight_is_copy_ = false, bias_is_copy_ = false;
 };

@@ -15,14 +15,15 @@ namespace postops {
 namespace {
 
 struct NormCall {
-  const Norm& norm;
+  Norm norm;  // Forward puts the copies that it makes in the place of the parameters.
+  const NormOutput& output;
   const Chain& chain;
   Encoded encoded;
   size_t operand_count;
   const SavePlan& plan;
   const run::RunningStatistics& running;
   at::Tensor* masks;
-  at::Tensor statistics = {};  // set by forward
+  at::Tensor result = {}, statistics = {};  // set by forward
 };
 
 const SavePlan& plan_of_no_chain() {
@@ -43,6 +44,11 @@ void fill_in_input(SavedForward& forward, const at::Tensor& stand_in) {
   if (forward.plan.kept_tensors() & 1) forward.saved[forward.plan.saved_snapshot(0)] = stand_in;
 }
 
+// A tensor of this dtype that has only the shape of `like`, and must never be read.
+at::Tensor without_memory(const at::Tensor& like, at::ScalarType dtype) {
+  return at::empty_strided(like.sizes(), at::DimVector(like.dim(), 0), like.options().dtype(dtype));
+}
+
 // An unpack hook may hand the input back with other strides.
 void restore_layout(at::Tensor& input, const at::DimVector& order) {
   if (input.dim() != int64_t(order.size()) || is_dense_in_order(input, order)) return;
@@ -57,13 +63,14 @@ variable_list gradients_of_head(const SavedHead& head, const at::DimVector& orde
 }
 
 void save_numbers(AutogradContext* ctx, const Norm& norm) {
-  ctx->saved_data["norm"] =
-      std::vector<int64_t>{int64_t(norm.kind), norm.size, c10::bit_cast<int64_t>(norm.eps)};
+  ctx->saved_data["norm"] = std::vector<int64_t>{int64_t(norm.kind), norm.size,
+                                                 c10::bit_cast<int64_t>(norm.eps), norm.widens};
 }
 
 Norm saved_norm(AutogradContext* ctx, const at::Tensor& weight, const at::Tensor& bias) {
   const at::DimVector numbers = ctx->saved_data["norm"].toDimVector();
-  return {NormKind(numbers[0]), numbers[1], c10::bit_cast<double>(numbers[2]), weight, bias};
+  return {NormKind(numbers[0]), numbers[1], c10::bit_cast<double>(numbers[2]), weight, bias,
+          numbers[3] != 0};
 }
 
 // The same as one node, for a gradient penalty. In plain operators, it would keep several tensors
@@ -94,7 +101,7 @@ struct NormGradients : torch::autograd::Function<NormGradients> {
 // Returns the gradients of the input and the operands, then those of the weight and the bias.
 variable_list backward_on_kernels(const SavedHead& head, SavedForward& forward, Encoded encoded,
                                   const at::Tensor& grad, Wanted wanted) {
-  fill_in_input(forward, head.input);
+  fill_in_input(forward, head.norm.widens ? without_memory(head.input, at::kFloat) : head.input);
   const SharedGradients shared(forward, grad, wanted, /*keeps_input_grad=*/false);
   const Wanted computed = shared.computed();
   // A chain of plain additions hands the gradient on as it is.
@@ -115,18 +122,21 @@ struct FusedNorm : torch::autograd::Function<FusedNorm> {
   static variable_list forward(AutogradContext* ctx, const at::Tensor& input, at::TensorList others,
                                NormCall* call) {
     ctx->set_materialize_grads(false);
-    const Norm& norm = call->norm;
+    Norm& norm = call->norm;
     const SavePlan& plan = call->plan;
     const at::TensorList operands = others.slice(0, call->operand_count);
-    const variable_list written = private_calls::norm(norm, call->chain, call->encoded, plan, input,
-                                                      operands, {}, call->running);
-    call->statistics = written.back();
+    const variable_list written = private_calls::norm(
+        norm, call->output, call->chain, call->encoded, plan, input, operands, {}, call->running);
+    call->result = written[0], call->statistics = written.back();
+    if (call->output.copies_parameters) adopt_copies(norm, written);
     if (call->masks && plan.mask_planes > 0) *call->masks = written[1];
 
-    variable_list outputs{written[0]};
+    // A lowered result is the twin of a float32 one, so its readers' gradients add up in float32.
+    variable_list outputs{call->output.lowered ? without_memory(input, at::kFloat) : written[0]};
     variable_list saved = tensors_to_save(plan, at::Tensor(), operands, written, outputs);
     saved.insert(saved.end(), {input, call->statistics, norm.weight, norm.bias});
-    const Geometry geometry = Geometry::of(call->chain, input, outputs[0], operands);
+    Geometry geometry = Geometry::of(call->chain, input, written[0], operands);
+    if (geometry.input_dtype) geometry.input_dtype = norm.dtype_for(input);
     NodeState::save_order(plan, outputs[0], geometry, saved);
     ctx->save_for_backward(std::move(saved));
     NodeState(call->encoded, plan.criteria, geometry, /*cpu_scalars=*/0).save(ctx);
@@ -160,9 +170,10 @@ struct FusedNorm : torch::autograd::Function<FusedNorm> {
       std::optional<PlainNorm> plain;
       if (!suits_kernels || in_func_transform()) plain.emplace(head.norm, head.input);
       if (forward.plan.kept_tensors() & 1) {
-        fill_in_input(forward,
-                      plain ? plain->result()
-                            : differentiable_norm(head.norm, {{}, {}, {}}, head.input, {}).first);
+        fill_in_input(
+            forward, plain
+                         ? plain->result()
+                         : differentiable_norm(head.norm, {}, {{}, {}, {}}, head.input, {}).result);
       }
       grads = plain ? plain_backward(forward, arriving, wanted)
                     : gradients(state, forward, arriving, wanted);
@@ -172,7 +183,7 @@ struct FusedNorm : torch::autograd::Function<FusedNorm> {
       const variable_list of_head =
           plain
               ? plain->gradients(grads[0])
-              : NormGradients::apply(grads[0].to(head.input.scalar_type()), head.input,
+              : NormGradients::apply(grads[0].to(head.norm.dtype_for(head.input)), head.input,
                                      if_defined(head.norm.weight), &head, &forward.geometry.order);
       grads[0] = of_head[0];
       grads.insert(grads.end(), of_head.begin() + 1, of_head.end());
@@ -185,7 +196,8 @@ struct FusedNorm : torch::autograd::Function<FusedNorm> {
  private:
   static SavedHead take_head(AutogradContext* ctx, variable_list& saved) {
     const auto first = saved.end() - SavedHead::kCount;
-    const SavedHead head{saved_norm(ctx, first[2], first[3]), first[0], first[1].to(at::kDouble)};
+    const SavedHead head{saved_norm(ctx, first[2], first[3]), first[0],
+                         first[1].to(statistics_dtype(first[0]))};
     saved.erase(first, saved.end());
     return head;
   }
@@ -197,19 +209,28 @@ at::Tensor savable(const at::Tensor& tensor) {
 
 }  // namespace
 
-std::pair<at::Tensor, at::Tensor> differentiable_norm(const Norm& given, const PlannedChain& chain,
-                                                      const at::Tensor& input,
-                                                      const run::RunningStatistics& running) {
+void adopt_copies(Norm& norm, at::TensorList written) {
+  auto copy = written.rbegin() + 1;
+  for (at::Tensor* parameter : {&norm.bias, &norm.weight}) {
+    if (!parameter->defined()) continue;
+    share_place_in_graph(*copy, *parameter);
+    *parameter = *copy++;
+  }
+}
+
+Normalised differentiable_norm(Norm norm, const NormOutput& output, const PlannedChain& chain,
+                               const at::Tensor& input, const run::RunningStatistics& running) {
   const SavePlan& plan = chain.saves ? *chain.saves : plan_of_no_chain();
-  const Norm norm{given.kind, given.size, given.eps, savable(given.weight), savable(given.bias)};
+  norm.weight = savable(norm.weight), norm.bias = savable(norm.bias);
   c10::SmallVector<at::Tensor, kMaxPassOperands + 2> others(chain.operands);
   for (const int i : plan.operands) others[i] = savable(others[i]);
   if (norm.weight.defined()) others.push_back(norm.weight);
   if (norm.bias.defined()) others.push_back(norm.bias);
-  NormCall call{norm, chain.steps, chain.encoded, chain.operands.size(),
-                plan, running,     chain.masks};
+  NormCall call{std::move(norm),       output, chain.steps, chain.encoded,
+                chain.operands.size(), plan,   running,     chain.masks};
   const at::Tensor result = FusedNorm::apply(savable(input), at::TensorList(others), &call)[0];
-  return {result, call.statistics};
+  if (output.lowered) share_place_in_graph(call.result, result);
+  return {output.lowered ? call.result : result, call.statistics, std::move(call.norm)};
 }
 
 }  // namespace postops

@@ -6,9 +6,16 @@
 
 namespace postops {
 
-// Returns the result and the statistics. Only an empty chain may come without a plan for saving.
-std::pair<at::Tensor, at::Tensor> differentiable_norm(const Norm& norm, const PlannedChain& chain,
-                                                      const at::Tensor& input,
-                                                      const run::RunningStatistics& running);
+struct Normalised {
+  at::Tensor result, statistics;
+  Norm norm;  // with the copies of its parameters, if those were asked for
+};
+
+// Only an empty chain may come without a plan for saving.
+Normalised differentiable_norm(Norm norm, const NormOutput& output, const PlannedChain& chain,
+                               const at::Tensor& input, const run::RunningStatistics& running);
+
+// Makes twins of the copies that a GPU's forward has `written`, and puts them in the norm.
+void adopt_copies(Norm& norm, at::TensorList written);
 
 }  // namespace postops

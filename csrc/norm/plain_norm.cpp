@@ -74,8 +74,8 @@ std::array<at::Tensor, 3> PlainNorm::second_gradients(const at::Tensor& grad,
     if (for_input) add_to(of_input, projected(g * direction) * r);
   }
   if (directions[2].defined()) add_to(of_grad, broadcastable(directions[2]).expand_as(g));
-  const auto rounded = [&](const at::Tensor& t) { return t.defined() ? t.to(dtype_) : t; };
-  return {rounded(of_grad), rounded(of_input), of_weight};
+  return {of_grad.defined() ? of_grad.to(grad.scalar_type()) : of_grad,
+          of_input.defined() ? of_input.to(dtype_) : of_input, of_weight};
 }
 
 at::Tensor PlainNorm::projected(const at::Tensor& tensor) const {

@@ -300,8 +300,9 @@ bool takes(const RunningStatistics& running, const Norm& norm, const at::Tensor&
   if (!running.mean.defined() && !running.variance.defined()) return true;
   const auto suits = [&](const at::Tensor& statistic) {
     return statistic.defined() && is_norm_parameter(statistic, {input.size(1)}, input) &&
-           !statistic.requires_grad() && have_one_dtype(statistic, running.mean) &&
-           have_one_dtype(statistic, norm.weight) && have_one_dtype(statistic, norm.bias);
+           (statistic.is_contiguous() || !on_gpu(input.device())) && !statistic.requires_grad() &&
+           have_one_dtype(statistic, running.mean) && have_one_dtype(statistic, norm.weight) &&
+           have_one_dtype(statistic, norm.bias);
   };
   return norm.kind == NormKind::batch && suits(running.mean) && suits(running.variance);
 }

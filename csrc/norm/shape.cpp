@@ -38,7 +38,7 @@ NormShape shape_of_batch(const at::Tensor& input) {
 std::optional<NormShape> shape_of_groups(int64_t groups, const at::Tensor& input) {
   const int64_t images = input.size(0), channels = input.size(1), image = input.numel() / images;
   const int64_t plane = image / channels, cells = images * channels;
-  if (groups < 1 || channels % groups != 0 || plane < cpu::kShortestPlane) return std::nullopt;
+  if (plane < cpu::kShortestPlane) return std::nullopt;
   if (images > 1 && input.stride(0) != image) return std::nullopt;
   if (channels == 1 || input.stride(1) == plane) {
     return NormShape{Sets::kPlanes, plane, cells, 1, images * groups, channels, cells};
@@ -76,26 +76,29 @@ int64_t affordable_bytes(NormKind kind, const at::Tensor& input, int64_t compute
 bool is_norm_parameter(const at::Tensor& tensor, at::IntArrayRef shape, const at::Tensor& input) {
   if (!tensor.defined()) return true;
   const at::ScalarType dtype = input.scalar_type();
-  return heads_can_read(tensor) && tensor.sizes() == shape &&
+  return heads_can_read(tensor) && tensor.device() == input.device() && tensor.sizes() == shape &&
          (tensor.scalar_type() == dtype || tensor.scalar_type() == computed_type(dtype));
 }
 
-std::optional<NormShape> NormShape::of(const Norm& norm, const at::Tensor& input) {
-  if (!heads_can_read(input) || !input.is_non_overlapping_and_dense()) return std::nullopt;
+bool has_valid_tensors(const Norm& norm, const at::Tensor& input) {
+  if (!heads_can_read(input) || !input.is_non_overlapping_and_dense()) return false;
   const int64_t rank = input.dim();
-  if (norm.has_rows() ? norm.size < 1 || norm.size > rank : rank < 2) return std::nullopt;
+  if (norm.has_rows() ? norm.size < 1 || norm.size > rank : rank < 2) return false;
   const at::IntArrayRef shape =
       norm.has_rows() ? input.sizes().slice(rank - norm.size) : input.sizes().slice(1, 1);
   if (!is_norm_parameter(norm.weight, shape, input) ||
-      !is_norm_parameter(norm.bias, shape, input)) {
-    return std::nullopt;
+      !is_norm_parameter(norm.bias, shape, input) || !have_one_dtype(norm.weight, norm.bias)) {
+    return false;
   }
-  if (!have_one_dtype(norm.weight, norm.bias)) return std::nullopt;
-  if (norm.has_rows()) return shape_of_rows(norm.size, input);
-  if (norm.kind == NormKind::group) return shape_of_groups(norm.size, input);
+  if (norm.kind == NormKind::group) return norm.size > 0 && input.size(1) % norm.size == 0;
   // One value for each channel has no variance.
-  if (norm.kind != NormKind::batch || input.numel() == input.size(1)) return std::nullopt;
-  return shape_of_batch(input);
+  return norm.has_rows() || (norm.kind == NormKind::batch && input.numel() > input.size(1));
+}
+
+std::optional<NormShape> NormShape::of(const Norm& norm, const at::Tensor& input) {
+  if (on_gpu(input.device()) || norm.widens || !has_valid_tensors(norm, input)) return std::nullopt;
+  if (norm.has_rows()) return shape_of_rows(norm.size, input);
+  return norm.kind == NormKind::group ? shape_of_groups(norm.size, input) : shape_of_batch(input);
 }
 
 bool NormShape::pays(const Norm& norm, const at::Tensor& input, bool is_trained) const {

@@ -1,4 +1,4 @@
-// Which normalisations the CPU kernels take, and how they see the tensor.
+// A normalisation's arguments. Which of them the CPU kernels take, and how those see the tensor.
 #pragma once
 
 #include <ATen/core/Tensor.h>
@@ -16,9 +16,22 @@ struct Norm {
   int64_t size;  // the number of groups, or of the last dimensions that are normalised
   double eps;
   at::Tensor weight, bias;
+  bool widens = false;  // a 16-bit input to float32, as autocast has it do on a GPU
 
   bool has_rows() const { return kind == NormKind::layer || kind == NormKind::rms; }
+  at::ScalarType dtype_for(const at::Tensor& input) const {
+    return widens ? at::kFloat : input.scalar_type();
+  }
 };
+
+// What a GPU's forward can do besides.
+struct NormOutput {
+  std::optional<at::ScalarType> lowered = {};  // It stores a float32 result in this dtype.
+  bool copies_parameters = false;
+};
+
+// Whether the input is dense, and the parameters and the size suit it.
+bool has_valid_tensors(const Norm& norm, const at::Tensor& input);
 
 // Of a batch or group norm, a cell is what shares a statistic and a weight: a channel, or a channel
 // of one image. The cells of one statistic are neighbours.

@@ -156,6 +156,7 @@ PYBIND11_MODULE(_C, module) {
   module.attr("MAX_PASS_STEPS") = kMaxPassSteps;
   module.attr("MAX_PASS_OPERANDS") = kMaxPassOperands;
   module.def("instruction_set", [] { return cpu::best_kernel().instruction_set; });
+  module.def("on_gpu", on_gpu);
   module.def("has_cuda_kernels", [] { return engine_for(c10::DeviceType::CUDA) != nullptr; });
 }
 

@@ -114,6 +114,7 @@ py::object prepare_call(const py::kwargs& members) {
   read("exposed", d.rules.exposed);
   read("eager_drops_input", d.rules.eager_drops_input);
   read("eager_keeps_input_for", d.rules.eager_keeps_input_for);
+  read("lowered", d.rules.lowered);
   read("offers_recipe", d.rules.offers_recipe);
   read("kept_anyway", d.rules.kept_anyway);
   read("recipe_share", d.rules.recipe_share);

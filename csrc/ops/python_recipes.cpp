@@ -2,6 +2,7 @@
 
 #include <torch/csrc/Exceptions.h>
 
+#include "autograd/fan_out.h"
 #include "autograd/twin.h"
 #include "call/lean_operators.h"
 #include "chain/checks.h"
@@ -159,12 +160,15 @@ py::object pair_of(const at::Tensor& tensor, RecipePointer recipe) {
       with_recipe(THPVariable_Wrap(tensor), std::move(recipe)));
 }
 
-py::object copy_entry(int64_t kept, int64_t exposed, double share, const py::tuple& recipes,
-                      const at::Tensor& tensor, at::ScalarType dtype, bool is_contiguous) {
+py::object copy_entry(const std::optional<std::tuple<int64_t, int64_t, double>>& plan,
+                      const py::tuple& recipes, const at::Tensor& tensor, at::ScalarType dtype,
+                      bool is_contiguous, bool is_shared) {
   const Recipes known = recipes_in(recipes.ptr());
+  std::optional<Holding> holding;
+  if (plan) holding = {std::get<0>(*plan), std::get<1>(*plan), std::get<2>(*plan)};
   const auto [copy, recipe] = [&] {
     const py::gil_scoped_release no_gil;
-    return copy_with_recipe(tensor, dtype, is_contiguous, {kept, exposed, share}, known);
+    return copy_with_recipe(tensor, {dtype, is_contiguous, is_shared}, holding, known);
   }();
   return pair_of(copy, recipe);
 }
@@ -230,6 +234,7 @@ void add_recipe_entries(py::module_& module) {
   if (PyModule_AddFunctions(module.ptr(), recipe_entries) != 0) throw py::error_already_set();
   using torch::wrap_pybind_function, torch::wrap_pybind_function_no_gil;
   module.def("copy_with_recipe", wrap_pybind_function(copy_entry));
+  module.def("fan_out", wrap_pybind_function(fan_out));
   module.def("for_its_shape", wrap_pybind_function(for_its_shape));
   module.attr("MAX_INGREDIENTS") = kMaxIngredients;
   module.def("watch_saving", watch_saving);

@@ -1,5 +1,6 @@
 #include "plan/planner.h"
 
+#include <ATen/ops/empty.h>
 #include <ATen/ops/empty_permuted.h>
 #include <c10/core/DeviceGuard.h>
 
@@ -7,6 +8,7 @@
 #include <cmath>
 
 #include "chain/overlap.h"
+#include "cpu/engine.h"
 #include "plan/rounding.h"
 
 namespace postops {
@@ -46,6 +48,30 @@ void plan_roundings(const Chain& chain, at::ScalarType input, Program& program) 
     if (!stays_rounded && !store_rounds) program.steps[k].grad_rounding = rounding;
     rounded = rounding;
   }
+}
+
+Instruction instruction_of(const Step& step, at::ScalarType dtype) {
+  Instruction instruction;
+  instruction.code = step.code;
+  instruction.saturate = step.saturate;
+  instruction.a = parameter_of(step.first, dtype);
+  instruction.b = parameter_of(step.second, dtype);
+  if ((step.code == Code::clamp || step.code == Code::hardtanh) &&
+      std::isunordered(step.first.real, step.second.real)) {
+    instruction.code = Code::clamp_min;
+    instruction.a = parameter_of({NAN, std::nullopt}, dtype);
+  }
+  return instruction;
+}
+
+// Unlike `to`, this leaves an expanded tensor expanded.
+at::Tensor converted(const at::Tensor& tensor, at::ScalarType dtype) {
+  at::DimVector sizes(tensor.sizes());
+  for (int64_t d = 0; d < tensor.dim(); ++d) {
+    if (tensor.stride(d) == 0) sizes[d] = 1;
+  }
+  if (tensor.sizes().equals(sizes)) return tensor.to(dtype);
+  return tensor.as_strided(sizes, tensor.strides()).to(dtype).expand(tensor.sizes());
 }
 
 const Engine& engine_of(const at::Tensor& tensor) {
@@ -93,18 +119,8 @@ Planner::Planner(const Chain& chain, const at::Tensor& source, at::ScalarType in
   pass_.dtype = dtype_of(dtype_);
   pass_.numel = source.numel();
   pass_.program.count = chain.size();
-  for (size_t k = 0; k < chain.size(); ++k) {
-    Instruction& instruction = pass_.program.steps[k];
-    instruction.code = chain[k].code;
-    instruction.saturate = chain[k].saturate;
-    instruction.a = parameter_of(chain[k].first, dtype_);
-    instruction.b = parameter_of(chain[k].second, dtype_);
-    if ((instruction.code == Code::clamp || instruction.code == Code::hardtanh) &&
-        std::isunordered(chain[k].first.real, chain[k].second.real)) {
-      instruction.code = Code::clamp_min;
-      instruction.a = parameter_of({NAN, std::nullopt}, dtype_);
-    }
-  }
+  for (size_t k = 0; k < chain.size(); ++k)
+    pass_.program.steps[k] = instruction_of(chain[k], dtype_);
   if (computed_type(dtype_) == at::kFloat) plan_roundings(chain, input, pass_.program);
   read(source, whole_, /*as_it_is=*/dequantizes(chain) && dtype_ == at::kFloat);
 }
@@ -160,9 +176,8 @@ int8_t Planner::add_view(const at::Tensor& tensor, const Layout& layout, bool wr
   return pass_.view_count++;
 }
 
-// Only the float32 kernels take snapshots of another dtype than their source's.
-void Planner::make_room_for(const at::Tensor& snapshot) {
-  if (snapshot.scalar_type() == dtype_) return;
+void Planner::make_room_for(const at::Tensor& tensor) {
+  if (tensor.scalar_type() == dtype_) return;
   dtype_ = computed_type(dtype_);
   pass_.dtype = dtype_of(dtype_);
 }
@@ -181,7 +196,10 @@ int8_t Planner::read(const at::Tensor& tensor, const Placement& placement, bool 
   const std::optional<Layout> layout = layout_of(tensor, placement);
   if (!as_it_is && !engines_take(tensor.scalar_type())) {
     const at::ScalarType dtype = tensor.scalar_type() == at::kBool ? dtype_ : computed_type(dtype_);
-    return read(copies_.emplace_back(tensor.to(dtype)), placement);
+    // A fake quantisation reads its zero points twice.
+    if (!tensor.is_same(last_converted_.first))
+      last_converted_ = {tensor, converted(tensor, dtype)};
+    return read(copies_.emplace_back(last_converted_.second), placement);
   }
   if (!layout) {
     const at::Tensor values = aligned(tensor, placement, source_.dim());
@@ -216,12 +234,57 @@ int8_t Planner::write_operand_grad(const at::Tensor& grad, const Placement& plac
   return add_view(grad, *layout, /*written=*/true, summed);
 }
 
+int8_t Planner::draw(const at::Tensor& rate) {
+  const double p = *rate.const_data_ptr<double>();
+  TORCH_CHECK_VALUE(0 <= p && p <= 1, "fused_postops: a dropout's p must be from 0 to 1, got ", p);
+  const int8_t index = add_view(rate, {}, /*written=*/false, /*summed=*/false);
+  const auto threshold = uint32_t(std::min<int64_t>(std::llround(p * 0x1p32), UINT32_MAX));
+  pass_.views[index] = {nullptr, DType::u8, false, false, {}, Holds::draws, threshold};
+  return index;
+}
+
+int8_t Planner::read_bits(const at::Tensor& plane) {
+  if (on_gpu(source_.device())) {
+    const bool is_overwritten = destination_ && byte_ranges_meet(plane, *destination_);
+    const int8_t index = add_view(is_overwritten ? copies_.emplace_back(plane.clone()) : plane, {},
+                                  /*written=*/false, /*summed=*/false);
+    pass_.views[index].holds = Holds::bits;
+    return index;
+  }
+  const at::Tensor& mask =
+      copies_.emplace_back(at::empty({8 * plane.numel()}, plane.options().dtype(at::kBool)));
+  cpu::unpack_bits(plane.const_data_ptr<uint8_t>(), plane.numel(), mask.mutable_data_ptr<bool>());
+  const Layout dense = pass_.numel == 1 ? Layout{} : Layout{1, {pass_.numel}, {1}};
+  return add_view(mask, dense, /*written=*/false, /*summed=*/false);
+}
+
+void Planner::prepend(const Chain& steps, at::TensorList operands, bool reads_operands) {
+  Program& program = pass_.program;
+  const int count = steps.size();
+  TORCH_INTERNAL_ASSERT(program.count + count <= kMaxPassSteps);
+  for (int k = program.count - 1; k >= 0; --k) {
+    Instruction& moved = program.steps[k + count] = program.steps[k];
+    if (moved.replay_from > 0) moved.replay_from += count;
+  }
+  program.first += count, program.count += count;
+  for (int k = 0; k < count; ++k) {
+    program.steps[k] = instruction_of(steps[k], dtype_);
+    if (!reads_operands || steps[k].operand == kNone) continue;
+    const at::Tensor& operand = operands[steps[k].operand];
+    bind_operand(k, operand, place(operand, source_.dim(), steps[k].dim));
+  }
+}
+
 void Planner::bind_operand(int k, const at::Tensor& operand, const Placement& placement) {
   Instruction& instruction = pass_.program.steps[k];
+  if (instruction.code == Code::dropout && operand.scalar_type() != at::kBool) {
+    instruction.operand = operand.is_floating_point() ? draw(operand) : read_bits(operand);
+    return;
+  }
   if (operand.device() == source_.device()) {
     const bool is_mask = operand.scalar_type() == at::kBool &&
-                         traits_of(instruction.code).takes_mask && at::isFloatingType(dtype_) &&
-                         engine_of(source_).reads_booleans;
+                         traits_of(instruction.code).takes_mask &&
+                         (at::isFloatingType(dtype_) || on_gpu(source_.device()));
     instruction.operand = read(operand, placement, is_mask);
     return;
   }

@@ -27,6 +27,12 @@ class Planner {
   void bind_operand(int k, const at::Tensor& operand, const Placement& placement);
   void bind_masks(const at::Tensor& masks);
 
+  // Only the float32 kernels take a snapshot or a result of another dtype than their source's.
+  void make_room_for(const at::Tensor& tensor);
+  // Puts steps before those that are bound. Backward stops short of them, and recomputes through
+  // them from the snapshot that stood for the chain's input.
+  void prepend(const Chain& steps, at::TensorList operands, bool reads_operands);
+
   void run_forward();
   void run_backward();
 
@@ -39,11 +45,12 @@ class Planner {
 
  private:
   int8_t read(const at::Tensor& tensor, const Placement& placement, bool as_it_is = false);
+  int8_t read_bits(const at::Tensor& plane);
+  int8_t draw(const at::Tensor& rate);
   int8_t add_view(const at::Tensor& tensor, const Layout& layout, bool written, bool summed);
   // Nothing, where the tensor needs more dimensions than a Layout has.
   std::optional<Layout> layout_of(const at::Tensor& tensor, const Placement& placement) const;
   bool would_be_overwritten(const at::Tensor& tensor, const Layout& layout) const;
-  void make_room_for(const at::Tensor& snapshot);
   bool engines_take(at::ScalarType dtype) const;
   at::Tensor empty_dense(at::ScalarType dtype) const;
   at::Tensor substitute_for(const at::Tensor& target, const Placement& placement);
@@ -57,6 +64,7 @@ class Planner {
   Pass pass_;
   c10::SmallVector<at::TensorBase, kMaxPassOperands> sums_;
   std::vector<at::Tensor> copies_;
+  std::pair<at::Tensor, at::Tensor> last_converted_;  // and its copy
 
   // The engine writes a dense tensor in the place of one that it cannot reach.
   struct Substitute {

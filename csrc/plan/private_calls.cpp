@@ -16,8 +16,7 @@ bool is_ordinary(const at::Tensor& tensor) {
 }
 
 bool heads_can_read(const at::Tensor& tensor) {
-  return tensor.is_cpu() && engine_for(c10::kCPU)->has_heads && is_plain(tensor) &&
-         tensor.layout() == at::kStrided && !tensor.is_nested() &&
+  return is_ordinary(tensor) && tensor.layout() == at::kStrided && !tensor.is_nested() &&
          is_floating(tensor.scalar_type()) && tensor.numel() > 0 && tensor.dim() <= kMaxRank &&
          storage_bytes_needed(tensor) <= tensor.storage().nbytes();
 }

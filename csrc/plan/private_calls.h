@@ -2,6 +2,7 @@
 // is watching, it goes through a private operator, which decodes and checks the chain again.
 #pragma once
 
+#include "engine/engine.h"
 #include "plan/saved_forward.h"
 
 namespace postops {
@@ -12,6 +13,9 @@ bool is_ordinary(const at::Tensor& tensor);
 
 // Whether the kernels of normalisations and products can, as far as the tensor alone tells.
 bool heads_can_read(const at::Tensor& tensor);
+inline bool products_can_read(const at::Tensor& tensor) {
+  return heads_can_read(tensor) && !on_gpu(tensor.device());
+}
 
 namespace private_calls {
 

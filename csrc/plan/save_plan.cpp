@@ -96,6 +96,12 @@ SavePlan::SavePlan(const Chain& chain, const SaveCriteria& criteria)
     }
   }
 
+  // A dropout's operand may be only its rate.
+  int64_t barred = criteria.barred_operands;
+  for (const Step& step : chain) {
+    if (step.code == Code::dropout && step.operand != kNone) barred |= 1 << step.operand;
+  }
+
   // The step whose value is the output: a cast that rounds nothing may follow it.
   const bool widens =
       gives_dtype(chain) && (chain.back().code == Code::to_float64 ||
@@ -113,8 +119,7 @@ SavePlan::SavePlan(const Chain& chain, const SaveCriteria& criteria)
       // Recompute from the last snapshot, or from the input, which costs forward nothing. But
       // start anew where that would keep a large operand alive.
       const auto keeps_more = [&](int from) {
-        return operands_between(chain, from, k) &
-               ((criteria.large_operands & ~kept) | criteria.barred_operands);
+        return operands_between(chain, from, k) & ((criteria.large_operands & ~kept) | barred);
       };
       if (keeps_more(snapshots.empty() ? 0 : snapshots.back())) {
         // A rounded value takes half the bytes.

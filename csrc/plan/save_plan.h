@@ -79,6 +79,8 @@ struct SavePlan {
     return position == 0 ? criteria.inplace : position < length_;
   }
 
+  bool keeps_result() const { return !snapshots.empty() && snapshots.back() == length_; }
+
   // The caller's tensors that are saved, as bits like those of Wanted.
   int64_t kept_tensors() const;
 

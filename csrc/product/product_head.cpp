@@ -84,7 +84,7 @@ class ProductHead final : public Head {
     // The chain's backward sums the bias's gradient as it goes, and cuDNN spends a pass on adding
     // it.
     const bool saves_a_pass = accepts() ? needs_grad(bias_, {}) && !shape_->is_left_to_pytorch
-                                        : !input_.is_cpu() && is_convolution();
+                                        : on_gpu(input_.device()) && is_convolution();
     if (!saves_a_pass) return std::nullopt;
     return Bias{std::exchange(bias_, {}), is_convolution() ? -1 - form_ : -1};
   }
@@ -116,7 +116,7 @@ class ProductHead final : public Head {
   void decide() {
     is_decided_ = true;
     // Selective checkpointing keeps the results of PyTorch's products, by their names.
-    if (!input_.is_cpu() || padding_name_ || float32_is_lowered(is_convolution()) ||
+    if (on_gpu(input_.device()) || padding_name_ || float32_is_lowered(is_convolution()) ||
         in_selective_checkpoint())
       return;
     if (const auto dtype = autocast_dtype(input_.device()); dtype && !cast_depthwise(*dtype))

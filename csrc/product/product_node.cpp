@@ -47,7 +47,7 @@ struct ProductState {
 
   bool suits(const at::Tensor& grad, const at::Tensor& input, const at::Tensor& weight) const {
     const auto is_usual = [&](const at::Tensor& tensor) {
-      return heads_can_read(tensor) && int64_t(tensor.scalar_type()) == dtype;
+      return products_can_read(tensor) && int64_t(tensor.scalar_type()) == dtype;
     };
     at::DimVector sizes{shape.images, shape.inputs};
     if (shape.kind != ProductShape::linear) sizes.append(shape.spatial(&Axis::input));

@@ -109,7 +109,7 @@ bool is_all_finite(const at::Tensor& tensor) {
 bool ProductShape::are_ordinary(const at::Tensor& input, const at::Tensor& weight,
                                 const at::Tensor& bias, bool weight_is_transposed) {
   const auto suits = [&](const at::Tensor& tensor) {
-    return heads_can_read(tensor) && tensor.scalar_type() == input.scalar_type();
+    return products_can_read(tensor) && tensor.scalar_type() == input.scalar_type();
   };
   return suits(input) && suits(weight) && weight.dim() >= 2 &&
          (!bias.defined() ||

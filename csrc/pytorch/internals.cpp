@@ -5,6 +5,7 @@
 #include <ATen/PythonTorchFunctionTLS.h>
 #include <ATen/SDPBackend.h>
 #include <ATen/TensorSubclassLikeUtils.h>
+#include <ATen/ops/_fused_rms_norm_backward.h>
 #include <ATen/ops/_fused_sdp_choice.h>
 #include <ATen/ops/_lazy_clone.h>
 #include <ATen/ops/_safe_softmax.h>
@@ -113,6 +114,13 @@ size_t storage_bytes_needed(const at::Tensor& tensor) {
 
 at::Tensor empty_on_cpu(at::IntArrayRef shape, at::IntArrayRef strides, at::ScalarType dtype) {
   return at::detail::empty_strided_cpu(shape, strides, dtype);
+}
+
+std::tuple<at::Tensor, at::Tensor> rms_norm_backward(const at::Tensor& grad, const at::Tensor& rows,
+                                                     const at::Tensor& inverse_deviation,
+                                                     const std::optional<at::Tensor>& weight) {
+  return at::_fused_rms_norm_backward(grad, rows, {rows.size(1)}, inverse_deviation, weight,
+                                      {true, weight.has_value()});
 }
 
 bool attention_is_unfused(const at::Tensor& query, const at::Tensor& key, const at::Tensor& value,

@@ -72,6 +72,11 @@ size_t storage_bytes_needed(const at::Tensor& tensor);
 // A trip through the dispatcher would be a tenth of a small call.
 at::Tensor empty_on_cpu(at::IntArrayRef shape, at::IntArrayRef strides, at::ScalarType dtype);
 
+// The gradients of contiguous rows and of the weight, by the kernel that CUDA has for them.
+std::tuple<at::Tensor, at::Tensor> rms_norm_backward(const at::Tensor& grad, const at::Tensor& rows,
+                                                     const at::Tensor& inverse_deviation,
+                                                     const std::optional<at::Tensor>& weight);
+
 // Attention.
 
 // Whether PyTorch would run this attention as separate operators. It refuses bad arguments.
@@ -102,6 +107,9 @@ bool dispatcher_is_needed(const at::Tensor& input, at::TensorList others);
 
 // Nothing where autocast is off.
 std::optional<at::ScalarType> autocast_dtype(at::Device device);
+
+// Whether autocast is on, and has a rule for this operator, such as "aten::rms_norm".
+bool autocast_has_rule(const char* name, at::Device device);
 
 // The copy that autocast would use. It makes one of a weight only once in a block.
 at::Tensor cast_by_autocast(const at::Tensor& tensor, at::ScalarType dtype);

@@ -35,6 +35,12 @@ std::optional<at::ScalarType> autocast_dtype(at::Device device) {
   return at::autocast::get_autocast_dtype(device.type());
 }
 
+bool autocast_has_rule(const char* name, at::Device device) {
+  return autocast_dtype(device) &&
+         c10::Dispatcher::singleton().findSchemaOrThrow(name, "").hasKernelForDispatchKey(
+             at::autocast::get_autocast_dispatch_key_from_device_type(device.type()));
+}
+
 at::Tensor cast_by_autocast(const at::Tensor& tensor, at::ScalarType dtype) {
   return at::autocast::cached_cast(dtype, tensor, tensor.device().type());
 }

@@ -5,8 +5,6 @@
 #include <ATen/ops/empty_strided.h>
 
 #include "chain/checks.h"
-#include "cpu/parallel.h"
-#include "cpu/thresholds.h"
 #include "pytorch/internals.h"
 
 namespace postops {
@@ -135,27 +133,6 @@ RecipePointer find_recipe(c10::ArrayRef<RecipePointer> recipes, const at::Tensor
     if (recipe->makes(tensor)) return recipe;
   }
   return nullptr;
-}
-
-Ingredient mask_from_bits(const at::Tensor& masks, int plane, const at::Tensor& like) {
-  const auto unpack = [plane, extent = Extent(like)](at::TensorList tensors) {
-    const int64_t length = tensors[0].size(1);
-    const uint8_t* bytes = tensors[0].const_data_ptr<uint8_t>() + plane * length;
-    const at::Tensor mask = empty_on_cpu({8 * length}, {1}, at::kBool);
-    bool* booleans = mask.mutable_data_ptr<bool>();
-    cpu::parallel_for(length, cpu::kBytesPerThread / 8, [&](int64_t begin, int64_t end) {
-      for (int64_t i = begin; i < end; ++i) {
-        // Each byte of the word keeps its own bit, and an addition carries that to the top.
-        const uint64_t own_bits = bytes[i] * 0x0101010101010101u & 0x8040201008040201u;
-        const uint64_t eight = (own_bits + 0x7f7f7f7f7f7f7f7fu) >> 7 & 0x0101010101010101u;
-        std::memcpy(booleans + 8 * i, &eight, sizeof(eight));
-      }
-    });
-    return mask.as_strided(extent.sizes, extent.strides);
-  };
-  return Ingredient::recomputed(
-      std::make_shared<Recipe>(like, unpack, Ingredients{Ingredient::held(masks)}), like,
-      /*is_reader=*/false);
 }
 
 }  // namespace postops

@@ -105,8 +105,4 @@ class Recipe {
 // Null where none of them makes the tensor.
 RecipePointer find_recipe(c10::ArrayRef<RecipePointer> recipes, const at::Tensor& tensor);
 
-// The boolean mask that one plane of a CPU chain's mask bits stands for. It is laid out `like`
-// this.
-Ingredient mask_from_bits(const at::Tensor& masks, int plane, const at::Tensor& like);
-
 }  // namespace postops

@@ -20,6 +20,8 @@ from torch_postops._backend.options import Options
 from torch_postops._backend.plan.buffers import Buffers
 from torch_postops._backend.plan.fusion import Fused
 from torch_postops._backend.plan.hosting import as_product
+from torch_postops._backend.plan.keeping import Copy
+from torch_postops._backend.plan.lowering import SharedCast, SharedCasts
 from torch_postops._backend.plan.recomputation import Recomputation
 from torch_postops._backend.prepared import Description, PreparedCall, layout_of
 from torch_postops._backend.report import Entry, source_line
@@ -29,6 +31,10 @@ from torch_postops._platform.extension import _C
 # Others can reach all the tensors of an operand's own chain, and eager has no such chain.
 _DERIVING = Buffers(exposed=-1, eager_drops_input=True)
 
+# So many 16-bit gradients and their sum take no more memory than eager's sum, term and cast.
+_GRADIENTS_AT_ONCE = 3
+_COPY_IS_KEPT = "a product keeps it, and recomputing it would free too little"
+
 
 class Emitter:
     """`calls` has the prepared call of each chain, by the node that gives its result."""
@@ -37,6 +43,7 @@ class Emitter:
         self,
         graph: Graph,
         products: Mapping[Node, Node],
+        shared_casts: SharedCasts,
         recomputation: Recomputation,
         options: Options,
     ) -> None:
@@ -47,6 +54,8 @@ class Emitter:
         self._graph, self._plan, self._options = graph, recomputation, options
         self._recipes: dict[Node, Node] = {}  # by the node of their result
         self._copies = {(copy.reader, copy.argument): copy for copy in recomputation.copies}
+        self._shared_casts = shared_casts
+        self._aliases: dict[SharedCast, tuple[dict[Node, Node], Node]] = {}  # and their recipe
         products_of = {node: product for product, node in products.items()}
         for node, value in recomputation.values.items():
             if value.node is node and (call := read_call(node)):
@@ -57,7 +66,7 @@ class Emitter:
                     self._emit_chain(node, node.target, products_of.get(node))
                 elif node in products and products[node] is node:
                     self._emit_product(node)
-                elif node not in products and options.recompute and node.op.startswith("call"):
+                elif node not in products and node.op.startswith("call"):
                     self._emit_operator(node)
 
     def _label(self, node: Node, operators: tuple[str, ...], source: str) -> None:
@@ -80,12 +89,15 @@ class Emitter:
         value = self._plan.values.get(fusion.source)
         if holding and value and value.node not in self._recipes and not buffers.must_overwrite:
             buffers = replace(buffers, may_overwrite=False)  # The recipe holds the input.
+        if fusion.head and value and not (value.is_exposed or value.is_written):
+            buffers = replace(buffers, exposed=buffers.exposed & ~1)  # It only has other readers.
         description.set(
             **asdict(buffers),
             offers_recipe=holding is not None,
             kept_anyway=holding.kept if holding else 0,
             recipe_share=holding.share if holding else 0.0,
             needs_recipe=fusion.needs_recipe,
+            lowered=fusion.lowered,
             fast_dropout=self._options.fast_dropout,
             ranges=[(description.place_of(number), *bounds) for number, bounds in fusion.ranges],
         )
@@ -120,7 +132,7 @@ class Emitter:
         """One of PyTorch's, which may make a recipe, or store those of its arguments."""
         holding, is_saver = self._plan.recipes.get(node), node in self._plan.savers
         inputs_before = node.all_input_nodes
-        if lean := lean_call_for(node):
+        if self._options.recompute and (lean := lean_call_for(node)):
             self._plan.shape_readers.discard(node)
             node.target, node.args, node.kwargs = _Named(lean[0]), lean[1], {}
         if holding is None and not is_saver and not self._has_stand_ins(node, inputs_before):
@@ -135,7 +147,9 @@ class Emitter:
             self._recipes[node] = self._split_off_recipe(node)
 
     def _has_stand_ins(self, node: Node, inputs: Sequence[Node]) -> bool:
-        return node in self._plan.shape_readers or any((node, x) in self._copies for x in inputs)
+        return node in self._plan.shape_readers or any(
+            (node, x) in self._copies or (node, x) in self._shared_casts for x in inputs
+        )
 
     def _describe_product(self, node: Node) -> tuple[Description, Callable[..., Any], list[Node]]:
         """Also PyTorch's own product, from a call's arguments, and the recipes that it reads."""
@@ -161,11 +175,15 @@ class Emitter:
             value = self._plan.values.get(argument)
             own = [self._recipes[value.node]] if value and value.node in self._recipes else []
             recipes += own
-            if copy := self._copies.get((reader, argument)):
-                target = _Named(_C.copy_with_recipe, *self._plan.copies[copy])
-                options = tuple(own), argument, copy.dtype, copy.is_contiguous
-                stand_in = self._graph.call_function(target, options)
-                self.labels[stand_in] = Entry(("copy",), source_line(reader))
+            if argument is not first and (shared := self._shared_casts.get((reader, argument))):
+                if shared not in self._aliases:
+                    self._aliases[shared] = self._share(shared, own)
+                aliases, recipe = self._aliases[shared]
+                reader.replace_input_with(argument, aliases[reader])
+                recipes.append(recipe)
+                continue
+            if (copy := self._copies.get((reader, argument))) and argument is not first:
+                stand_in = self._copy(copy, own, is_shared=False)
             elif argument is first:
                 cast = argument
                 if (dtype := example(reader).dtype) != example(argument).dtype:  # by autocast
@@ -176,6 +194,24 @@ class Emitter:
             reader.replace_input_with(argument, stand_in)
             recipes.append(self._split_off_recipe(stand_in))
         return list(dict.fromkeys(recipes))
+
+    def _copy(self, copy: Copy, recipes: Sequence[Node], is_shared: bool) -> Node:
+        target = _Named(_C.copy_with_recipe, self._plan.copies.get(copy))
+        options = tuple(recipes), copy.argument, copy.dtype, copy.is_contiguous, is_shared
+        node = self._graph.call_function(target, options)
+        self.labels[node] = Entry(("copy",), source_line(copy.reader), _COPY_IS_KEPT)
+        return node
+
+    def _share(self, cast: SharedCast, recipes: Sequence[Node]) -> tuple[dict[Node, Node], Node]:
+        """What each reader gets, and the recipe for that."""
+        copy = self._copy(Copy(cast.readers[0], cast.argument, cast.dtype, False), recipes, True)
+        recipe, aliases = self._split_off_recipe(copy), {}
+        for start in range(0, len(cast.readers), _GRADIENTS_AT_ONCE):
+            readers = cast.readers[start : start + _GRADIENTS_AT_ONCE]
+            fan = self._graph.call_function(_Named(_C.fan_out), (copy, len(readers)))
+            for place, reader in enumerate(readers):
+                aliases[reader] = self._graph.call_function(operator.getitem, (fan, place))
+        return aliases, recipe
 
     def _add_steps(self, description: Description, steps: Sequence[ChainStep]) -> None:
         for step in steps:

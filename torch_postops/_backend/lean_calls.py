@@ -6,7 +6,7 @@ from typing import Any
 from torch.fx import Node
 
 from torch_postops._backend.analysis.values import is_small
-from torch_postops._backend.graph.calls import example, is_dense_example, read_call
+from torch_postops._backend.graph.calls import example, is_dense_example, on_gpu, read_call
 from torch_postops._platform.extension import _C
 
 LeanCall = tuple[Callable[..., Any], tuple[Any, ...]]
@@ -53,7 +53,7 @@ def _attention(
     scale: Any = None,
     enable_gqa: Any = False,
 ) -> LeanCall | None:
-    if not example(query).is_cpu or dropout_p == 0:
+    if on_gpu(example(query)) or dropout_p == 0:
         return None
     arguments = query, key, value, attn_mask, dropout_p, is_causal, scale, enable_gqa
     return _C.lean_attention, arguments

@@ -107,8 +107,9 @@ class FusedGraph:
         for fusion in search.fusions:
             rewrite(fusion)
         products = find_products(module.graph) if options.products else {}
-        recomputation = plan_recomputation(module.graph) if options.recompute else Recomputation()
-        emitter = Emitter(module.graph, products, recomputation, options)
+        casts = search.shared_casts
+        plan = plan_recomputation(module.graph, casts) if options.recompute else Recomputation()
+        emitter = Emitter(module.graph, products, casts, plan, options)
         calls |= emitter.calls
         self._products += emitter.products
         self._labels |= emitter.labels | {

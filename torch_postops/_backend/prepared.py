@@ -35,7 +35,7 @@ class Description:
             **{"offers_recipe": False, "kept_anyway": 0, "needs_recipe": False},
             **{"codes": [], "numbers": [], "operand_places": [], "number_places": []},
             **{"expected_arguments": {}, "expected_product": None, "ranges": []},
-            **{"recipe_places": [], "fast_dropout": False, "recipe_share": 0.0},
+            **{"recipe_places": [], "fast_dropout": False, "recipe_share": 0.0, "lowered": None},
         }
 
     def set(self, **members: Any) -> None:

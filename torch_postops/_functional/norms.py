@@ -1,7 +1,7 @@
 """Normalisations with a chain attached.
 
-On the CPU, our kernels run both together. Anything else, bad arguments included, goes to PyTorch's
-normalisation, and the chain follows as a pass of its own.
+Our kernels run both together where that gains. Anything else, bad arguments included, goes to
+PyTorch's normalisation, and the chain follows as a pass of its own.
 """
 
 from collections.abc import Sequence

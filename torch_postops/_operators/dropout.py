@@ -9,6 +9,7 @@ from torch.nn import Parameter
 from torch_postops import steps
 from torch_postops._operators.encoding import is_tensor
 from torch_postops._platform import pytorch
+from torch_postops._platform.extension import _C
 from torch_postops._platform.step_table import CODES
 from torch_postops.steps import Step
 
@@ -30,9 +31,14 @@ def drawn(step: Step, input: Tensor) -> Step:
 
 
 def keep_mask(like: Tensor, p: float) -> Tensor:
-    """From our generator on the CPU. On CUDA, PyTorch's is as fast."""
+    """From our generator. A GPU draws it inside the chain's pass, and gets only the rate."""
     is_plain = type(like) in (Tensor, Parameter) and not pytorch.in_func_transform()
-    if not (is_plain and like.is_cpu and like.layout == torch.strided) or pytorch.is_exporting():
+    if not (is_plain and like.layout == torch.strided) or pytorch.is_exporting():
+        return eager_keep_mask(like, p)
+    # A compiler would take the chain for a pure function of its rate.
+    if not torch.compiler.is_compiling() and _C.on_gpu(like.device):
+        return torch.tensor(p, dtype=torch.float64, device="cpu")
+    if not like.is_cpu:
         return eager_keep_mask(like, p)
     # In a tensor, the seed stays random in a compiled graph.
     seed = torch.randint(-(2**63), 2**63 - 1, (), device="cpu")

@@ -18,6 +18,7 @@ from torch._prims_common import (
     is_contiguous_for_memory_format_or_false,
     make_channels_last_2d_strides_for,
     make_contiguous_strides_for,
+    suggest_memory_format,
 )
 from torch._subclasses import FakeTensor, FakeTensorMode
 from torch.fx import GraphModule, Node
@@ -81,6 +82,11 @@ STANDARD_STRIDES: dict[torch.memory_format, Callable[..., Any]] = {
     torch.contiguous_format: make_contiguous_strides_for,
     torch.channels_last: make_channels_last_2d_strides_for,
 }
+
+
+def suggests_channels_last(tensor: Tensor) -> bool:
+    """As convolutions ask it, which also tells for a weight of one pixel."""
+    return suggest_memory_format(tensor) != torch.contiguous_format
 
 
 def untracked_view(contiguous: Tensor) -> Tensor:

@@ -13,6 +13,7 @@ from torch.fx.experimental.symbolic_shapes import statically_known_true, sym_eq
 
 from torch_postops._backend.graph.replacements import NAMESPACES, is_replaced
 from torch_postops._platform import pytorch
+from torch_postops._platform.extension import _C
 
 # Those with in-place and reflected forms, such as `__iadd__` and `__radd__`.
 _BINARY_OPERATORS = frozenset(
@@ -78,6 +79,11 @@ def is_dense_example(tensor: object) -> bool:
         and tensor.layout == torch.strided
         and not tensor.is_nested
     )
+
+
+def on_gpu(tensor: Tensor) -> bool:
+    """Decisions ask this, so that a simulated GPU gets them too. Its tensors are the CPU's."""
+    return not tensor.is_cpu or _C.on_gpu(tensor.device)
 
 
 def tensors_of(value: Any) -> list[Tensor]:

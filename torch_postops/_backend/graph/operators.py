@@ -43,7 +43,7 @@ class Bias:
     """A product's third argument."""
 
     dim: int  # of the result, which it lies along
-    costs_a_pass_on: tuple[str, ...]  # in PyTorch, on these devices
+    is_fused_on_gpu: bool  # PyTorch's product adds it there or on the CPU, and never on both.
 
 
 @dataclass(frozen=True)
@@ -108,11 +108,11 @@ _ROWS: list[tuple[str, Operator]] = [
     ("isnan isinf isfinite isposinf isneginf", Operator(last_bits=LastBits.IGNORED)),
     # Products. oneDNN adds a convolution's bias as it goes, and so does cuBLASLt for a matrix's.
     ("mm bmm matmul addmm baddbmm", _PRODUCT),
-    ("linear", replace(_PRODUCT, bias=Bias(-1, ("cpu",)))),
+    ("linear", replace(_PRODUCT, bias=Bias(-1, is_fused_on_gpu=True))),
     *(
         (
             f"conv{rank}d conv_transpose{rank}d",
-            replace(_PRODUCT, keeps=Keeps.INPUT_FOR_WEIGHT, bias=Bias(-1 - rank, ("cuda",))),
+            replace(_PRODUCT, keeps=Keeps.INPUT_FOR_WEIGHT, bias=Bias(-1 - rank, False)),
         )
         for rank in (1, 2, 3)
     ),

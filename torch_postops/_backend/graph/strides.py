@@ -6,19 +6,22 @@ import torch
 from torch import Tensor
 from torch.fx import Graph, Node, map_arg
 
-from torch_postops._backend.graph.calls import example, is_dense_example, read_call
+from torch_postops._backend.graph.calls import Call, example, is_dense_example, on_gpu, read_call
 from torch_postops._backend.graph.operators import operator_of
 from torch_postops._platform import pytorch
 
 
 def correct_examples(graph: Graph) -> None:
-    """On the CPU, a group norm keeps channels-last. Its example, and so those after it, do not."""
+    """On the CPU, a group norm keeps channels-last. Its example, and so those after it, do not.
+
+    On a GPU, PyTorch's own does not either. Ours may, where no later result can tell.
+    """
     corrected: set[Node] = set()
     for node in graph.nodes:
         call, old = read_call(node), example(node)
         if call is None or not is_dense_example(old) or "out" in call.kwargs:
             continue
-        if call.name == "group_norm" and _is_channels_last_on_cpu(example(call.first)):
+        if call.name == "group_norm" and _keeps_channels_last(node, example(call.first)):
             pytorch.set_example_value(node, _laid_out_as(example(call.first), old))
         elif not operator_of(call).is_elementwise or corrected.isdisjoint(node.all_input_nodes):
             continue
@@ -29,14 +32,45 @@ def correct_examples(graph: Graph) -> None:
         corrected.add(node)
 
 
-def _is_channels_last_on_cpu(tensor: Tensor) -> bool:
+def _keeps_channels_last(group_norm: Node, input: Tensor) -> bool:
+    return _is_channels_last(input) and (not on_gpu(input) or _layout_is_unseen(group_norm))
+
+
+def _is_channels_last(tensor: Tensor) -> bool:
     formats = (torch.channels_last, torch.channels_last_3d)
     return (
         is_dense_example(tensor)
-        and tensor.is_cpu
         and not pytorch.is_laid_out_as(tensor, memory_format=torch.contiguous_format)
         and any(pytorch.is_laid_out_as(tensor, memory_format=layout) for layout in formats)
     )
+
+
+def _layout_is_unseen(node: Node) -> bool:
+    """Whether it goes only to convolutions whose weights make their results channels-last."""
+    waiting, seen = [node], {node}
+    while waiting:
+        for user in (value := waiting.pop()).users.keys() - seen:
+            call = read_call(user)
+            if call is None or "out" in call.kwargs:
+                return False
+            if call.name in ("conv2d", "conv3d") and call.first is value:
+                weight = example(call.argument(1, "weight"))
+                if not (
+                    _is_channels_last(example(user)) and pytorch.suggests_channels_last(weight)
+                ):
+                    return False
+            elif operator_of(call).is_elementwise and not _draws(call):
+                waiting.append(user)
+                seen.add(user)
+            elif call.name not in ("size", "numel"):
+                return False
+    return True
+
+
+def _draws(call: Call) -> bool:
+    """A dropout's mask follows the layout."""
+    is_off = call.argument(1, "p") == 0 or call.argument(2, "training") is False
+    return operator_of(call).may_draw and not (call.name == "dropout" and is_off)
 
 
 def _laid_out_as(layout: Tensor, old: Tensor) -> Tensor:

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 from torch.fx import Node
 
-from torch_postops._backend.graph.calls import Call, example, is_tensor, same_sizes
+from torch_postops._backend.graph.calls import Call, example, is_tensor, on_gpu, same_sizes
 from torch_postops._backend.graph.operators import operator_of
 from torch_postops._backend.match.chain_steps import ChainStep
 from torch_postops._backend.match.links import Link
@@ -64,11 +64,8 @@ def match_call(node: Node, call: Call) -> Iterator[Link | str]:
         if isinstance(built, str):
             yield built
             continue
-        pays_alone = _pays_alone(pattern.use, example(value))
         head, chain = (built, ()) if isinstance(built, Norm) else (None, tuple(built))
-        # Off the CPU, a normalisation stays on PyTorch's kernel.
-        pays_alone &= head is None or example(value).is_cpu
-        pays_alone |= not operator_of(call).is_cast and _casts_a_copy(node)
+        pays_alone = _pays_alone(pattern, call, example(value), node)
         yield Link(call.name, value, (node,), chain, pays_alone, pattern.standard_layout, head)
 
 
@@ -79,19 +76,29 @@ def _is_16_bit(node: Node) -> bool:
 def _casts_a_copy(node: Node) -> bool:
     """On the CPU, PyTorch promotes a whole 16-bit argument in a pass of its own."""
     result = example(node)
-    if not (is_tensor(node) and result.is_cpu and result.dtype == torch.float32):
+    if not (is_tensor(node) and result.dtype == torch.float32):
         return False
     tensors = [example(source) for source in node.all_input_nodes if is_tensor(source)]
     halves = (torch.float16, torch.bfloat16)
     return any(t.dtype in halves and same_sizes(t.shape, result.shape) for t in tensors)
 
 
-def _pays_alone(use: str, value: Tensor) -> bool:
-    return use == "alone" or (use == "alone32" and not is_cpu_float64(value))
+def _pays_alone(pattern: Pattern, call: Call, value: Tensor, node: Node) -> bool:
+    if not on_gpu(value):
+        is_faster = pattern.use == "alone" or (
+            pattern.use == "alone32" and not is_cpu_float64(value)
+        )
+        return is_faster or (not operator_of(call).is_cast and _casts_a_copy(node))
+    # PyTorch's own step is one launch too, so ours has to move fewer bytes.
+    if call.name == "group_norm":
+        return is_tensor(node) and example(node).dtype != value.dtype  # Autocast widens it.
+    saves_bits = call.name == "leaky_relu" or operator_of(call).quantizes
+    copies_input = call.inplace and call.name in ("silu", "mish", "hardswish")
+    return value.requires_grad and (saves_bits or copies_input)
 
 
 def is_cpu_float64(tensor: Tensor) -> bool:
-    return tensor.is_cpu and tensor.dtype == torch.float64
+    return not on_gpu(tensor) and tensor.dtype == torch.float64
 
 
 def _patterns_for(call: Call) -> list[Pattern]:
@@ -112,9 +119,9 @@ def match_bias(producer: Node, call: Call | None) -> ChainStep | None:
     # PyTorch adds the bias before it rounds the product to 16 bits.
     if result.itemsize < 4:
         return None
-    # Its gradient costs PyTorch a pass on any device.
+    # On the CPU, its gradient costs PyTorch a pass too. A GPU would spend a launch more on ours.
     learns = example(bias).requires_grad and result.requires_grad
-    pays = learns or result.device.type in row.costs_a_pass_on
+    pays = not row.is_fused_on_gpu if on_gpu(result) else row.is_fused_on_gpu or learns
     return ChainStep("add", bias, 1, row.dim) if pays else None
 
 

@@ -10,7 +10,7 @@ import torch
 from torch.fx import Node
 
 from torch_postops import steps
-from torch_postops._backend.graph.calls import example, is_tensor
+from torch_postops._backend.graph.calls import example, is_tensor, on_gpu
 from torch_postops._backend.match.chain_steps import ChainStep, Derived, KeepMask
 from torch_postops._backend.match.polynomial import Polynomial
 from torch_postops._functional import norms
@@ -72,9 +72,7 @@ def _group_norm(
     bias: Any = None,
     eps: Any = 1e-5,
     cudnn_enabled: Any = True,
-) -> Norm | str:
-    if not (example(input).is_cpu or example(input).is_contiguous()):
-        return "its result would have other strides"
+) -> Norm:
     return Norm(Kind.GROUP, num_groups, eps, weight, bias)
 
 
@@ -110,8 +108,6 @@ def _pow(input: Any, exponent: Any) -> list[Step] | str:
 def _dropout(input: Any, p: Any = 0.5, training: Any = True) -> list[ChainStep] | str:
     if training is False or p == 0:
         return []
-    if not example(input).is_cpu:
-        return "PyTorch's dropout is one kernel on this device"
     rate = example(p)
     if training is not True or not (isinstance(rate, torch.SymFloat) or 0 < rate < 1):
         return "its mode is not a constant, or it drops everything"
@@ -135,6 +131,8 @@ def _fake_quantize(
 ) -> list[Step] | str:
     if example(input).dtype == torch.float64:
         return "PyTorch rounds a part of it to float32"
+    if on_gpu(example(input)) and (is_tensor(scale) or is_tensor(zero_point)):
+        return "preparing its scale and zero point would take more launches than PyTorch needs"
     numbers = [axis, quant_min, quant_max, *(x for x in (scale, zero_point) if not is_tensor(x))]
     if any(isinstance(number, Node) for number in numbers):
         return "one of its numbers is not a constant"

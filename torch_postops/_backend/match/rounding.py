@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from torch_postops import steps
-from torch_postops._backend.graph.calls import Call, example, is_tensor
+from torch_postops._backend.graph.calls import Call, example, is_tensor, on_gpu
 from torch_postops._backend.match.chain_steps import ChainStep, Derived
 from torch_postops._backend.match.links import Link
 from torch_postops._platform.extension import _C
@@ -33,7 +33,8 @@ def steps_of(links: Sequence[Link]) -> tuple[ChainStep, ...]:
             chain += [_flagged(link.steps[0], pending), *link.steps[1:]]
             pending = 0
     result = links[-1].nodes[-1]
-    if any(link.casts for link in links):
+    # A normalisation that autocast widens needs no step for that.
+    if any(link.casts and (chain or link.head is None) for link in links):
         cast = ChainStep.of(steps.to(example(result).dtype))
         chain.append(cast if pending == _flag_of(result) else _flagged(cast, pending))
     return tuple(chain)
@@ -58,6 +59,8 @@ def as_eager_computes(step: ChainStep, call: Call, result: Tensor) -> list[Chain
     if name == "div_reverse" and call.is_operator and not is_tensor(operand):
         # This is how Tensor.__rtruediv__ computes.
         return [ChainStep("div_reverse", 1), ChainStep("mul", operand, rounding=flag)]
+    if name == "dropout" and on_gpu(result):
+        return [step]
     if name in _ARITHMETIC and _reads_in_float32(name, operand, call, result):
         return [step]
     if isinstance(tensor := example(operand), Tensor):
@@ -71,8 +74,8 @@ def as_eager_computes(step: ChainStep, call: Call, result: Tensor) -> list[Chain
 
 def _reads_in_float32(name: str, operand: object, call: Call, result: Tensor) -> bool:
     tensor = example(operand)
-    if not result.is_cpu:
-        return not isinstance(tensor, Tensor) or tensor.is_cpu
+    if on_gpu(result):
+        return not (isinstance(tensor, Tensor) and on_gpu(tensor))
     # `2 * x` is `x.mul(2)`, and `-x` has no operand.
     comes_first = call.first is operand and (is_tensor(operand) or not call.is_operator)
     return name in ("mul", "div") and not comes_first

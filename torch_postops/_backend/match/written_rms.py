@@ -107,8 +107,7 @@ class _Matcher:
         if not is_tensor(weight) or weight is value:
             return None
         tensor, input = example(weight), example(x)
-        # PyTorch's kernel, which CUDA gets, takes no weight that is wider than the input.
-        dtypes = (input.dtype, example(value).dtype if input.is_cpu else None)
+        dtypes = input.dtype, example(value).dtype
         fits = same_sizes(tensor.shape, input.shape[-1:]) and tensor.dtype in dtypes
         return weight if fits else None
 

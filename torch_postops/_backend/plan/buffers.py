@@ -7,14 +7,16 @@ since that depends on sizes and on which tensors need a gradient.
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
+import torch
 from torch import Tensor
 from torch.fx import Node
 
 from torch_postops._backend.analysis.effects import Effects
-from torch_postops._backend.graph.calls import example
+from torch_postops._backend.graph.calls import example, on_gpu
 from torch_postops._backend.match.chain_steps import ChainStep, tensor_operands
 from torch_postops._backend.match.links import Link
-from torch_postops._functional.norm_call import Kind, Norm
+from torch_postops._functional.norm_call import Kind
+from torch_postops._platform import pytorch
 
 
 @dataclass(frozen=True)
@@ -35,7 +37,7 @@ def plan(links: Sequence[Link], chain: tuple[ChainStep, ...], effects: Effects) 
         for bit, tensor in enumerate([first.value, *tensor_operands(chain)])
     )
     if first.head is not None:
-        return replace(_of_norm(first.head, example(first.value)), exposed=exposed)
+        return replace(_of_norm(first, example(first.value)), exposed=exposed)
     keeps_dtype = not any(link.casts for link in links)
     # A batch norm in evaluation mode keeps its input for any gradient of its own.
     its_operands = len(tensor_operands(chain)) - sum(
@@ -50,10 +52,15 @@ def plan(links: Sequence[Link], chain: tuple[ChainStep, ...], effects: Effects) 
     )
 
 
-def _of_norm(norm: Norm, input: Tensor) -> Buffers:
-    """An RMS norm in separate operators keeps its input only for that input's own gradient."""
-    if not (norm.is_written_out or (norm.kind == Kind.RMS and input.is_cpu)):
+def _of_norm(link: Link, input: Tensor) -> Buffers:
+    norm = link.head
+    assert norm is not None
+    is_contiguous = pytorch.is_laid_out_as(input, memory_format=torch.contiguous_format)
+    if link.casts or (norm.kind == Kind.GROUP and on_gpu(input) and not is_contiguous):
+        return Buffers(eager_drops_input=True)  # It keeps a float32 or contiguous copy.
+    if not (norm.is_written_out or (norm.kind == Kind.RMS and not on_gpu(input))):
         return Buffers()
+    # An RMS norm in separate operators keeps its input only for that input's own gradient.
     # In 16 bits, it keeps a float32 copy.
     return Buffers(eager_drops_input=input.itemsize < 4, eager_keeps_input_for=1)
 

@@ -3,6 +3,7 @@
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
+import torch
 from torch import Tensor
 from torch.fx import Node
 
@@ -26,6 +27,7 @@ class Fusion:
     buffers: Buffers
     ranges: Sequence[tuple[Node, Range]]  # of the numbers that change from call to call
     needs_recipe: bool  # Without one, it would gain nothing.
+    lowered: torch.dtype | None  # as in csrc/call/rules.h
 
 
 @dataclass(eq=False)

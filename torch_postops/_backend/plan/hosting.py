@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from torch.fx import Graph, Node
 
-from torch_postops._backend.graph.calls import example, is_dense_example, read_call
+from torch_postops._backend.graph.calls import example, is_dense_example, on_gpu, read_call
 from torch_postops._backend.plan.fusion import Fused
 from torch_postops._functional.product_call import Form, Product
 
@@ -33,7 +33,7 @@ def as_product(node: Node) -> Product | None:
     except TypeError:
         return None
     result = example(node)
-    if not (is_dense_example(result) and result.is_cpu) or isinstance(product.padding, str):
+    if not is_dense_example(result) or on_gpu(result) or isinstance(product.padding, str):
         return None
     if product.groups != 1:
         return product if result.dtype != torch.float64 else None

@@ -12,19 +12,21 @@ from torch_postops._backend.graph.calls import Call, example, is_tensor, read_ca
 from torch_postops._backend.graph.operators import Keeps, operator_of
 from torch_postops._backend.match.chain_steps import tensor_operands
 from torch_postops._backend.plan.fusion import Fused, Fusion
+from torch_postops._backend.plan.lowering import SharedCasts
 
 
 class Copy(NamedTuple):
     """One that an operator makes of its argument, and keeps."""
 
-    reader: Node
+    reader: Node  # the first, if several share it
     argument: Node
     dtype: torch.dtype
     is_contiguous: bool
 
 
 class Keeping:
-    def __init__(self, graph: Graph) -> None:
+    def __init__(self, graph: Graph, shared_casts: SharedCasts) -> None:
+        self._shared_casts = shared_casts
         heads = {n: n.target.fusion.head for n in graph.nodes if isinstance(n.target, Fused)}
         written = {n: [h.running_mean, h.running_var] if h else [] for n, h in heads.items()}
         self.values = find_values(graph, written)
@@ -32,10 +34,9 @@ class Keeping:
         self.kept_by_its_maker: set[Value] = set()
         self.kept_by_chain: dict[Node, int] = {}  # as a set of the chain's tensors
         self.savers: dict[Node, list[Value]] = defaultdict(list)  # what PyTorch's nodes may keep
-        self.copies: list[Copy] = []
-        self.shape_readers: list[
-            Node
-        ] = []  # Their backward reads no value of their first argument.
+        self.copies: dict[Copy, None] = {}  # in order
+        # Their backward reads no value of their first argument.
+        self.shape_readers: list[Node] = []
         self._prober = Prober()
         alive = _leading_to_outputs(graph)
         for node in graph.nodes:
@@ -88,8 +89,10 @@ class Keeping:
                 continue
             if is_contiguous or (source in casts and place in saved.inputs):
                 dtype = casts.get(source, example(source).dtype)
+                shared = self._shared_casts.get((node, source))
+                copy = Copy(shared.readers[0] if shared else node, source, dtype, is_contiguous)
                 if not is_small(source, dtype.itemsize):
-                    self.copies.append(Copy(node, source, dtype, is_contiguous))
+                    self.copies[copy] = None
             elif place in saved.inputs:
                 self.needed.add(value := self.values[source])
                 self.savers[node].append(value)

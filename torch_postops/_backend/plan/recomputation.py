@@ -14,6 +14,7 @@ from torch_postops._backend.match.chain_steps import tensor_operands
 from torch_postops._backend.plan import cut, safety
 from torch_postops._backend.plan.fusion import Fused
 from torch_postops._backend.plan.keeping import Copy, Keeping
+from torch_postops._backend.plan.lowering import SharedCasts
 from torch_postops._platform import pytorch
 from torch_postops._platform.extension import _C
 
@@ -50,9 +51,9 @@ class _Way(NamedTuple):
     reads_frozen_weight: bool = False
 
 
-def plan_recomputation(graph: Graph) -> Recomputation:
+def plan_recomputation(graph: Graph, shared_casts: SharedCasts) -> Recomputation:
     """For a graph whose chains have been rewritten."""
-    keeping = Keeping(graph)
+    keeping = Keeping(graph, shared_casts)
     plan = Recomputation(keeping.values, shape_readers=set(keeping.shape_readers))
     if not keeping.needed and not keeping.copies:
         return plan

@@ -12,7 +12,13 @@ from torch.fx.experimental.symbolic_shapes import (
 )
 
 from torch_postops._backend.analysis.effects import Effects
-from torch_postops._backend.graph.calls import example, is_dense_example, is_tensor, same_sizes
+from torch_postops._backend.graph.calls import (
+    example,
+    is_dense_example,
+    is_tensor,
+    on_gpu,
+    same_sizes,
+)
 from torch_postops._backend.match.chain_steps import ChainStep, Derived, tensors_in
 from torch_postops._backend.match.links import Link
 from torch_postops._backend.match.matching import is_cpu_float64
@@ -50,6 +56,8 @@ def why_not_link(link: Link, effects: Effects) -> str | None:
     call = effects.calls[result]
     if link.name == "elu" and call and call.inplace and example(result).requires_grad:
         return "in place, eager keeps only its result for backward"
+    if link.draws and call and call.inplace and on_gpu(example(result)):
+        return "in place, PyTorch draws its mask by another kernel"
     derived = [op for step in link.steps if isinstance(op := step.tensor_operand, Derived)]
     if link.value in operands or any(link.value in operand.args for operand in derived):
         return "it takes the running value twice"
@@ -112,8 +120,8 @@ def why_not_join(links: Sequence[Link], link: Link, effects: Effects) -> str | N
 
 
 def _why_not_cast(links: Sequence[Link], link: Link) -> str | None:
-    if links[0].head is not None:
-        return "the chain of a normalisation keeps its dtype"
+    if links[0].head is not None and not on_gpu(example(link.value)):
+        return "on the CPU, the chain of a normalisation keeps its dtype"
     ends = example(links[0].value).dtype, example(link.nodes[-1]).dtype
     for step in steps_of(links):
         if isinstance(operand := step.tensor_operand, Node) and example(operand).dim() > 1:
@@ -187,7 +195,9 @@ def _why_not_result(link: Link, value: Tensor, result: Tensor) -> str | None:
 
 def _may_cast(link: Link, value: Tensor, result: Tensor) -> bool:
     """Between the dtypes that share float32 arithmetic. Only a cast itself may narrow."""
-    if link.head is not None or len(link.nodes) > 1 or torch.float64 in (value.dtype, result.dtype):
+    if len(link.nodes) > 1 or torch.float64 in (value.dtype, result.dtype):
+        return False
+    if link.head is not None and not on_gpu(value):
         return False
     return link.operator.is_cast or result.dtype == torch.float32
 

@@ -10,7 +10,7 @@ from torch_postops._backend.analysis.lifetimes import Lifetimes, gradient_buffer
 from torch_postops._backend.analysis.needs import saved_by_chain
 from torch_postops._backend.analysis.readers import is_kept_later, is_read_by_frozen_layers_only
 from torch_postops._backend.analysis.values import is_small
-from torch_postops._backend.graph.calls import example, replaced_call, same_sizes
+from torch_postops._backend.graph.calls import example, on_gpu, replaced_call, same_sizes
 from torch_postops._backend.match.chain_steps import fits_one_pass, tensor_operands
 from torch_postops._backend.match.links import Link
 from torch_postops._backend.match.losses import is_loss
@@ -26,11 +26,12 @@ from torch_postops._backend.options import Options
 from torch_postops._backend.plan import buffers, safety
 from torch_postops._backend.plan.fusion import Fusion
 from torch_postops._backend.plan.losses import Loss, plan_loss
+from torch_postops._backend.plan.lowering import find_shared_casts, lowered_dtype
 from torch_postops._backend.report import Entry, source_line
 
 
 class Search:
-    """The `losses` and the `fusions` of one graph, and the candidates that are `left`."""
+    """One graph's `losses`, `fusions` and `shared_casts`, and the candidates that are `left`."""
 
     def __init__(self, graph: Graph, sensitive: Mapping[Node, str], options: Options) -> None:
         self._options = options
@@ -41,6 +42,7 @@ class Search:
         self.left: list[Entry] = []
         self._of_losses: set[Node] = set()
         self.losses = list(self._find_losses())
+        self.shared_casts = find_shared_casts(self._effects, self._of_losses)
         chains = (part for links in self._grow() for part in self._cut_for_a_recipe(links))
         self.fusions = [fusion for links in chains if (fusion := self._plan(links))]
 
@@ -161,8 +163,9 @@ class Search:
             chain, names, takes_bias = (bias, *chain), ["bias", *names], True
         if len(names) == 1 and first.operator.is_cast:
             return None
-        # Eager's mask of a dropout has the tensor's dtype.
-        needs_recipe = len(names) == 1 and not first.pays_alone and not first.draws
+        # On the CPU, eager's mask of a dropout has the tensor's dtype.
+        draws_better = self._options.fast_dropout or not on_gpu(example(first.value))
+        needs_recipe = len(names) == 1 and not (first.pays_alone or (first.draws and draws_better))
         needs_recipe = needs_recipe and not self._saves_only_masks(links)
         if needs_recipe and not self._may_get_recipe(first, nodes[-1]):
             cut = self._cuts.get(nodes[-1]) or self._cuts.get(nodes[0])
@@ -172,9 +175,9 @@ class Search:
         entry = Entry(tuple(names), source_line(first.nodes[-1]))
         plan = buffers.plan(links, chain, effects)
         ranges = [pair for link in links for pair in ranges_of(link) if isinstance(pair[0], Node)]
-        return Fusion(
-            first.value, nodes, first.head, chain, takes_bias, entry, plan, ranges, needs_recipe
-        )
+        lowered = lowered_dtype(nodes[-1], effects, self._of_losses) if first.head else None
+        members = chain, takes_bias, entry, plan, ranges, needs_recipe, lowered
+        return Fusion(first.value, nodes, first.head, *members)
 
     def _saves_only_masks(self, links: Sequence[Link]) -> bool:
         """Where eager keeps a tensor that no later layer wants."""
@@ -188,6 +191,7 @@ class Search:
         # These keep their input, from which the next layer can have the result again.
         operand = example(link.steps[0].first) if link.name == "mul" else None
         keeps_input = link.head is not None or getattr(operand, "requires_grad", False)
+        keeps_input |= link.draws  # Others may keep its input.
         is_wanted = self._options.recompute and not is_small(result) and is_kept_later(result)
         return keeps_input and is_wanted
 

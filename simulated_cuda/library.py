@@ -1,6 +1,5 @@
-"""Runs the real CUDA device code and launch planning on the host, in place of the CPU engine."""
+"""Builds and loads the simulated grid."""
 
-import contextlib
 import ctypes
 import functools
 import os
@@ -15,11 +14,16 @@ from torch.utils import cpp_extension
 from torch_postops import _C
 
 HERE = Path(__file__).parent
-ROOT = HERE.parents[2]
+ROOT = HERE.parent
+FLAGS = [
+    *("-Og", "-ffp-contract=off", "-fno-strict-aliasing"),
+    "-fvisibility=hidden",  # or calls could bind to the real kernels' launchers in the extension
+    "-DNDEBUG",  # as in PyTorch, whose RecordFunction would have other members
+]
 
 
 @functools.cache
-def _library():
+def library() -> ctypes.CDLL:
     os.environ["PATH"] += os.pathsep + sysconfig.get_path("scripts")  # for ninja
     folder = ROOT / "build" / f"simulated-{sys.implementation.cache_tag}-{torch.__version__}"
     folder.mkdir(parents=True, exist_ok=True)
@@ -30,32 +34,11 @@ def _library():
             "simulated_cuda",
             [str(path) for path in (*HERE.glob("*.cpp"), ROOT / "csrc/cuda/launch_plan.cpp")],
             extra_include_paths=[str(HERE / "toolkit"), str(HERE), str(ROOT / "csrc")],
-            # Hidden, or calls could bind to the real kernels' launchers in the extension.
-            extra_cflags=[
-                "-Og",
-                "-ffp-contract=off",
-                "-fno-strict-aliasing",
-                "-fvisibility=hidden",
-            ],
+            extra_cflags=FLAGS,
             extra_ldflags=[_C.__file__],
             build_directory=str(folder),
             is_python_module=False,
         )
-    return ctypes.CDLL(path)
-
-
-@contextlib.contextmanager
-def engine():
-    """CPU tensors run on the simulated grid inside this block."""
-    _library().swap_cpu_engine()
-    try:
-        yield
-    finally:
-        _library().swap_cpu_engine()
-
-
-def last_backward():
-    """The elements that its threads visited, idle packs included, and the partial sums it left."""
-    visited, partials = ctypes.c_int64(), ctypes.c_int64()
-    _library().read_last_backward(ctypes.byref(visited), ctypes.byref(partials))
-    return visited.value, partials.value
+    loaded = ctypes.CDLL(path)
+    loaded.end_trace.restype = ctypes.c_char_p
+    return loaded

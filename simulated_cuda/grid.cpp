@@ -17,7 +17,8 @@ namespace simulation {
 
 Index block_index, thread_index;
 std::vector<Region> regions;
-size_t elements_visited;
+size_t elements_visited, launches;
+bool needs_fibers = true;
 
 namespace {
 
@@ -45,6 +46,7 @@ void run_lane() {
 }
 
 void stop_thread(std::string reason) {
+  if (!needs_fibers) throw std::runtime_error("simulated grid: " + reason);
   fault = std::move(reason);
   setcontext(&scheduler);
 }
@@ -54,6 +56,11 @@ void require(bool condition, const char* what) {
 }
 
 void run_warp(unsigned first_thread) {
+  if (!needs_fibers) {
+    for (thread_index.x = first_thread; thread_index.x < first_thread + kWarpSize; ++thread_index.x)
+      (*body)();
+    return;
+  }
   for (Lane& lane : lanes) {
     getcontext(&lane.context);
     lane.context.uc_stack = {lane.stack, 0, sizeof(lane.stack)};
@@ -81,6 +88,7 @@ void run_grid(unsigned blocks, unsigned threads, size_t shared_bytes,
               const std::function<void()>& thread) {
   require(blocks > 0 && threads % kWarpSize == 0 && shared_bytes <= kSharedBytes,
           "invalid launch configuration");
+  ++launches;
   body = &thread;
   fault.clear();
   auto* shared = reinterpret_cast<unsigned char*>(postops::cuda::shared_memory);
@@ -109,6 +117,7 @@ void check_access(const void* address, size_t bytes, size_t alignment, bool writ
 }
 
 uint32_t exchange(uint32_t value, unsigned lane_mask) {
+  require(needs_fibers, "a shuffle in a launch that should have none");
   Lane& lane = this_lane();
   lane.offered = value;
   lane.partner = (thread_index.x ^ lane_mask) % kWarpSize;

@@ -26,6 +26,11 @@ extern std::vector<Region> regions;
 // The size of all tiles that threads have worked on, idle packs included.
 extern size_t elements_visited;
 
+extern size_t launches;
+
+// Without them a thread runs to its end at once, which is many times faster, and cannot shuffle.
+extern bool needs_fibers;
+
 // Throws, after stopping the grid, at a thread's first fault.
 void run_grid(unsigned blocks, unsigned threads, size_t shared_bytes,
               const std::function<void()>& thread);
