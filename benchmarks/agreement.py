@@ -4,6 +4,7 @@ Errors are norms. A normalisation's rounding can move a value across a kink, whi
 element's gradient altogether, so a comparison of single elements would fail on a correct result.
 """
 
+import contextlib
 import statistics
 from collections.abc import Sequence
 
@@ -16,6 +17,11 @@ GRADIENT_TOLERANCE = 1e-2
 _NOISE_FACTOR = 3
 # Of the typical gradient. Some are rounding alone, such as that of a bias before a batch norm.
 _NEGLIGIBLE = 0.1
+
+
+def exact_convolutions() -> contextlib.AbstractContextManager:
+    """For the checks. By default cuDNN rounds float32 to TF32, which would not pass them."""
+    return torch.backends.cudnn.flags(enabled=True, allow_tf32=False)
 
 
 def check_agreement(

@@ -1,4 +1,4 @@
-"""The memory that a training step takes, read from PyTorch's CPU allocator.
+"""The memory that a training step takes, read from PyTorch's allocator.
 
 Saved-tensor hooks would miss whatever a backend holds by other means, and would change what it
 chooses to keep.
@@ -9,6 +9,7 @@ import os
 from collections.abc import Callable
 from dataclasses import dataclass
 
+import torch
 from torch import Tensor
 from torch.profiler import ProfilerActivity, profile, record_function
 
@@ -25,7 +26,11 @@ class Footprint:
     peak: int
 
 
-def footprint(forward: Callable[[], Tensor], backward: Callable[[Tensor], object]) -> Footprint:
+def footprint(
+    forward: Callable[[], Tensor], backward: Callable[[Tensor], object], device: str = "cpu"
+) -> Footprint:
+    if device == "cuda":
+        return _on_gpu(forward, backward)
     with profile(activities=[ProfilerActivity.CPU], profile_memory=True) as profiler:
         loss = forward()
         with record_function(_BACKWARD):
@@ -40,3 +45,16 @@ def footprint(forward: Callable[[], Tensor], backward: Callable[[Tensor], object
         kept=sum(size for time, size in changes if time < turn),
         peak=max(itertools.accumulate((size for _, size in changes), initial=0)),
     )
+
+
+def _on_gpu(forward: Callable[[], Tensor], backward: Callable[[Tensor], object]) -> Footprint:
+    def requested(figure: str) -> int:
+        """Unlike the allocated bytes, these do not depend on which blocks the allocator had."""
+        return torch.cuda.memory_stats()[f"requested_bytes.all.{figure}"]
+
+    torch.cuda.reset_peak_memory_stats()
+    before = requested("current")
+    loss = forward()
+    kept = requested("current")
+    backward(loss)
+    return Footprint(kept - before, requested("peak") - before)

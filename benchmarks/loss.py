@@ -1,7 +1,8 @@
 """Times `tp.linear_cross_entropy` and reads its peak, beside eager."""
 
+import argparse
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 
 import torch
@@ -53,13 +54,15 @@ WORKS = [
 
 
 class Step:
-    def __init__(self, work: Work) -> None:
+    def __init__(self, work: Work, device: str) -> None:
         torch.manual_seed(0)
-        x = torch.randn(work.rows, FEATURES, requires_grad=work.trains)
-        weight = torch.randn(CLASSES, FEATURES) / FEATURES**0.5
-        weight.requires_grad_(work.trains and not work.is_frozen)
-        target = torch.randint(CLASSES, (work.rows,))
-        self._arguments = x, weight, target.masked_fill(torch.rand(work.rows) < work.ignored, -100)
+        with torch.device(device):
+            x = torch.randn(work.rows, FEATURES, requires_grad=work.trains)
+            weight = torch.randn(CLASSES, FEATURES) / FEATURES**0.5
+            weight.requires_grad_(work.trains and not work.is_frozen)
+            target = torch.randint(CLASSES, (work.rows,))
+            target = target.masked_fill(torch.rand(work.rows) < work.ignored, -100)
+        self._arguments, self._device = (x, weight, target), device
         self._leaves = [tensor for tensor in (x, weight) if tensor.requires_grad]
 
     def _gradients(self, loss: Tensor) -> Sequence[Tensor]:
@@ -71,15 +74,15 @@ class Step:
         return [loss.detach(), *self._gradients(loss)]
 
     def mib_beyond_gradients(self, function: Loss) -> float:
-        peak = footprint(lambda: function(*self._arguments), self._gradients).peak
+        peak = footprint(lambda: function(*self._arguments), self._gradients, self._device).peak
         return (peak - sum(leaf.nbytes for leaf in self._leaves)) / tables.MIB
 
 
-def row_of(work: Work, score: tables.Score) -> list[str]:
-    step, functions = Step(work), {"eager": work.eager, "ours": work.ours}
+def row_of(work: Work, device: str, score: tables.Score) -> list[str]:
+    step, functions = Step(work, device), {"eager": work.eager, "ours": work.ours}
     check_agreement(step(work.ours), step(work.eager))
     calls = {name: partial(step, function) for name, function in functions.items()}
-    seconds = time_interleaved(calls, "cpu", ROUNDS)
+    seconds = time_interleaved(calls, device, ROUNDS)
     mib = {name: step.mib_beyond_gradients(function) for name, function in functions.items()}
     cells = [work.title, f"{mib['eager']:.0f}", score.cell(mib["ours"], work.most_mib, ".0f", True)]
     cells += [tables.time_cell(seconds[name], 1e-3) for name in ("eager", "ours")]
@@ -87,16 +90,24 @@ def row_of(work: Work, score: tables.Score) -> list[str]:
 
 
 def main() -> None:
+    parser = argparse.ArgumentParser(prog="python -m benchmarks.loss", description=__doc__)
+    machine.add_device_options(parser)
+    args = parser.parse_args()
+    device, rows = machine.use(args.device), ROWS * args.scale
     machine.warm_allocator()
-    print(tables.machine_line(machine.describe("cpu")))
+    print(tables.machine_line(machine.describe(args.device)))
     columns = ["work", "MiB: eager", "MiB: ours", "ms: eager", "ms: ours", "x"]
-    title = f"{ROWS:,} rows of {FEATURES} features, and {CLASSES:,} classes, float32"
+    title = f"{rows:,} rows of {FEATURES} features, and {CLASSES:,} classes, float32"
     print(tables.heading(title, columns), flush=True)
     score = tables.Score()
     for work in WORKS:
-        print(tables.row(row_of(work, score)), flush=True)
-    tall = Work("Ten times the rows", rows=10 * ROWS)
-    peak = score.cell(Step(tall).mib_beyond_gradients(tall.ours), QUARTER_MIB, ".0f", at_most=True)
+        work = replace(work, rows=rows)
+        if args.device != "cpu":  # A GPU multiplies the ignored rows too, in larger chunks.
+            work = replace(work, speedup=work.speedup and 1.0, most_mib=None)
+        print(tables.row(row_of(work, device, score)), flush=True)
+    tall = Work("Ten times the rows", rows=10 * rows)
+    most = QUARTER_MIB if args.device == "cpu" else None
+    peak = score.cell(Step(tall, device).mib_beyond_gradients(tall.ours), most, ".0f", at_most=True)
     print(tables.row([tall.title, "", peak, *[""] * 3]))
     print(score.summary())
 

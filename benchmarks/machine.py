@@ -1,9 +1,12 @@
 """The machine under test: its description, and its allocator."""
 
+import argparse
+import contextlib
 import ctypes
 import os
 import platform
 import re
+import sys
 from pathlib import Path
 
 import torch
@@ -15,12 +18,44 @@ _M_MMAP_MAX = -4
 _SETTINGS = ("MALLOC_", "LD_PRELOAD", "GLIBC_TUNABLES", "THP_MEM_", "TORCH_POSTOPS_")
 
 
+DEVICES = ("cpu", "cuda", "simulated")
+
+_simulation = contextlib.ExitStack()
+
+
+def add_device_options(parser: argparse.ArgumentParser, scales: bool = True) -> None:
+    parser.add_argument(
+        "--device",
+        choices=DEVICES,
+        default="cpu",
+        help="`simulated` has a GPU's decisions and memory, and its times mean nothing",
+    )
+    if scales:
+        parser.add_argument(
+            "--scale", type=int, default=1, help="multiplies each batch, as for a GPU"
+        )
+
+
+def use(device: str) -> str:
+    """For the rest of this process. Returns the type of its tensors' device."""
+    if device == "cuda" and not torch.cuda.is_available():
+        sys.exit("--device cuda needs a GPU, and PyTorch sees none")
+    if device != "simulated":
+        return device
+    import simulated_cuda
+
+    _simulation.close()
+    _simulation.enter_context(simulated_cuda.gpu())
+    return "cpu"
+
+
 def describe(device: str) -> dict[str, str]:
     """Everything that a reader needs in order to compare these figures with others."""
     # Imported late, so that a model's time to its first result includes the import.
     from torch_postops import _C, __version__
 
     facts = {"GPU": torch.cuda.get_device_name()} if device == "cuda" else {}
+    facts |= {"GPU": "simulated"} if device == "simulated" else {}
     facts["CPU"] = _find("/proc/cpuinfo", r"model name\s*: (.*)") or platform.machine()
     if family := _find("/proc/cpuinfo", r"cpu family\s*: (.*)"):
         model = _find("/proc/cpuinfo", r"model\s*: (.*)")
@@ -32,6 +67,10 @@ def describe(device: str) -> dict[str, str]:
     if huge_pages := _find("/sys/kernel/mm/transparent_hugepage/enabled", r"\[(\w+)\]"):
         facts["huge pages"] = huge_pages
     return facts | {name: value for name, value in os.environ.items() if name.startswith(_SETTINGS)}
+
+
+def describe_scale(scale: int) -> dict[str, str]:
+    return {"batches": f"{scale} times those shown"} if scale != 1 else {}
 
 
 def can_warm_allocator() -> bool:

@@ -1,5 +1,6 @@
 """Times normalisations and dropout with their chains, forward and backward, beside eager."""
 
+import argparse
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import partial
@@ -114,29 +115,36 @@ def rows() -> Iterator[Row]:
     yield Row("dropout, add", dropout_add, TOKENS, 6.0, dropout_add_with_mask_of)
 
 
-def measure(row: Row, shape: Shape) -> dict[str, list[float]]:
+def measure(row: Row, shape: Shape, device: str) -> dict[str, list[float]]:
     torch.manual_seed(0)
-    pair = row.make(shape)
+    with torch.device(device):
+        pair = row.make(shape)
     inputs = [*pair.inputs, noise_like(pair.inputs[0])]  # Last, the gradient that arrives.
     calls = {"ours": bind(pair.ours, "train", inputs), "eager": bind(pair.plain, "train", inputs)}
     actual = calls["ours"]()
     reference = row.reference(actual[1]) if row.reference else pair.plain
     check_agreement(actual, bind(reference, "train", inputs)())
-    return time_interleaved(calls, "cpu", min_rounds=ROUNDS)
+    return time_interleaved(calls, device, min_rounds=ROUNDS)
 
 
 def main() -> None:
+    parser = argparse.ArgumentParser(prog="python -m benchmarks.norms", description=__doc__)
+    machine.add_device_options(parser)
+    args = parser.parse_args()
+    device = machine.use(args.device)
     machine.warm_allocator()
-    print(tables.machine_line(machine.describe("cpu")))
+    print(tables.machine_line(machine.describe(args.device)))
     columns = ["work", "shape", "ours, ms", "eager, ms", "speed over eager's"]
     print(tables.heading("Forward and backward, float32", columns), flush=True)
     score = tables.Score()
     for row in rows():
-        for shape in row.shapes:
-            seconds = measure(row, shape)
+        target = row.target if args.device == "cpu" else 1.0
+        for batch, *rest in row.shapes:
+            shape = batch * args.scale, *rest
+            seconds = measure(row, shape, device)
             cells = [row.name, " x ".join(map(str, shape))]
             cells += [tables.time_cell(seconds[name], 1e-3) for name in ("ours", "eager")]
-            cells.append(score.speed_cell(seconds["ours"], seconds["eager"], row.target))
+            cells.append(score.speed_cell(seconds["ours"], seconds["eager"], target))
             print(tables.row(cells), flush=True)
     print(score.summary())
 

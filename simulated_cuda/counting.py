@@ -33,6 +33,7 @@ class Counts:
     by_kernel: dict[str, list[int]] = field(
         default_factory=lambda: collections.defaultdict(lambda: [0, 0])
     )
+    synchronisations: int = 0  # of the host with the GPU
 
     @property
     def launches(self) -> int:
@@ -66,6 +67,7 @@ def counting() -> Iterator[Counts]:
         else:
             _, inputs = running.pop()
             if _is_kernel(name) and not any(_is_kernel(outer) for outer, _ in running):
+                counts.synchronisations += name in _SYNCHRONISING
                 counts.add(name, *_cost(name.removeprefix("aten::"), inputs, values))
 
 
@@ -138,6 +140,8 @@ _KERNELS: dict[str, Callable[[Values, Values], Cost]] = {
     **dict.fromkeys(("fill_", "zero_", "bernoulli_"), _writes_only),
     **dict.fromkeys(("gather", "take", "index_select"), _gathers),
 }
+
+_SYNCHRONISING = ("aten::_local_scalar_dense", "aten::nonzero", "aten::equal")
 
 # These have kernels for each device, and launch none.
 _ON_THE_HOST = (

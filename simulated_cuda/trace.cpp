@@ -51,7 +51,8 @@ std::unique_ptr<at::ObserverContext> on_start(const at::RecordFunction& function
 }
 
 void on_end(const at::RecordFunction& function, at::ObserverContext*) {
-  note("end", function.name(), c10::ArrayRef<const c10::IValue>(function.outputs().data(), function.outputs().size()));
+  note("end", function.name(),
+       c10::ArrayRef<const c10::IValue>(function.outputs().data(), function.outputs().size()));
 }
 
 }  // namespace

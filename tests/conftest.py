@@ -1,7 +1,8 @@
 """Backends, options and fixtures of the suite.
 
 A test that takes `device` runs once for each backend. `simulated` hands out CPU tensors while the
-CUDA device code stands in for the CPU engine; it is slow, so only `kernel` tests get it.
+CUDA engine stands in for the CPU's, with every decision that a GPU would get. It is slow, so only
+`kernel` tests and those in backend/ get it.
 """
 
 import argparse
@@ -67,7 +68,9 @@ def pytest_generate_tests(metafunc):
     if "backend" not in metafunc.fixturenames:
         return
     is_kernel_test = metafunc.definition.get_closest_marker("kernel") is not None
-    backends = [name for name in BACKENDS if is_kernel_test or name != "simulated"]
+    is_simulated = is_kernel_test or metafunc.definition.path.parent.name == "backend"
+    backends = [name for name in BACKENDS if is_simulated or name != "simulated"]
+    backends = backends[1:] if "gpu" in metafunc.fixturenames else backends
     if "seed" not in metafunc.fixturenames:
         metafunc.parametrize("backend", backends)
         return
@@ -85,7 +88,7 @@ def pytest_generate_tests(metafunc):
 def backend_of(item):
     if "cuda" in getattr(item, "fixturenames", ()):
         return "cuda"
-    if "simulator" in getattr(item, "fixturenames", ()):
+    if "simulator_library" in getattr(item, "fixturenames", ()):
         return "simulated"
     return item.callspec.params.get("backend", "cpu") if hasattr(item, "callspec") else "cpu"
 
@@ -106,7 +109,7 @@ def pytest_collection_modifyitems(config, items):
 
 
 @contextlib.contextmanager
-def gpu():
+def real_gpu():
     if not torch.cuda.is_available():
         pytest.skip("no CUDA GPU is available")
     yield torch.device("cuda", torch.cuda.current_device())
@@ -125,23 +128,36 @@ def _cpu_kernels(pytestconfig):
 @pytest.fixture
 def cuda():
     """The GPU, for tests that make sense nowhere else."""
-    with gpu() as device:
+    with real_gpu() as device:
         yield device
 
 
 @pytest.fixture
-def simulator():
-    """The simulated grid, for tests that ask it what the kernels did."""
+def simulator_library():
+    """The simulated grid, built, for tests that enter it themselves."""
     import simulated_cuda
 
-    with simulated_cuda.gpu():
-        yield simulated_cuda
+    simulated_cuda.library()
+    return simulated_cuda
+
+
+@pytest.fixture
+def simulator(simulator_library):
+    """The simulated grid, for tests that ask it what the kernels did."""
+    with simulator_library.gpu():
+        yield simulator_library
+
+
+@pytest.fixture
+def gpu(device):
+    """Like `device`, without the CPU's own engine."""
+    return device
 
 
 @pytest.fixture
 def device(backend):
     if backend == "cuda":
-        with gpu() as device:
+        with real_gpu() as device:
             yield device
     elif backend == "simulated":
         import simulated_cuda

@@ -5,6 +5,7 @@ import sys
 from importlib.metadata import version
 
 from benchmarks import machine, tables
+from benchmarks.agreement import exact_convolutions
 from benchmarks.families.measure import FAMILIES, Comparison, compare, kept_groups
 
 MODES = {"float32": "in float32", "autocast": "under bfloat16 autocast"}
@@ -20,13 +21,13 @@ def memory_cells(memory: Comparison) -> list[str]:
     return cells
 
 
-def print_memory(families: list[str], mode: str) -> list[str]:
+def print_memory(families: list[str], mode: str, device: str) -> list[str]:
     """Returns the failures."""
     print(tables.heading(f"One step {MODES[mode]}: memory, MiB", COLUMNS), flush=True)
     failures = []
     for family in families:
         try:
-            cells = memory_cells(compare(family, mode == "autocast"))
+            cells = memory_cells(compare(family, mode == "autocast", device))
         except Exception as error:  # One broken family should not cost the rest of the table.
             failures.append(_failure(family, mode, error))
             cells = ["", "FAILED", "", "", "", ""]
@@ -34,14 +35,14 @@ def print_memory(families: list[str], mode: str) -> list[str]:
     return failures
 
 
-def print_kept(families: list[str], mode: str, count: int) -> list[str]:
+def print_kept(families: list[str], mode: str, count: int, device: str) -> list[str]:
     """Returns the failures."""
     columns = ["family", "MiB", "operators", "source", "reason"]
     print(tables.heading(f"The most that is kept {MODES[mode]}", columns), flush=True)
     failures = []
     for family in families:
         try:
-            groups = kept_groups(family, mode == "autocast")
+            groups = kept_groups(family, mode == "autocast", device)
         except Exception as error:
             failures.append(_failure(family, mode, error))
             continue
@@ -66,17 +67,20 @@ def main() -> int:
     parser.add_argument(
         "--kept", type=int, default=0, metavar="N", help="list the N largest groups of kept tensors"
     )
+    machine.add_device_options(parser, scales=False)
     args = parser.parse_args()
     if args.kept < 0:
         parser.error(f"--kept must be 0 or more, got {args.kept}")
 
     versions = {library: version(library) for library in LIBRARIES}
-    print(tables.machine_line(machine.describe("cpu") | versions))
+    device = machine.use(args.device)
+    print(tables.machine_line(machine.describe(args.device) | versions))
     failures = []
     for mode in args.mode:
-        failures += print_memory(args.family, mode)
+        with exact_convolutions():
+            failures += print_memory(args.family, mode, device)
         if args.kept:
-            failures += print_kept(args.family, mode, args.kept)
+            failures += print_kept(args.family, mode, args.kept, device)
     for failure in failures:
         print(f"\n{failure}")
     return int(bool(failures))

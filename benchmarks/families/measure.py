@@ -7,6 +7,7 @@ from pathlib import Path
 
 import torch
 from torch import nn
+from torch.utils._pytree import tree_map_only
 
 import torch_postops as tp
 from benchmarks.agreement import check_agreement
@@ -16,7 +17,7 @@ from benchmarks.models.contenders import compiling
 from benchmarks.models.measure import gradient_tolerance
 from benchmarks.models.networks import randomize_gains_and_biases
 from benchmarks.steps.language_models import Batch
-from benchmarks.steps.measure import Step
+from benchmarks.steps.step import Step
 
 FAMILIES = vision.FAMILIES | hugging_face.FAMILIES
 
@@ -29,9 +30,9 @@ class Comparison:
     ours: Footprint
 
 
-def compare(family: str, autocast: bool) -> Comparison:
+def compare(family: str, autocast: bool, device: str) -> Comparison:
     """Raises if the loss or a gradient disagrees with eager's."""
-    model, batch = _build(family)
+    model, batch = _build(family, device)
     eager = Step(model, batch, autocast)
     expected = Step(model, batch, autocast=False)()
     rounded = eager() if autocast else None
@@ -41,13 +42,15 @@ def compare(family: str, autocast: bool) -> Comparison:
         actual = ours()
     check_agreement(actual, expected, rounded, gradient_tolerance(model))
     with torch.compiler.set_stance("fail_on_recompile"):
-        return Comparison(*(footprint(step.forward, step.backward) for step in (eager, ours)))
+        return Comparison(
+            *(footprint(step.forward, step.backward, device) for step in (eager, ours))
+        )
 
 
-def kept_groups(family: str, autocast: bool) -> Counter[Group]:
+def kept_groups(family: str, autocast: bool, device: str) -> Counter[Group]:
     """The bytes that the backend keeps for backward, by where they come from and why."""
-    model, batch = _build(family)
-    with torch.autocast("cpu", torch.bfloat16, enabled=autocast):
+    model, batch = _build(family, device)
+    with torch.autocast(device, torch.bfloat16, enabled=autocast):
         report = tp.explain(model, **batch)
     groups = Counter[Group]()
     for entry in report.kept:
@@ -55,10 +58,10 @@ def kept_groups(family: str, autocast: bool) -> Counter[Group]:
     return groups
 
 
-def _build(family: str) -> tuple[nn.Module, Batch]:
+def _build(family: str, device: str) -> tuple[nn.Module, Batch]:
     # Families share code, and together would reach Dynamo's limit on recompiling it.
     torch.compiler.reset()
     torch.manual_seed(0)
     model, batch = FAMILIES[family]()
     randomize_gains_and_biases(model)
-    return model.train(), batch
+    return model.to(device).train(), tree_map_only(torch.Tensor, lambda t: t.to(device), batch)

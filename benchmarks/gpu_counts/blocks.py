@@ -1,13 +1,14 @@
 """The blocks of real models, and single fusions, each with its input."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
 from benchmarks.models import unet
+from benchmarks.steps.plain_models import Bottleneck
 
 TOKENS = (8, 128)
 WIDTH = 64  # Far less than the tokens, as in a real batch, so that the weights count for little.
@@ -44,12 +45,13 @@ def _images(
 
 def _on_images(block: nn.Module, channels: int, channels_last: bool) -> tuple[nn.Module, Tensor]:
     layout = torch.channels_last if channels_last else torch.contiguous_format
-    return block.to(memory_format=layout), _images(channels, channels_last)
+    for module in block.modules():  # `Module.to` refuses the fake tensors that a test builds on.
+        if isinstance(module, nn.Conv2d):
+            module.weight = nn.Parameter(module.weight.detach().to(memory_format=layout))
+    return block, _images(channels, channels_last)
 
 
 def bottleneck(channels_last: bool) -> tuple[nn.Module, Tensor]:
-    from torchvision.models.resnet import Bottleneck
-
     return _on_images(Bottleneck(64, 16), 64, channels_last)
 
 
@@ -149,7 +151,14 @@ class _Quantizer(nn.Module):
         return torch.fake_quantize_per_tensor_affine(x, self.scale, self.zero_point, 0, 255)
 
 
-_MASK = torch.ones(32, 32, dtype=torch.bool).triu(1)
+class _CausalMask(nn.Module):
+    def __init__(self) -> None:
+        super().__init__()
+        self.mask = nn.Buffer(torch.ones(32, 32, dtype=torch.bool).triu(1))
+
+    def forward(self, scores: Tensor) -> Tensor:
+        return scores.masked_fill(self.mask.expand(scores.shape), -1e4)
+
 
 FUSIONS = [
     _fusion("GELU", F.gelu),
@@ -158,7 +167,7 @@ FUSIONS = [
     _fusion("`x * sigmoid(1.702 * x)`", lambda x: x * torch.sigmoid(1.702 * x)),
     _fusion("Add, ReLU", lambda x: F.relu(x + x.flip(0))),
     _fusion("SiLU, multiply", lambda x: F.silu(x) * x.flip(0)),
-    _fusion("Scale, `masked_fill`", lambda x: (x / 8).masked_fill(_MASK.expand_as(x), -1e4)),
+    _fusion("Scale, `masked_fill`", lambda x, mask: mask(x / 8), _CausalMask),
     _fusion("Dropout", F.dropout),
     _fusion("Dropout, add", lambda x: F.dropout(x) + x.flip(0)),
     _fusion("GELU, dropout", lambda x: F.dropout(F.gelu(x))),
@@ -170,12 +179,20 @@ FUSIONS = [
     _fusion("Batch norm, SiLU", lambda x, norm: F.silu(norm(x)), lambda: nn.BatchNorm2d(16)),
     _fusion("Frozen batch norm, ReLU", lambda x, norm: F.relu(norm(x)), _frozen_batch_norm),
     _fusion("Group norm, SiLU", lambda x, norm: F.silu(norm(x)), lambda: nn.GroupNorm(4, 16)),
-    _fusion("Layer norm, GELU", lambda x, norm: F.gelu(norm(x)), lambda: nn.LayerNorm(32)),
+    # It spends a launch on keeping half as much.
+    replace(
+        _fusion("Layer norm, GELU", lambda x, norm: F.gelu(norm(x)), lambda: nn.LayerNorm(32)),
+        launches=None,
+    ),
     _fusion("Layer norm, ReLU", lambda x, norm: F.relu(norm(x)), lambda: nn.LayerNorm(32)),
     _fusion("RMS norm, add", lambda x, norm: norm(x) + x.flip(0), lambda: nn.RMSNorm(32)),
     _fusion(
         "Fake quantisation", lambda x: torch.fake_quantize_per_tensor_affine(x, 0.1, 0, 0, 255)
     ),
-    _fusion("The same with a tensor scale", lambda x, q: q(x.relu()), lambda: _Quantizer(False)),
-    _fusion("The same for each channel", lambda x, q: q(x.relu()), lambda: _Quantizer(True)),
+    _fusion(
+        "ReLU, fake quantisation by a tensor", lambda x, q: q(x.relu()), lambda: _Quantizer(False)
+    ),
+    _fusion(
+        "ReLU, fake quantisation by channel", lambda x, q: q(x.relu()), lambda: _Quantizer(True)
+    ),
 ]

@@ -30,20 +30,23 @@ def make_parser() -> argparse.ArgumentParser:
     parser.add_argument(
         "--missing", action="store_true", help="measure only the rows that the JSON file lacks"
     )
+    machine.add_device_options(parser)
     return parser
 
 
-def start_run(saved: Path | None) -> Run:
-    facts = machine.describe("cpu")
+def start_run(args: argparse.Namespace) -> Run:
+    machine.use(args.device)
+    facts = machine.describe(args.device) | machine.describe_scale(args.scale)
     facts |= {library: version(library) for library in ("torchvision", "timm", "transformers")}
-    return Run.resume(saved, facts)
+    return Run.resume(args.json, facts)
 
 
 def run_case(case: Case, args: argparse.Namespace) -> Result:
     # Ours goes first, so that it is the one to pay for starting Dynamo.
     peers = [] if args.no_inductor else case.peers
+    peers = [peer for peer in peers if args.device == "cpu" or peer != "onnxruntime"]
     rounds = args.rounds or ROUNDS[case.table]
-    return in_fresh_process(measure, case, ["postops", *peers], rounds)
+    return in_fresh_process(measure, case, ["postops", *peers], rounds, args.device, args.scale)
 
 
 def main() -> int:
@@ -54,10 +57,11 @@ def main() -> int:
     if not machine.can_warm_allocator():
         parser.error("the warm allocator needs glibc")
     cases = [case for case in CASES if case.model in args.model and case.table in args.table]
+    cases = [case for case in cases if args.device == "cpu" or case.table != "pytorchs_products"]
     if not cases:
         parser.error("none of these tables has any of these models")
 
-    run = start_run(args.json)
+    run = start_run(args)
     if args.missing:
         cases = [case for case in cases if case.key not in run.results]
     for index, case in enumerate(cases, 1):

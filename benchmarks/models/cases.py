@@ -64,8 +64,8 @@ class Case:
         """For our backend. Without its products, a transformer runs as on an Intel processor."""
         return {"products": False} if self.table == "pytorchs_products" else {}
 
-    def build(self) -> Network:
-        return networks.build(MODELS[self.model][1], self.batch, self.trains)
+    def build(self, scale: int) -> Network:
+        return networks.build(MODELS[self.model][1], self.batch * scale, self.trains)
 
 
 _TRAINING = [

@@ -12,7 +12,7 @@ import torch
 from torch import Tensor, nn
 
 from benchmarks import machine
-from benchmarks.agreement import GRADIENT_TOLERANCE, check_agreement
+from benchmarks.agreement import GRADIENT_TOLERANCE, check_agreement, exact_convolutions
 from benchmarks.allocations import footprint
 from benchmarks.models.cases import Case
 from benchmarks.models.contenders import by_onnx_runtime, compiling
@@ -32,9 +32,10 @@ class Step:
     on_batch: Forward
     parameters: list[nn.Parameter]
     autocast: bool
+    device: str = "cpu"
 
     def forward(self) -> Tensor:
-        with torch.autocast("cpu", torch.bfloat16, enabled=self.autocast):
+        with torch.autocast(self.device, torch.bfloat16, enabled=self.autocast):
             return self.on_batch(self.call)
 
     def backward(self, output: Tensor) -> Sequence[Tensor]:
@@ -59,27 +60,32 @@ def gradient_tolerance(model: nn.Module) -> float:
     return BATCH_NORM_TOLERANCE if has_batch_norm else GRADIENT_TOLERANCE
 
 
-def measure(case: Case, contenders: Sequence[str], rounds: int) -> Result:
+def measure(case: Case, contenders: Sequence[str], rounds: int, device: str, scale: int) -> Result:
     """Call this in a fresh process: it times first compilations, and changes the allocator."""
     machine.warm_allocator()
     torch.set_grad_enabled(case.trains)
     result = Result()
-    steps = _checked_steps(case, contenders, result)
+    device = machine.use(device)
+    with exact_convolutions():
+        steps = _checked_steps(case, contenders, result, device, scale)
     with torch.compiler.set_stance("fail_on_recompile"):
         for contender, step in steps.items() if case.trains else ():
-            memory = footprint(step.forward, step.backward)
+            memory = footprint(step.forward, step.backward, device)
             result.kept_bytes[contender], result.peak_bytes[contender] = memory.kept, memory.peak
-        result.seconds = time_interleaved(steps, "cpu", min_rounds=rounds)
+        result.seconds = time_interleaved(steps, device, min_rounds=rounds)
     return result
 
 
-def _checked_steps(case: Case, contenders: Sequence[str], result: Result) -> dict[str, Step]:
+def _checked_steps(
+    case: Case, contenders: Sequence[str], result: Result, device: str, scale: int
+) -> dict[str, Step]:
     """The contenders that agree with eager. Notes their first results, and the others' errors."""
-    original, on_batch = case.build()
+    with torch.device(device):
+        original, on_batch = case.build(scale)
     autocast = case.table == "autocast"
     parameters = trained_parameters(original)
-    expected = Step(original, on_batch, parameters, autocast=False).seeded()
-    steps = {"eager": Step(original, on_batch, parameters, autocast)}
+    expected = Step(original, on_batch, parameters, False, device).seeded()
+    steps = {"eager": Step(original, on_batch, parameters, autocast, device)}
     rounded = steps["eager"].seeded() if autocast else None
     tolerance = gradient_tolerance(original)
 
@@ -93,7 +99,7 @@ def _checked_steps(case: Case, contenders: Sequence[str], result: Result) -> dic
                 actual = step()
             else:
                 with compiling(contender, model, case.options) as call:
-                    step = Step(call, on_batch, trained_parameters(model), autocast)
+                    step = Step(call, on_batch, trained_parameters(model), autocast, device)
                     actual = step.seeded()
             seconds = time.perf_counter() - start
             check_agreement(actual, expected, rounded, tolerance)

@@ -42,11 +42,14 @@ def main() -> int:
     parser.add_argument(
         "--json", type=Path, metavar="PATH", help="save every sample here, and show its rows too"
     )
+    machine.add_device_options(parser)
     args = parser.parse_args()
     if args.rounds == 1 or args.rounds < 0:
         parser.error(f"--rounds must be 0, or 2 or more to give a spread, got {args.rounds}")
 
-    facts = machine.describe("cpu") | {name: version(name) for name in ("transformers", "peft")}
+    machine.use(args.device)
+    facts = machine.describe(args.device) | machine.describe_scale(args.scale)
+    facts |= {name: version(name) for name in ("transformers", "peft")}
     run = Run.resume(args.json, facts | ({"autocast": "bfloat16"} if args.autocast else {}))
     print(tables.machine_line(run.machine))
     title = "One step " + ("under bfloat16 autocast" if args.autocast else "in float32")
@@ -54,7 +57,7 @@ def main() -> int:
     score, contenders = tables.Score(), ["eager", "postops", *args.beside]
     for name in MODELS:
         if name in args.model:
-            options = contenders, args.autocast, args.rounds
+            options = contenders, args.autocast, args.rounds, args.device, args.scale
             run.results[name] = in_fresh_process(measure, name, *options)
         if name in run.results:
             print_rows(name, run.results[name], score)

@@ -3,18 +3,18 @@
 import contextlib
 import copy
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
 
 import torch
 import torch._functorch.config
-from torch import Tensor, nn
+from torch import nn
 from transformers.modeling_layers import GradientCheckpointingLayer
 
 from benchmarks import machine
 from benchmarks.agreement import check_agreement
 from benchmarks.allocations import footprint
 from benchmarks.models.results import Result
-from benchmarks.steps.language_models import MODELS, Batch
+from benchmarks.steps.language_models import MODELS
+from benchmarks.steps.step import Step
 from benchmarks.timing import time_interleaved
 
 CONTENDERS = {
@@ -26,30 +26,15 @@ CONTENDERS = {
 }
 
 
-@dataclass(frozen=True)
-class Step:
-    model: nn.Module
-    batch: Batch
-    autocast: bool
-
-    def forward(self) -> Tensor:
-        with torch.autocast("cpu", torch.bfloat16, enabled=self.autocast):
-            return self.model(**self.batch).loss  # The logits go, as in a Trainer.
-
-    def backward(self, loss: Tensor) -> Sequence[Tensor]:
-        return torch.autograd.grad(loss, [p for p in self.model.parameters() if p.requires_grad])
-
-    def __call__(self) -> list[Tensor]:
-        torch.manual_seed(0)  # The same dropout masks for every contender.
-        loss = self.forward()
-        return [loss.detach(), *self.backward(loss)]
-
-
-def measure(name: str, contenders: Sequence[str], autocast: bool, rounds: int) -> Result:
+def measure(
+    name: str, contenders: Sequence[str], autocast: bool, rounds: int, device: str, scale: int
+) -> Result:
     """Call this in a fresh process. With no rounds, it reads memory alone."""
     machine.warm_allocator()
     torch.manual_seed(0)
-    original, batch = MODELS[name].build()
+    with torch.device(device := machine.use(device)):
+        original, batch = MODELS[name].build()
+    batch = {key: tensor.repeat(scale, 1) for key, tensor in batch.items()}
     expected = Step(original.train(), batch, autocast=False)()
     rounded = Step(original, batch, autocast)() if autocast else None
     result, steps = Result(), dict[str, Callable[[], object]]()
@@ -66,11 +51,11 @@ def measure(name: str, contenders: Sequence[str], autocast: bool, rounds: int) -
         except Exception as error:  # One broken contender should not cost the rest of the table.
             result.errors[contender] = f"{type(error).__name__}: {error}"
             continue
-        memory, steps[contender] = footprint(step.forward, step.backward), step
+        memory, steps[contender] = footprint(step.forward, step.backward, device), step
         result.kept_bytes[contender], result.peak_bytes[contender] = memory.kept, memory.peak
     if rounds:
         with torch.compiler.set_stance("fail_on_recompile"):
-            result.seconds = time_interleaved(steps, "cpu", rounds)
+            result.seconds = time_interleaved(steps, device, rounds)
     return result
 
 

@@ -14,7 +14,7 @@ namespace postops {
 
 // What a call wants of its head. Without any of it, PyTorch's operator may be the better one.
 struct Demand {
-  bool has_steps = false;
+  c10::ArrayRef<Step> steps = {};
   bool has_recipe = false;                     // for the result
   std::optional<at::ScalarType> lowered = {};  // as in Rules
 };

@@ -230,10 +230,17 @@ class NormHead final : public Head {
 
   bool gpu_gains() const {
     if (is_trained() && !composed::suits_training(norm_, input_)) return false;
-    if (!norm_.has_rows()) return demand.has_steps || demand.has_recipe || norm_.widens;
-    // ATen measures and normalises a row in one launch, where we need three.
-    const bool saves_a_pass = demand.has_steps || norm_.widens || demand.lowered;
-    return (demand.has_recipe && saves_a_pass) || (demand.has_steps && is_trained());
+    const bool saves_a_pass = !demand.steps.empty() || norm_.widens;
+    if (!norm_.has_rows()) return saves_a_pass || demand.has_recipe;
+    // ATen measures and normalises rows in one launch, where we need three. Those pay only if
+    // backward has to normalise again.
+    const bool reads_values =
+        std::any_of(demand.steps.begin(), demand.steps.end(), [](const Step& step) {
+          return step.traits().grad_reads & kValue ||
+                 (step.operand != kNone && step.traits().operand_grad_reads & kValue);
+        });
+    return (demand.has_recipe && (saves_a_pass || demand.lowered)) ||
+           (reads_values && is_trained());
   }
 
   // The node and the recipe share the copies.

@@ -6,7 +6,7 @@ import weakref
 import pytest
 import torch
 import torch.nn.functional as F
-from support import assert_equal, randn
+from support import assert_equal, on_gpu, randn
 from torch import nn
 from torch.testing import assert_close
 from torch.utils.checkpoint import checkpoint
@@ -85,6 +85,9 @@ def test_it_runs_without_gradients_and_then_with_them(device, body):
 
 
 def test_both_of_its_runs_are_fused(device):
+    if on_gpu(device):
+        pytest.skip("a GPU leaves a lone GELU to PyTorch")
+
     def gelus_of_pytorch(run):
         with torch.profiler.profile() as profile:
             run()

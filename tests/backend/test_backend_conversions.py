@@ -3,7 +3,7 @@
 import pytest
 import torch
 import torch.nn.functional as F
-from support import randn, small_integers
+from support import on_gpu, randn, small_integers
 from support.backend_support import check
 
 pytestmark = pytest.mark.slow
@@ -27,7 +27,7 @@ CASTS = {
 
 @pytest.mark.parametrize("code", CASTS)
 def test_casts(device, code):
-    if code == "h + s" and device.type != "cpu":
+    if code == "h + s" and on_gpu(device):
         pytest.skip("there, eager needs no pass for the promotion")
     h = small_integers(6, 40, device=device, dtype=torch.bfloat16, grad=True)
     s = small_integers(6, 40, device=device, grad=True)
@@ -79,6 +79,8 @@ def test_fake_quantisation(device, code, chains):
         tensors[3].mul_(2)
 
     function = eval(f"lambda x, y, s, z: {code}", names)
+    if on_gpu(device) and ", z" in code:  # PyTorch needs fewer launches for a tensor of scales.
+        chains = []
     assert check(function, leaves, afterwards=observe_again, tolerance=EXACT).operators == chains
 
 

@@ -8,7 +8,7 @@ import sys
 import pytest
 import torch
 import torch.nn.functional as F
-from support import channels_last, each_dtype, randn
+from support import channels_last, each_dtype, on_gpu, randn
 from support.backend_support import check, logged, through_backend
 from support.profiling import profiled
 from torch import nn
@@ -59,13 +59,9 @@ def test_inference(device, twins, layout):
             torch.testing.assert_close(*(model.eval()(x) for model in twins))
         with profiled(memory=True) as profile:
             twins[1](x)
-    assert sorted(log.operators) == [
-        "batch_norm",
-        "batch_norm, add, relu",
-        "batch_norm, hardtanh",
-        "gelu",
-    ]
-    # All four work in place. The GELU's tensor is the smallest of them.
+    lone = [] if on_gpu(device) else ["batch_norm", "gelu"]
+    assert set(log.operators) == {"batch_norm, add, relu", "batch_norm, hardtanh", *lone}
+    # All work in place. The GELU's tensor is the smallest of them.
     assert profile.count_our_buffers(least_bytes=64 * 8 * x.itemsize) == 0
 
 
@@ -75,7 +71,8 @@ def test_the_kernels_run(device, twins):
     with profiled() as profile:
         model(images(device))
     assert len(profile.our_operators) >= 4
-    assert not {"aten::batch_norm", "aten::relu_", "aten::gelu"} & set(profile.operators)
+    lone = [] if on_gpu(device) else ["aten::batch_norm", "aten::gelu"]
+    assert not {"aten::relu_", *lone} & set(profile.operators)
 
 
 def test_weights_are_read_live_through_training_evaluation_and_loading(device, twins):
@@ -102,7 +99,7 @@ def test_dynamic_shapes_compile_once(device):
         x = images(device, batch, side)
         with logged() as log, torch.compiler.set_stance("fail_on_recompile"):
             torch.testing.assert_close(model(x), eager(x))
-        assert len(log.operators) == 4
+        assert len(log.operators) == 4 - on_gpu(device)  # which leaves the GELU
 
 
 def test_sizes_and_changing_numbers_as_operands(device):
@@ -154,8 +151,10 @@ def test_bfloat16_statistics_are_folded_in_float32(device):
 def test_a_large_running_mean_does_not_cancel(device, affine):
     norm = nn.BatchNorm1d(3, affine=affine, device=device).eval()
     norm.running_mean.fill_(1000), norm.running_var.fill_(1.7)
-    x = randn(500, 3, device=device) + 1000
-    upstream = torch.rand_like(x) * (x - 1000).sign()  # so that the true sum does not cancel
+    x = randn(500, 3, device=device, grad=True) + 1000
+    upstream = (
+        torch.rand_like(x) * (x.detach() - 1000).sign()
+    )  # so that the true sum does not cancel
 
     def results(norm, x):
         y = norm(x)

@@ -6,7 +6,7 @@ import operator
 import pytest
 import torch
 import torch.nn.functional as F
-from support import randn
+from support import on_gpu, randn
 from support.backend_support import check
 
 from torch_postops._backend.graph.calls import read_call
@@ -185,7 +185,7 @@ def test_the_bias_of_a_linear_layer(device, shape, grad):
         return F.linear(x, weight, bias=bias).relu() * 2
 
     inputs = [randn(*s, device=device, grad=grad) for s in (shape, (4, 6), (4,))]
-    expected = "bias, relu, mul" if grad or device.type == "cpu" else "relu, mul"
+    expected = "relu, mul" if on_gpu(device) else "bias, relu, mul"
     assert check(function, inputs).operators == [expected]
 
 
@@ -221,6 +221,6 @@ def test_a_long_chain_is_cut_into_passes(device):
 
 
 def test_a_lone_step_is_fused_only_if_that_pays(device):
-    log = check(lambda x: (x.relu(), x + 1, F.leaky_relu(x)), [randn(9, device=device)])
+    log = check(lambda x: (x.relu(), x + 1, F.leaky_relu(x)), [randn(9, device=device, grad=True)])
     assert log.operators == ["leaky_relu"]
     assert sum("would gain nothing" in reason for reason in log.reasons) == 2

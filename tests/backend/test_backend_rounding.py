@@ -1,10 +1,13 @@
 """Through the backend, a 16-bit value is rounded wherever eager PyTorch rounds it."""
 
+import contextlib
+
 import pytest
 import torch
 import torch.nn.functional as F
-from support import assert_equal, each_dtype, kept_bytes
+from support import assert_equal, each_dtype, kept_bytes, on_gpu
 from support.backend_support import logged, through_backend
+from torch.utils._python_dispatch import TorchDispatchMode
 
 pytestmark = [pytest.mark.slow, pytest.mark.kernel]
 
@@ -16,6 +19,20 @@ def spread(dtype, device, count=1027):
     return (torch.randn(count) * 10 ** torch.empty(count).uniform_(-5, 3)).to(device, dtype)
 
 
+class ArithmeticOfCuda(TorchDispatchMode):
+    """Beside 16 bits, CUDA reads a Python number in float32, and rounds a tensor of rank 0."""
+
+    def __torch_dispatch__(self, op, types, args=(), kwargs=None):
+        result = op(*args, **(kwargs or {}))
+        if op.overloadpacket.__name__ not in ("add", "sub", "rsub", "mul") or result.itemsize != 2:
+            return result
+        first, second = (
+            x.to(result.dtype).float() if torch.is_tensor(x) else torch.tensor(float(x))
+            for x in args[:2]
+        )
+        return getattr(torch, op.overloadpacket.__name__)(first, second).to(result.dtype)
+
+
 def assert_eagers_bits(function, *tensors, chains=1, gradients=True):
     def observe(f):
         leaves = [t.clone().requires_grad_(t.shape == tensors[0].shape) for t in tensors]
@@ -25,8 +42,11 @@ def assert_eagers_bits(function, *tensors, chains=1, gradients=True):
         upstream = torch.randn(y.shape).to(y)
         return y, gradients and torch.autograd.grad(y, wanted, upstream, allow_unused=True)
 
+    is_simulated = tensors[0].is_cpu and on_gpu("cpu")
+    with ArithmeticOfCuda() if is_simulated else contextlib.nullcontext():
+        expected = observe(function)
     with logged() as log:
-        assert_equal(observe(through_backend(function)), observe(function))
+        assert_equal(observe(through_backend(function)), expected)
     assert len(log.operators) == chains
 
 

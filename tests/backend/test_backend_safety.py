@@ -9,7 +9,7 @@ from unittest import mock
 import pytest
 import torch
 import torch.nn.functional as F
-from support import channels_last, randn
+from support import channels_last, on_gpu, randn
 from support.backend_support import check, count_fresh_buffers, logged, through_backend
 from torch.utils.checkpoint import checkpoint
 
@@ -299,7 +299,7 @@ def test_left_alone(device, function):
         pytest.skip("Dynamo refuses these bounds before any backend runs")
     log = check(function, squares(device))
     # The normalisation that writes is taken by itself, on the CPU.
-    takes_the_writer = function is a_write_by_batch_norm and device.type == "cpu"
+    takes_the_writer = function is a_write_by_batch_norm and not on_gpu(device)
     assert log.operators == ["batch_norm"] * takes_the_writer
     assert [reason for reason in log.reasons if LEFT_ALONE[function] in reason], log.reasons
 
@@ -389,7 +389,7 @@ def test_a_hook_on_a_value_still_runs(device):
 
 def test_a_reader_inside_a_formula(device):
     inputs = [x.float() for x in squares(device)]
-    assert check(a_reader_inside_a_formula, inputs).operators == ["sigmoid"]
+    assert check(a_reader_inside_a_formula, inputs).operators == ["sigmoid"] * (not on_gpu(device))
 
 
 def test_a_write_inside_a_formula(device):
@@ -484,9 +484,9 @@ def test_a_write_to_another_branchs_own_buffer_does_not_cut_a_chain(device):
 def test_the_bias_stays_in_a_product_that_has_another_reader(device):
     def function(x, y):
         v = F.linear(x, y, y[0])
-        return F.gelu(v), v
+        return F.leaky_relu(v), v
 
-    assert check(function, squares(device)).operators == ["gelu"]
+    assert check(function, squares(device)).operators == ["leaky_relu"]
 
 
 def test_a_result_from_no_grad_can_be_trained_in_place(device):

@@ -135,7 +135,10 @@ def test_less_is_kept_and_the_report_agrees_with_the_allocator(name):
 
 @each_network
 @pytest.mark.parametrize("dynamic", [False, True])
-def test_repeated_and_double_backward(device, name, dynamic):
+def test_repeated_and_double_backward(backend, device, name, dynamic):
+    if (backend, name) == ("simulated", "attention"):
+        pytest.skip("its fused attention has no second derivative")
+
     def observe(function):
         loss = loss_of(function, x)
         found = [gradients(loss, model, x, retain_graph=True) for _ in range(2)]

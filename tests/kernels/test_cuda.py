@@ -1,7 +1,5 @@
 """Good citizenship on a GPU: streams, graphs, synchronisation and devices."""
 
-import contextlib
-
 import pytest
 import torch
 from support import (
@@ -11,6 +9,7 @@ from support import (
     fused_residual,
     residual_inputs,
 )
+from support.gpu import synchronisation_forbidden
 
 import torch_postops as tp
 from torch_postops import steps
@@ -28,15 +27,6 @@ def train(function, tensors):
 def everything(function, tensors):
     """Launches each kind of kernel: plain, recording, backward and the broadcast sums."""
     return function(*tensors), *train(function, tensors)
-
-
-@contextlib.contextmanager
-def synchronisation_forbidden():
-    torch.cuda.set_sync_debug_mode("error")
-    try:
-        yield
-    finally:
-        torch.cuda.set_sync_debug_mode("default")
 
 
 def test_kernels_run_on_the_current_stream(cuda):
@@ -77,7 +67,7 @@ def test_no_call_synchronises(cuda):
     x, on_gpu = inputs[0], torch.ones((), device=cuda)
     splitting = [steps.add(x + n) for n in range(6)] + [steps.mul(on_gpu)] * 20
     scratch = x.clone()
-    with synchronisation_forbidden():
+    with synchronisation_forbidden(cuda):
         found = everything(fused_residual, inputs)
         long = tp.fused_postops(x, splitting)
         scaled = tp.fused_postops(x, [steps.mul(torch.tensor(2.0)), steps.add(1)])
@@ -94,7 +84,7 @@ def test_gradient_penalty_does_not_synchronise(cuda):
         return torch.autograd.grad(first.square().sum(), [x, bias])
 
     chain = [steps.add(bias, dim=1), steps.leaky_relu(0.5), steps.square()]
-    with synchronisation_forbidden():
+    with synchronisation_forbidden(cuda):
         found = penalty_gradients(tp.fused_postops(x, chain))
     eager = torch.nn.functional.leaky_relu(x + bias[:, None, None], 0.5).square()
     assert_equal(found, penalty_gradients(eager))
@@ -155,7 +145,7 @@ def test_two_gpus_in_one_call_are_refused(cuda, second_gpu):
 def test_second_order_keeps_its_constants_off_the_bus(cuda):
     x = torch.tensor([-1.0, 3.0], device=cuda, requires_grad=True)
     chain = [steps.relu(), steps.mul(2.0), steps.mul(torch.tensor(0.5)), steps.square()]
-    with synchronisation_forbidden():
+    with synchronisation_forbidden(cuda):
         (first,) = torch.autograd.grad(tp.fused_postops(x, chain).sum(), x, create_graph=True)
         (second,) = torch.autograd.grad(first.sum(), x)
     assert second.tolist() == [0, 2]

@@ -176,5 +176,9 @@ def test_a_target_outside_the_classes(backend, device, label):
         lambda: tp.linear_cross_entropy(x, torch.ones(5, 5), target),
         lambda: through_logits(x, target),
     ):
-        with pytest.raises(IndexError, match=f"Target {label} is out of bounds"):
+        # On the simulated grid, ATen's `gather` raises where a GPU's would assert.
+        error, message = (
+            (IndexError, f"Target {label} is") if backend == "cpu" else (RuntimeError, "")
+        )
+        with pytest.raises(error, match=f"{message} out of bounds"):
             function()

@@ -98,6 +98,18 @@ def test_the_generator_is_philox():
         assert mask.tolist() == [word >= 2**30 for word in words]
 
 
+@pytest.mark.parametrize("number", range(4))
+@each_dtype(FLOATS)
+def test_a_gpus_pass_draws_from_philox_as_pytorchs_kernels_do(simulator, dtype, number):
+    """The grid takes its seed from the CPU's generator, and starts at the fourth counter."""
+    torch.manual_seed(number)
+    high, low = divmod(torch.randint(-(2**63), 2**63 - 1, ()).item() + 2**63, 2**32)
+    torch.manual_seed(number)
+    found = dropped(torch.ones(1197, dtype=dtype), 0.25) != 0
+    words = [word for i in range(300) for word in philox([3, 0, i, 0], (low, high))][:-3]
+    assert found.tolist() == [word >= 2**30 for word in words]
+
+
 @each_dtype(FLOATS)
 def test_dropout_scales_what_it_keeps(device, dtype):
     x = (randn(7, 333, device=device, dtype=dtype).abs() + 1).requires_grad_()

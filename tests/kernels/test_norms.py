@@ -51,7 +51,7 @@ def simple_case(kind, x, chain=(), grad=False):
 @each_kind
 @each_layout
 @pytest.mark.parametrize("activation", ["relu", "silu", "tanh"])
-def test_higher_derivatives(backend, device, kind, layout, activation):
+def test_higher_derivatives(device, kind, layout, activation):
     x, skip = (layout(randn(3, 4, 4, 5, device=device, dtype=torch.float64)) for _ in range(2))
     x = x.contiguous() if kind in ("layer", "rms") else x
     chain = [Call("add", skip.requires_grad_()), Call(activation)]
@@ -59,8 +59,7 @@ def test_higher_derivatives(backend, device, kind, layout, activation):
 
     def derivatives(y):
         found, loss = [], (y * weights).square().sum()
-        # Other engines use PyTorch's normalisations, which do not all have a third derivative.
-        for _ in range(3 if backend == "cpu" else 2):
+        for _ in range(3):
             grads = torch.autograd.grad(loss, case.tensors(), create_graph=True)
             found, loss = [*found, *grads], sum(g.square().sum() for g in grads).sqrt()
         return found

@@ -23,6 +23,11 @@ def each_dtype(dtypes):
     return pytest.mark.parametrize("dtype", dtypes, ids=lambda t: str(t).removeprefix("torch."))
 
 
+def on_gpu(device):
+    """A real one, or the simulated one."""
+    return tp._C.on_gpu(torch.device(device))
+
+
 def randn(*shape, device, dtype=torch.float32, grad=False):
     """Drawn on the CPU, so that every device sees the same numbers."""
     return torch.randn(shape, dtype=torch.float64).to(dtype).to(device).requires_grad_(grad)

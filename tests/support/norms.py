@@ -7,7 +7,7 @@ import torch
 import torch.nn.functional as F
 
 import torch_postops as tp
-from support import cases
+from support import cases, on_gpu
 from support.formulas import FLOATING, Call, build
 
 KINDS = ("batch", "group", "layer", "rms")
@@ -118,7 +118,7 @@ def random_case(rng, device, dtypes):
         affine = shape[1:2]
         case.size = rng.choice([n for n in (1, 2, 3, 4, shape[1]) if shape[1] % n == 0])
     # On CUDA, only a batch norm takes parameters that are wider than its input.
-    may_widen = dtype.itemsize == 2 and (kind == "batch" or (x.is_cpu and kind != "rms"))
+    may_widen = dtype.itemsize == 2 and (kind == "batch" or (not on_gpu(device) and kind != "rms"))
     own = torch.float32 if may_widen and rng.random() < 0.5 else dtype
     if rng.random() < 0.8:
         case.weight = (torch.rand(affine) + 0.5).to(device, own)

@@ -58,6 +58,7 @@ class Operator:
     is_elementwise: bool = False
     is_product: bool = False
     lowers: bool = False  # Autocast runs it in 16 bits.
+    widens: bool = False  # On a GPU, autocast runs it in float32.
     # For a pure operator that a recipe may run: its time for a byte moved, over a copy's.
     slowness: float = 0
     is_cast: bool = False
@@ -122,7 +123,7 @@ _ROWS: list[tuple[str, Operator]] = [
         Operator(keeps=Keeps.INPUT, last_bits=LastBits.MIXED, is_product=True, lowers=True),
     ),
     # Normalisations and other reductions.
-    ("group_norm layer_norm rms_norm", _NORM),
+    ("group_norm layer_norm rms_norm", replace(_NORM, widens=True)),
     (
         "batch_norm",
         replace(_NORM, slowness=0, writes=lambda c: c.argument(5, "training", False) is not False),

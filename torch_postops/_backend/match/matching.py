@@ -94,7 +94,9 @@ def _pays_alone(pattern: Pattern, call: Call, value: Tensor, node: Node) -> bool
         return is_tensor(node) and example(node).dtype != value.dtype  # Autocast widens it.
     saves_bits = call.name == "leaky_relu" or operator_of(call).quantizes
     copies_input = call.inplace and call.name in ("silu", "mish", "hardswish")
-    return value.requires_grad and (saves_bits or copies_input)
+    # In evaluation mode, it keeps its input only if its own weight is trained.
+    drops_input = call.name == "batch_norm" and call.argument(5, "training", False) is False
+    return value.requires_grad and (saves_bits or copies_input or drops_input)
 
 
 def is_cpu_float64(tensor: Tensor) -> bool:

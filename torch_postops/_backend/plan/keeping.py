@@ -9,7 +9,7 @@ from torch.fx import Graph, Node
 from torch_postops._backend.analysis.needs import Prober, saved_by_chain, tensor_inputs
 from torch_postops._backend.analysis.values import Value, find_values, is_small, typical_bytes
 from torch_postops._backend.graph.calls import Call, example, is_tensor, read_call, tensors_of
-from torch_postops._backend.graph.operators import Keeps, operator_of
+from torch_postops._backend.graph.operators import Keeps, Operator, operator_of
 from torch_postops._backend.match.chain_steps import tensor_operands
 from torch_postops._backend.plan.fusion import Fused, Fusion
 from torch_postops._backend.plan.lowering import SharedCasts
@@ -77,7 +77,7 @@ class Keeping:
             return
         if reads_only_shape := _reads_only_shape(node, call):
             self.shape_readers.append(node)
-        casts = _casts_of(node, inputs) if operator.lowers else {}
+        casts = _casts_of(node, operator, inputs) if operator.lowers or operator.widens else {}
         if (saved := self._prober.saved_by(node, call, casts)) is None:
             self.savers[node] = [self.values[source] for source in inputs]
             return
@@ -109,11 +109,13 @@ def _leading_to_outputs(graph: Graph) -> set[Node]:
     return found
 
 
-def _casts_of(node: Node, inputs: list[Node]) -> dict[Node, torch.dtype]:
+def _casts_of(node: Node, operator: Operator, inputs: list[Node]) -> dict[Node, torch.dtype]:
     """Autocast's, and that of attention's boolean mask."""
     dtype = example(node).dtype
-    lowered = [torch.float32, torch.float16, torch.bfloat16] if dtype.itemsize == 2 else []
-    return {x: dtype for x in inputs if example(x).dtype in {*lowered, torch.bool} - {dtype}}
+    is_widened = operator.widens and dtype.itemsize > example(inputs[0]).itemsize
+    is_lowered = operator.lowers and dtype.itemsize == 2
+    cast = [torch.float32, torch.float16, torch.bfloat16] if is_lowered or is_widened else []
+    return {x: dtype for x in inputs if example(x).dtype in {*cast, torch.bool} - {dtype}}
 
 
 def _reads_only_shape(node: Node, call: Call) -> bool:

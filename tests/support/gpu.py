@@ -1,0 +1,47 @@
+"""Streams, graphs and synchronisation, on a GPU or as far as the simulated one has them."""
+
+import contextlib
+
+import torch
+
+
+@contextlib.contextmanager
+def synchronisation_forbidden(device):
+    if device.type == "cuda":
+        torch.cuda.set_sync_debug_mode("error")
+        try:
+            yield
+        finally:
+            torch.cuda.set_sync_debug_mode("default")
+        return
+    from simulated_cuda.counting import counting
+
+    with counting() as counts:
+        yield
+    assert counts.synchronisations == 0
+
+
+@contextlib.contextmanager
+def on_a_late_stream(device):
+    """What runs in the block waits on its stream. Work on any other would overtake it."""
+    if device.type != "cuda":
+        yield
+        return
+    torch.cuda.synchronize()
+    with torch.cuda.stream(torch.cuda.Stream()):
+        torch.cuda._sleep(200_000_000)
+        yield
+    torch.cuda.synchronize()
+
+
+def captured(function, device):
+    """Gives a function that replays this one's kernels, and returns copies of its results."""
+    if device.type != "cuda":
+        return function
+    stream, graph = torch.cuda.Stream(), torch.cuda.CUDAGraph()
+    torch.cuda.synchronize()
+    with torch.cuda.stream(stream):
+        function()
+    with torch.cuda.graph(graph, stream=stream):
+        results = function()
+    return lambda: (graph.replay(), [result.clone() for result in results])[1]
