@@ -13,10 +13,10 @@ POSTOPS_INLINE Index start_of_stretch() {
 }
 
 // Left to choose, which 0 means, ptxas spills in some kernels to fit one more block on a
-// multiprocessor. Four blocks leave a thread 128 registers, six 80 and seven 72.
+// multiprocessor. Three blocks leave a thread 168 registers, four 128, six 80 and seven 72.
 template <class T, class Index, Kernel kKernel>
 constexpr int resident_blocks() {
-  if (sizeof(Index) == 8) return 4;
+  if (sizeof(Index) == 8) return kIsHalf<T> && kKernel == Kernel::kBackwardFromMasks ? 3 : 4;
   if (kKernel == Kernel::kForward) return 0;
   if (kKernel == Kernel::kBackwardFromValues) return sizeof(T) == 8 ? 0 : 6;
   return sizeof(T) == 8 ? 6 : sizeof(T) == 4 ? 7 : 0;

@@ -7,6 +7,7 @@
 #include <ATen/ops/native_batch_norm_backward.h>
 #include <ATen/ops/native_layer_norm_backward.h>
 #include <ATen/ops/var.h>
+#include <ATen/ops/var_mean.h>
 #include <c10/core/DeviceGuard.h>
 
 #include "chain/builder.h"
@@ -179,6 +180,11 @@ class Cells {
     if (norm_.kind == NormKind::group && !input_.is_contiguous()) {
       const at::Tensor groups =
           input_.movedim(1, -1).view({input_.size(0), -1, norm_.size, per_statistic_});
+      // Both from one pass, if they can have the input's dtype.
+      if (input_.scalar_type() == computed_) {
+        const auto [variance, mean] = at::var_mean(groups, {1, 3}, /*unbiased=*/false);
+        return {mean, variance};
+      }
       at::Tensor mean = at::empty({input_.size(0), norm_.size}, input_.options().dtype(computed_)),
                  variance = fresh_like(mean);
       at::mean_out(mean, groups, {1, 3}, /*keepdim=*/false, computed_);

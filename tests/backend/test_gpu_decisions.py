@@ -48,6 +48,11 @@ def test_the_model_of_eager_agrees_with_a_count_by_hand(simulator_library):
 def prepared_calls(block, device):
     with torch.device(device):
         module, x = block.build()
+    if not torch.cuda.is_available():  # Without cuDNN, a fake convolution's result is contiguous.
+        x = x.contiguous()
+        for layer in module.modules():
+            if isinstance(layer, nn.Conv2d):
+                layer.weight = nn.Parameter(layer.weight.contiguous(), layer.weight.requires_grad)
     # `torch.autocast` turns itself off without a GPU.
     dtype = torch.get_autocast_dtype(device)
     torch.set_autocast_enabled(device, block.autocast)

@@ -11,6 +11,11 @@ def is_kept_later(node: Node) -> bool:
     return any(map(_keeps_input, _readers(node) or ()))
 
 
+def is_only_added(node: Node) -> bool:
+    """As a shortcut is. The recipe of the sum would then read it."""
+    return all(call and call.name == "add" for call in map(read_call, node.users))
+
+
 def is_read_by_frozen_layers_only(node: Node) -> bool:
     """Whether it needs a gradient, and goes to layers whose backward ignores its values."""
     readers = _readers(node) if example(node).requires_grad else None

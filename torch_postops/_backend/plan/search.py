@@ -8,7 +8,11 @@ from torch_postops._backend.analysis import whole_numbers
 from torch_postops._backend.analysis.effects import Effects
 from torch_postops._backend.analysis.lifetimes import Lifetimes, gradient_buffers
 from torch_postops._backend.analysis.needs import saved_by_chain
-from torch_postops._backend.analysis.readers import is_kept_later, is_read_by_frozen_layers_only
+from torch_postops._backend.analysis.readers import (
+    is_kept_later,
+    is_only_added,
+    is_read_by_frozen_layers_only,
+)
 from torch_postops._backend.analysis.values import is_small
 from torch_postops._backend.graph.calls import example, on_gpu, replaced_call, same_sizes
 from torch_postops._backend.match.chain_steps import fits_one_pass, tensor_operands
@@ -192,8 +196,9 @@ class Search:
         operand = example(link.steps[0].first) if link.name == "mul" else None
         keeps_input = link.head is not None or getattr(operand, "requires_grad", False)
         keeps_input |= link.draws  # Others may keep its input.
-        is_wanted = self._options.recompute and not is_small(result) and is_kept_later(result)
-        return keeps_input and is_wanted
+        is_shortcut = link.name == "batch_norm" and is_only_added(result)
+        is_wanted = is_kept_later(result) or (is_shortcut and example(result).requires_grad)
+        return keeps_input and is_wanted and self._options.recompute and not is_small(result)
 
     def _leave(self, name: str, node: Node, reason: str) -> None:
         self.left.append(Entry((name,), source_line(node), reason))
