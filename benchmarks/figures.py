@@ -19,6 +19,7 @@ PARTS = {
     "loss": ["benchmarks.loss"],
     "models": ["benchmarks.models", "--json", str(MODEL_SAMPLES)],
     "families": ["benchmarks.families"],
+    "gpu-counts": ["benchmarks.gpu_counts"],
     "host": ["benchmarks.host_cost"],
     "norms": ["benchmarks.norms"],
     "second-derivative": ["benchmarks.second_derivative"],

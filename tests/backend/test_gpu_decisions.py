@@ -52,7 +52,8 @@ def prepared_calls(block, device):
         x = x.contiguous()
         for layer in module.modules():
             if isinstance(layer, nn.Conv2d):
-                layer.weight = nn.Parameter(layer.weight.contiguous(), layer.weight.requires_grad)
+                weight = layer.weight.clone(memory_format=torch.contiguous_format)
+                layer.weight = nn.Parameter(weight, weight.requires_grad)
     # `torch.autocast` turns itself off without a GPU.
     dtype = torch.get_autocast_dtype(device)
     torch.set_autocast_enabled(device, block.autocast)
