@@ -21,7 +21,7 @@ import torch_postops
 from benchmarks import machine, tables
 from benchmarks.agreement import check_agreement
 from benchmarks.allocations import footprint
-from benchmarks.models.contenders import compiling
+from benchmarks.models.contenders import compiling, nothing_compiles
 from benchmarks.models.measure import Step
 from benchmarks.models.networks import Network, build
 from benchmarks.timing import time_interleaved
@@ -144,7 +144,7 @@ def checked_steps(make: Callable[[int], Network]) -> dict[str, Step]:
 
 def measure(make: Callable[[int], Network], layers: int, score: tables.Score) -> list[str]:
     steps = checked_steps(make)
-    with torch.compiler.set_stance("fail_on_recompile"):
+    with nothing_compiles():
         ours, eager = map(count, steps.values())
         kept = {name: footprint(step.forward, step.backward).kept for name, step in steps.items()}
         seconds = time_interleaved(steps, "cpu", min_rounds=ROUNDS)

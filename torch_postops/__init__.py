@@ -6,6 +6,7 @@ from torch_postops._functional.chains import fused_postops, leaky_relu, relu
 from torch_postops._functional.losses import linear_cross_entropy
 from torch_postops._functional.norms import batch_norm, group_norm, layer_norm, rms_norm
 from torch_postops._functional.products import conv2d, linear
+from torch_postops._model.entry import compile
 
 __version__ = "0.3.0"
 
@@ -13,6 +14,7 @@ __all__ = [
     "aidge",
     "arm",
     "batch_norm",
+    "compile",
     "conv2d",
     "explain",
     "fused_postops",

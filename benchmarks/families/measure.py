@@ -13,7 +13,7 @@ import torch_postops as tp
 from benchmarks.agreement import check_agreement
 from benchmarks.allocations import Footprint, footprint
 from benchmarks.families import hugging_face, vision
-from benchmarks.models.contenders import compiling
+from benchmarks.models.contenders import compiling, nothing_compiles
 from benchmarks.models.measure import gradient_tolerance
 from benchmarks.models.networks import randomize_gains_and_biases
 from benchmarks.steps.language_models import Batch
@@ -36,12 +36,11 @@ def compare(family: str, autocast: bool, device: str) -> Comparison:
     eager = Step(model, batch, autocast)
     expected = Step(model, batch, autocast=False)()
     rounded = eager() if autocast else None
-    # Graph breaks are allowed, since a user's model has them too.
-    with compiling("postops", copy.deepcopy(model), fullgraph=False) as compiled:
+    with compiling("postops", copy.deepcopy(model)) as compiled:
         ours = Step(compiled, batch, autocast)
         actual = ours()
     check_agreement(actual, expected, rounded, gradient_tolerance(model))
-    with torch.compiler.set_stance("fail_on_recompile"):
+    with nothing_compiles():
         return Comparison(
             *(footprint(step.forward, step.backward, device) for step in (eager, ours))
         )
@@ -51,7 +50,7 @@ def kept_groups(family: str, autocast: bool, device: str) -> Counter[Group]:
     """The bytes that the backend keeps for backward, by where they come from and why."""
     model, batch = _build(family, device)
     with torch.autocast(device, torch.bfloat16, enabled=autocast):
-        report = tp.explain(model, **batch)
+        report = tp.explain(tp.compile(model), **batch)
     groups = Counter[Group]()
     for entry in report.kept:
         groups[entry.operators, Path(entry.source).name, entry.reason] += entry.nbytes

@@ -1,6 +1,7 @@
 """The ways to compile a model."""
 
 import contextlib
+import functools
 from collections.abc import Callable, Iterator
 
 import torch
@@ -12,17 +13,30 @@ from benchmarks.models.networks import Forward
 
 @contextlib.contextmanager
 def compiling(
-    contender: str, model: nn.Module, options: dict[str, bool] | None = None, fullgraph: bool = True
+    contender: str, model: nn.Module, options: dict[str, bool] | None = None
 ) -> Iterator[Callable]:
     """The model under that backend. Its first step, which compiles it, belongs in the block."""
     graphs = counters["stats"]["unique_graphs"]
     with _settings(contender, model.training):
-        # With fullgraph, a graph break or the recompile limit raises instead of running eagerly.
-        yield torch.compile(
-            model, backend=contender, fullgraph=fullgraph, dynamic=False, options=options
-        )
+        if contender == "postops":
+            import torch_postops as tp
+
+            # `against.py` also runs this with releases that have only the backend.
+            whole = functools.partial(torch.compile, backend="postops")
+            yield getattr(tp, "compile", whole)(model, options=options)
+        else:
+            # With fullgraph, a graph break raises instead of running eagerly.
+            yield torch.compile(model, backend=contender, fullgraph=True, dynamic=False)
     if counters["stats"]["unique_graphs"] == graphs:
         raise RuntimeError(f"Dynamo compiled no graph for {contender}")
+
+
+@contextlib.contextmanager
+def nothing_compiles() -> Iterator[None]:
+    frames = counters["frames"]["total"]
+    yield
+    if counters["frames"]["total"] != frames:
+        raise RuntimeError("Dynamo compiled again while a step was measured")
 
 
 def _settings(contender: str, training: bool) -> contextlib.AbstractContextManager:

@@ -15,7 +15,7 @@ from benchmarks import machine
 from benchmarks.agreement import GRADIENT_TOLERANCE, check_agreement, exact_convolutions
 from benchmarks.allocations import footprint
 from benchmarks.models.cases import Case
-from benchmarks.models.contenders import by_onnx_runtime, compiling
+from benchmarks.models.contenders import by_onnx_runtime, compiling, nothing_compiles
 from benchmarks.models.networks import Forward
 from benchmarks.models.results import Result
 from benchmarks.timing import time_interleaved
@@ -68,7 +68,7 @@ def measure(case: Case, contenders: Sequence[str], rounds: int, device: str, sca
     device = machine.use(device)
     with exact_convolutions():
         steps = _checked_steps(case, contenders, result, device, scale)
-    with torch.compiler.set_stance("fail_on_recompile"):
+    with nothing_compiles():
         for contender, step in steps.items() if case.trains else ():
             memory = footprint(step.forward, step.backward, device)
             result.kept_bytes[contender], result.peak_bytes[contender] = memory.kept, memory.peak

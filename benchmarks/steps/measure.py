@@ -9,9 +9,11 @@ import torch._functorch.config
 from torch import nn
 from transformers.modeling_layers import GradientCheckpointingLayer
 
+import torch_postops as tp
 from benchmarks import machine
 from benchmarks.agreement import check_agreement
 from benchmarks.allocations import footprint
+from benchmarks.models.contenders import nothing_compiles
 from benchmarks.models.results import Result
 from benchmarks.steps.language_models import MODELS
 from benchmarks.steps.step import Step
@@ -54,7 +56,7 @@ def measure(
         memory, steps[contender] = footprint(step.forward, step.backward, device), step
         result.kept_bytes[contender], result.peak_bytes[contender] = memory.kept, memory.peak
     if rounds:
-        with torch.compiler.set_stance("fail_on_recompile"):
+        with nothing_compiles():
             result.seconds = time_interleaved(steps, device, rounds)
     return result
 
@@ -67,6 +69,8 @@ def _prepared(contender: str, model: nn.Module) -> Iterator[None]:
         layers = [m for m in model.modules() if isinstance(m, GradientCheckpointingLayer)]
         for layer in layers[1::2] if contender == "half_checkpoints" else ():
             layer.gradient_checkpointing = False
+    elif contender == "postops":
+        tp.compile(model)
     elif contender != "eager":
         model.compile(backend=contender, dynamic=False)
     with torch._functorch.config.patch(activation_memory_budget=0.5):

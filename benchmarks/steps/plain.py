@@ -8,6 +8,7 @@ import traceback
 
 import torch
 
+import torch_postops as tp
 from benchmarks import machine, tables
 from benchmarks.agreement import check_agreement, exact_convolutions
 from benchmarks.allocations import footprint
@@ -24,7 +25,7 @@ def row_of(name: str, device: str, is_tiny: bool, score: tables.Score) -> list[s
     torch.manual_seed(0)
     with torch.device(device):
         model, batch = MODELS[name](is_tiny)
-    compiled = torch.compile(copy.deepcopy(model), backend="postops", fullgraph=True)
+    compiled = tp.compile(copy.deepcopy(model))
     steps = {
         "eager": Step(model, batch, autocast=True),
         "ours": Step(compiled, batch, autocast=True),

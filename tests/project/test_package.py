@@ -94,7 +94,7 @@ def test_the_version_is_the_distributions():
         (
             "torch_postops",
             r"from torch_postops\.(_\w+)",
-            "_platform _operators _functional _backend _diagnostics",
+            "_platform _operators _functional _backend _model _diagnostics",
         ),
         (
             "torch_postops/_backend",

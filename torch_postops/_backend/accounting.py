@@ -68,6 +68,24 @@ class Ledger:
             origin = self._origins.get(key, (None, None))[1] or saver
             self._recomputed.setdefault(key, replace(origin, reason=None, nbytes=nbytes))
 
+    def note_outside_graphs(self, outputs: object, arguments: object, state: object) -> None:
+        """Adds what the code between the graphs keeps. Only autograd's own graph shows that."""
+        self.note_origin(state, None)
+        waiting, seen = _nodes_of(outputs), {None, *_nodes_of(arguments)}
+        while waiting:
+            if (node := waiting.pop()) in seen:
+                continue
+            seen.add(node)
+            waiting += [following for following, _ in node.next_functions]
+            held = pytorch.saved_without_hooks(node)
+            entry = Entry((node.name(),), "", "it is outside the compiled parts of the model")
+            self.note_origin(held, entry)
+            self.note_saved(entry, held, ())
+
+
+def _nodes_of(tensors: object) -> list[Any]:
+    return [x.grad_fn for x in pytorch.tree_leaves(tensors) if isinstance(x, Tensor)]
+
 
 @contextmanager
 def accounting(arguments: object) -> Iterator[Ledger]:

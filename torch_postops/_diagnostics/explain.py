@@ -2,8 +2,11 @@
 
 import inspect
 from collections.abc import Callable
+from contextlib import nullcontext
 from dataclasses import replace
 from typing import TYPE_CHECKING, Any
+
+from torch import nn
 
 from torch_postops._platform import pytorch
 
@@ -15,7 +18,8 @@ def explain(model: Callable[..., Any], /, *args: Any, **kwargs: Any) -> "Report"
     """Calls `model(*args, **kwargs)` once through `backend="postops"`, and says what that did.
 
     It is a real call, in the present grad mode: a batch norm in training updates its statistics.
-    Functions that are already compiled stay as they were.
+    Functions that are already compiled stay as they were. After `compile(model)`, the report is of
+    the model as that compiled it.
 
     Returns:
         A report that prints as a table. Its lists `fused` and `left` have an entry for each chain
@@ -28,16 +32,21 @@ def explain(model: Callable[..., Any], /, *args: Any, **kwargs: Any) -> "Report"
     from torch_postops._backend import postops
     from torch_postops._backend.accounting import accounting
     from torch_postops._backend.pipeline import reporting
+    from torch_postops._model.regions import region_of
 
-    module = pytorch.uncompiled(model)
+    module, is_in_parts = pytorch.uncompiled(model), region_of(model) is not None
     breaks_before = pytorch.graph_break_count()
     with (
+        nullcontext(lambda: model(*args, **kwargs))
+        if is_in_parts
         # Called from a function of ours, a `forward` that is compiled already is traced anew.
-        pytorch.compiled_apart(lambda: module(*args, **kwargs), postops) as compiled,
+        else pytorch.compiled_apart(lambda: module(*args, **kwargs), postops) as compiled,
         reporting() as report,
         accounting((args, kwargs)) as ledger,
     ):
         outputs = compiled()
+    if is_in_parts and isinstance(model, nn.Module):
+        ledger.note_outside_graphs(outputs, (args, kwargs), [*model.parameters(), *model.buffers()])
     report = replace(report, kept=ledger.kept, recomputed=ledger.recomputed)
     del outputs  # They had to keep the autograd graph alive until here.
     # A model made only of PyTorch's layers has no line of the user's but this call.

@@ -186,16 +186,56 @@ def add_to_cache_keys(suffix: str) -> None:
     config_class.cache_key_tag = property(tag)
 
 
+def eager_call(module: torch.nn.Module) -> Callable[..., Any]:
+    """Runs its hooks and `forward`, even if it is compiled."""
+    return module._call_impl
+
+
+def compiled_call(module: object) -> Callable[..., Any] | None:
+    """What runs in the place of that. `Module.compile` sets it, and a copy does not get it."""
+    return getattr(module, "__dict__", {}).get("_compiled_call_impl")
+
+
+def set_compiled_call(module: torch.nn.Module, call: Callable[..., Any] | None) -> None:
+    vars(module)["_compiled_call_impl"] = call  # A wrapper would pass an attribute on.
+
+
+def has_hooks(module: torch.nn.Module) -> bool:
+    own = module._forward_hooks, module._forward_pre_hooks
+    of_backward = module._backward_hooks, module._backward_pre_hooks
+    return any([*own, *of_backward, torch.nn.modules.module._has_any_global_hook()])
+
+
+def saved_without_hooks(node: Any) -> list[Tensor]:
+    """What one of autograd's nodes holds as it is. Reading it runs no hook."""
+    saved = [getattr(node, name) for name in dir(node) if name.startswith("_raw_saved_")]
+    return [
+        x.data
+        for x in tree_leaves(saved)
+        if x is not None and x.unpack_hook is None and isinstance(x.data, Tensor)
+    ]
+
+
 def uncompiled(model: Any) -> Any:
     """What `torch.compile(model)` or `model.compile()` wrapped."""
     model = getattr(model, "_orig_mod", model)
-    return model._call_impl if getattr(model, "_compiled_call_impl", None) else model
+    return eager_call(model) if compiled_call(model) else model
+
+
+OUR_BREAK = "torch_postops ends the graph"
 
 
 def graph_break_count() -> int:
+    """Without those that `tp.compile` makes on purpose."""
     from torch._dynamo.utils import counters
 
-    return sum(counters["graph_break"].values())
+    return sum(n for reason, n in counters["graph_break"].items() if OUR_BREAK not in reason)
+
+
+def isolated_recompiles() -> dict[str, Any]:
+    """Options by which a compiled function uses up no other's recompilations. 2.11 has none."""
+    can_isolate = "isolate_recompiles" in inspect.signature(torch.compile).parameters
+    return {"isolate_recompiles": True} if can_isolate else {}
 
 
 @contextlib.contextmanager
@@ -208,12 +248,9 @@ def compiled_apart(function: Callable[..., Any], backend: Any) -> Iterator[Calla
         return [code for reference in convert_frame.input_codes.seen if (code := reference())]
 
     in_use = {id(code): code for code in traced_code() if _debug_get_cache_entry_list(code)}
-    # PyTorch 2.11 has one cache for each function, and so counts one compilation of those in use.
-    can_isolate = "isolate_recompiles" in inspect.signature(torch.compile).parameters
-    options: dict[str, Any] = {"isolate_recompiles": True} if can_isolate else {}
     try:
         with mock.patch.object(pgo, "_CODE_STATE", defaultdict(pgo.CodeState)):
-            yield torch.compile(function, backend=backend, **options)
+            yield torch.compile(function, backend=backend, **isolated_recompiles())
     finally:
         for code in traced_code():
             if id(code) not in in_use:

@@ -6,5 +6,6 @@ All of this is private API. It is slow to import, so only the backend does.
     subgraphs              traces a call into a graph of its own, and adds a node for it
     custom_functions       puts the real `apply` of an autograd function in the graph
     reentrant_checkpoints  traces a checkpoint's function both with and without gradients
+    selective              chooses the frames that are traced, and where their graphs end
     blocks                 the nodes that `with` blocks leave in a graph
 """

@@ -1,0 +1,158 @@
+"""Finds a model's repeated blocks, and the code around them that is worth compiling.
+
+A host is a module that has blocks somewhere below it. Its own code runs in eager PyTorch, unless
+that computes a loss. The other children of a host are compiled one by one.
+
+Each choice is a guess from names and shapes. A wrong one costs memory or time, never a result.
+"""
+
+import functools
+import inspect
+import re
+from collections import Counter, defaultdict
+from collections.abc import Hashable, Iterator, Sequence
+from dataclasses import dataclass, field
+from types import CodeType, FunctionType
+
+from torch import jit, nn
+
+_LOSS = re.compile("loss|cross_?entropy|criterion", re.IGNORECASE)
+_CONTAINERS = (nn.Sequential, nn.ModuleList, nn.ModuleDict)
+# Outside a container, `w1` and `w3` are more likely the parts of one block.
+_FEWEST_NUMBERED_BLOCKS = 4
+# Where less of the tracing is saved, the larger graph is the better one.
+_LEAST_SAVING = 1 / 4
+
+
+@dataclass
+class Structure:
+    has_repeats: bool = False
+    blocks: list[nn.Module] = field(default_factory=list)
+    others: list[nn.Module] = field(default_factory=list)  # compiled whole
+    eager_hosts: list[nn.Module] = field(default_factory=list)
+    loss_hosts: list[nn.Module] = field(default_factory=list)  # They, or hosts below, have one.
+
+    @property
+    def hosts(self) -> list[nn.Module]:
+        return self.eager_hosts + self.loss_hosts
+
+    def index_names(self) -> set[str]:
+        """The integer attributes that tell one block from another, such as `layer_idx`."""
+        values = defaultdict(list)
+        for block in self.blocks:
+            kind = _kind(block)
+            for path, module in block.named_modules():
+                for name, value in vars(module).items():
+                    if type(value) is int:
+                        values[kind, path, name].append(value)
+        return {key[-1] for key, found in values.items() if len(set(found)) == len(found) > 1}
+
+
+def read_structure(model: nn.Module) -> Structure:
+    rows = list(_rows_of_blocks(model))
+    blocks = dict.fromkeys(
+        x for row in rows if not any(map(_needs_its_neighbour, row)) for x in row
+    )
+    size = functools.cache(lambda module: sum(1 for _ in module.modules()))
+    kinds = {_kind(block): block for block in blocks}
+    saved = sum(map(size, blocks)) - sum(map(size, kinds.values()))
+    if saved < _LEAST_SAVING * size(model):
+        return Structure(has_repeats=bool(rows), others=[model])
+    structure = Structure(has_repeats=True, blocks=list(blocks))
+    _add_host(model, structure, set(blocks))
+    return structure
+
+
+def computes_a_loss(module: nn.Module, code: CodeType) -> bool:
+    """For one of its methods."""
+    children = dict(module.named_children())
+    called = (type(children[name]).__name__ for name in code.co_names if name in children)
+    return any(map(_LOSS.search, [*code.co_names, *called]))
+
+
+def _add_host(host: nn.Module, structure: Structure, blocks: set[nn.Module]) -> bool:
+    """Returns whether there is a loss in or below it."""
+    has_loss = any(computes_a_loss(host, code) for code in _code_of_forward(host))
+    for child in host.children():
+        if child in blocks:
+            continue
+        if blocks.isdisjoint(child.modules()):
+            structure.others += _worth_compiling(child)
+        else:
+            has_loss |= _add_host(child, structure, blocks)
+    if has_forward(host):
+        (structure.loss_hosts if has_loss else structure.eager_hosts).append(host)
+    return has_loss
+
+
+def _worth_compiling(module: nn.Module) -> Iterator[nn.Module]:
+    if not has_forward(module):
+        for child in module.children():
+            yield from _worth_compiling(child)
+    elif any(True for _ in module.parameters()) and not _is_one_operator(module):
+        yield module
+
+
+def _is_one_operator(module: nn.Module) -> bool:
+    is_pytorchs = any(cls.__module__.startswith("torch.") for cls in type(module).__mro__[:-2])
+    return is_pytorchs and not any(True for _ in module.children())
+
+
+def has_forward(module: nn.Module) -> bool:
+    return inspect.getattr_static(module, "forward") is not nn.Module.forward
+
+
+def _code_of_forward(module: nn.Module) -> Iterator[CodeType]:
+    """That of `forward`, and of every method that it may call."""
+    names, seen = ["forward"], {"forward"}
+    for name in names:
+        method = inspect.getattr_static(type(module), name, None)
+        if isinstance(method, FunctionType):
+            code = getattr(inspect.unwrap(method), "__code__", method.__code__)
+            yield code
+            names += [name for name in code.co_names if name not in seen]
+            seen.update(code.co_names)
+
+
+def _rows_of_blocks(module: nn.Module) -> Iterator[Sequence[nn.Module]]:
+    """Each row has the children of one class in one module. At least two of them are alike."""
+    by_class = defaultdict(list)
+    for name, child in module.named_children():
+        is_listed = isinstance(module, _CONTAINERS) or name[-1].isdigit()
+        if is_listed and _may_be_a_block(child):
+            by_class[type(child)].append(child)
+    fewest = 2 if isinstance(module, _CONTAINERS) else _FEWEST_NUMBERED_BLOCKS
+    rows = [row for row in by_class.values() if max(Counter(map(_kind, row)).values()) >= fewest]
+    yield from rows
+    for child in module.children():
+        if not any(child in row for row in rows):
+            yield from _rows_of_blocks(child)
+
+
+def _may_be_a_block(module: nn.Module) -> bool:
+    is_python = has_forward(module) and not isinstance(module, jit.ScriptModule)
+    return is_python and _matrices(module) > 0 and not _is_one_operator(module)
+
+
+def _needs_its_neighbour(block: nn.Module) -> bool:
+    """Whether the next block would have to keep a result that one graph for both could recompute.
+
+    That is so where a block ends in a batch norm or an activation, and has little else to keep.
+    """
+    if any(name.endswith("running_mean") for name, _ in block.named_buffers()):
+        return True
+    *_, last = (x for x in block.modules() if not isinstance(x, (nn.Dropout, nn.Identity)))
+    return _matrices(last) == 0 and (isinstance(block, nn.Sequential) or _matrices(block) == 1)
+
+
+def _matrices(module: nn.Module) -> int:
+    return sum(nn.parameter.is_lazy(weight) or weight.dim() > 1 for weight in module.parameters())
+
+
+def _kind(module: nn.Module) -> Hashable:
+    """Blocks of one kind can share their compiled code."""
+    # Without weights, a layer may stand where another block has an identity, as drop path does.
+    return tuple(
+        (name, () if nn.parameter.is_lazy(weight) else weight.shape)
+        for name, weight in module.named_parameters()
+    ), type(module)
