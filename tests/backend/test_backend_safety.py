@@ -514,3 +514,14 @@ def test_a_tensor_subclass_keeps_its_own_operators(device):
 
     x = randn(5, device=device).as_subclass(Doubling)
     assert torch.equal(torch.compile(function, backend="postops")(x), function(x))
+
+
+@pytest.mark.filterwarnings("ignore:Using `torch.compile")
+def test_a_global_hook_sees_no_graph():
+    def function(x):
+        return torch.utils.checkpoint.checkpoint(lambda x: F.gelu(x) * 2, x, use_reentrant=False)
+
+    seen = []
+    with torch.nn.modules.module.register_module_forward_hook(lambda m, *_: seen.append(m)):
+        check(function, [torch.randn(8, 8, requires_grad=True)])
+    assert not seen

@@ -7,6 +7,8 @@ import torch
 from support import peak_bytes
 from support.backend_support import logged
 
+import torch_postops as tp
+
 transformers = pytest.importorskip("transformers")
 
 pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("own_losses_everywhere")]
@@ -37,8 +39,7 @@ def twins(name, device, classes=CLASSES):
     eager = model_class(model_class.config_class(vocab_size=classes, **settings)).to(device)
     ours = copy.deepcopy(eager)
     torch.compiler.reset()
-    ours.compile(backend="postops")
-    return eager, ours
+    return eager, tp.compile(ours)
 
 
 def batch(name, device, length=12):

@@ -115,6 +115,38 @@ def fsdp_with_recomputation(fused, mesh):
     return [whole(p.grad) for p in model.parameters()]
 
 
+class Classifier(torch.nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.body = torch.nn.Sequential(*(Block() for _ in range(3)))
+        self.head = torch.nn.Linear(64, 2048)
+
+    def forward(self, x, labels):
+        return F.cross_entropy(self.head(self.body(x)), labels)
+
+
+def compiled_in_parts(wrap, compiles_first, fused, mesh):
+    model = Classifier().double()
+    batch = randn(512, 64, device="cpu", dtype=torch.float64), torch.randint(2048, [512])
+    if mesh is not None:
+        batch = [tensor.chunk(RANKS)[mesh.get_rank()] for tensor in batch]
+        if compiles_first:
+            tp.compile(model)
+        if wrap == "ddp":
+            model = DistributedDataParallel(model, bucket_cap_mb=1)
+        else:
+            for module in [*model.body, model]:
+                fully_shard(module, mesh=mesh)
+        if not compiles_first:
+            tp.compile(model)
+    for _ in range(2):
+        with logged() as log:
+            model(*batch).backward()
+    assert mesh is None or sum("gelu" in chain for chain in log.operators) == 3
+    assert mesh is None or log.operators[-1].endswith("cross_entropy")
+    return [whole(p.grad) for p in model.parameters()]
+
+
 # Of `x` and `skip`, and of the per-channel operands.
 PLACEMENTS = {
     "replicated": (Replicate(), Replicate()),
@@ -313,6 +345,11 @@ JOBS = {
     },
     **{f"{wrap}_frozen": partial(frozen_under_autocast, wrap) for wrap in ("ddp", "fsdp")},
     **{f"dtensor_loss-{dim}": partial(dtensor_loss, Shard(dim)) for dim in (0, 1)},
+    **{
+        f"{wrap}_in_parts-{first}": partial(compiled_in_parts, wrap, first)
+        for wrap in ("ddp", "fsdp")
+        for first in (False, True)
+    },
     "ddp_block": partial(ddp_through_the_backend, torch.sin),
     "ddp_custom_function": partial(ddp_through_the_backend, DoubledGradient.apply),
     "dtensor_partial": partial(dtensor_partial, False),

@@ -70,6 +70,7 @@ class FusedGraph:
         for graph in module.modules():
             if isinstance(graph, GraphModule):
                 blocks.end_on_exceptions(graph)
+                pytorch.hide_from_global_hooks(graph)
         self._forward = module.forward
         self._tell(has_subclass=bool(types))
 

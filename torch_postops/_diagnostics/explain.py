@@ -4,6 +4,7 @@ import inspect
 from collections.abc import Callable
 from contextlib import nullcontext
 from dataclasses import replace
+from functools import partial
 from typing import TYPE_CHECKING, Any
 
 from torch import nn
@@ -36,11 +37,10 @@ def explain(model: Callable[..., Any], /, *args: Any, **kwargs: Any) -> "Report"
 
     module, is_in_parts = pytorch.uncompiled(model), region_of(model) is not None
     breaks_before = pytorch.graph_break_count()
+    # Called from a function of ours, a `forward` that is compiled already is traced anew.
+    apart = pytorch.compiled_apart(lambda: module(*args, **kwargs), postops)
     with (
-        nullcontext(lambda: model(*args, **kwargs))
-        if is_in_parts
-        # Called from a function of ours, a `forward` that is compiled already is traced anew.
-        else pytorch.compiled_apart(lambda: module(*args, **kwargs), postops) as compiled,
+        nullcontext(partial(model, *args, **kwargs)) if is_in_parts else apart as compiled,
         reporting() as report,
         accounting((args, kwargs)) as ledger,
     ):

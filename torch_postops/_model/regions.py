@@ -12,9 +12,9 @@ from torch import nn
 from torch_postops._backend import postops
 from torch_postops._backend.options import Options
 from torch_postops._model import tails
-from torch_postops._model.structure import Structure, computes_a_loss
+from torch_postops._model.structure import Structure, calls_cross_entropy, computes_a_loss
 from torch_postops._platform import pytorch
-from torch_postops._platform.dynamo.selective import SelectiveCompiler
+from torch_postops._platform.dynamo.selective import SelectiveCompiler, eagerly
 
 # A function may be compiled this often. Blocks that differ in a constant each need their own code.
 _COMPILATIONS, _MORE_FOR_EACH_BLOCK = 32, 8
@@ -55,8 +55,8 @@ class CompiledModel:
 
     def install(self) -> None:
         structure, compiler = self.structure, self._compiler
-        runs = {m: torch.compiler.disable(pytorch.eager_call(m)) for m in structure.eager_hosts}
-        runs |= {m: compiler.call_of(m) for m in [*structure.others, *structure.blocks]}
+        runs = {m: eagerly(pytorch.eager_call(m)) for m in structure.eager_hosts}
+        runs |= {m: compiler.whole(m) for m in [*structure.others, *structure.blocks]}
         runs |= {m: self._call_of_loss_host(m) for m in structure.loss_hosts}
         for module, run in runs.items():
             pytorch.set_compiled_call(module, Region(module, run, self))
@@ -68,17 +68,17 @@ class CompiledModel:
         """
         module = first_argument
         if not isinstance(module, nn.Module) or not _is_method(code, type(module)):
-            return False
+            return calls_cross_entropy(code)
         if module in self._hosts:
             return computes_a_loss(module, code)
         return "forward" in code.co_name and any(True for _ in module.parameters())
 
     def _call_of_loss_host(self, host: nn.Module) -> Callable[..., Any]:
-        traced, forward = self._compiler.call_of(host), type(host).forward
+        traced, forward = self._compiler.watching(host), type(host).forward
         cut = tails.cut_after_loop(forward, self._names_of_blocks(host))
         if cut is None:
             return traced
-        run_cut, run_tail = torch.compiler.disable(cut), self._compiler.call
+        run_cut, run_tail = eagerly(cut), self._compiler.call
 
         def run(*args: Any, **kwargs: Any) -> Any:
             if pytorch.has_hooks(host) or getattr(host.forward, "__func__", None) is not forward:
@@ -92,7 +92,6 @@ class CompiledModel:
         return {name for path in paths for name in path.split(".")}
 
 
-@functools.lru_cache(maxsize=1024)
 def _is_method(code: CodeType, cls: type) -> bool:
     """A decorator's wrapper and a hook are not, though they get the module too."""
     methods = (vars(base).get(code.co_name) for base in cls.__mro__)

@@ -16,7 +16,8 @@ from types import CodeType, FunctionType
 
 from torch import jit, nn
 
-_LOSS = re.compile("loss|cross_?entropy|criterion", re.IGNORECASE)
+_CROSS_ENTROPY = re.compile("cross_?entropy|nll_?loss", re.IGNORECASE)
+_LOSS = re.compile(f"{_CROSS_ENTROPY.pattern}|loss|criterion", re.IGNORECASE)
 _CONTAINERS = (nn.Sequential, nn.ModuleList, nn.ModuleDict)
 # Outside a container, `w1` and `w3` are more likely the parts of one block.
 _FEWEST_NUMBERED_BLOCKS = 4
@@ -68,6 +69,10 @@ def computes_a_loss(module: nn.Module, code: CodeType) -> bool:
     children = dict(module.named_children())
     called = (type(children[name]).__name__ for name in code.co_names if name in children)
     return any(map(_LOSS.search, [*code.co_names, *called]))
+
+
+def calls_cross_entropy(code: CodeType) -> bool:
+    return any(map(_CROSS_ENTROPY.search, code.co_names))
 
 
 def _add_host(host: nn.Module, structure: Structure, blocks: set[nn.Module]) -> bool:
@@ -151,8 +156,7 @@ def _matrices(module: nn.Module) -> int:
 
 def _kind(module: nn.Module) -> Hashable:
     """Blocks of one kind can share their compiled code."""
-    # Without weights, a layer may stand where another block has an identity, as drop path does.
-    return tuple(
-        (name, () if nn.parameter.is_lazy(weight) else weight.shape)
-        for name, weight in module.named_parameters()
-    ), type(module)
+    # Only weights count, since the first block may have an identity where the others drop paths.
+    weights = module.named_parameters()
+    shapes = ((name, () if nn.parameter.is_lazy(x) else x.shape) for name, x in weights)
+    return id(type(module)), *shapes

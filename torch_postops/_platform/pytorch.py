@@ -22,6 +22,7 @@ from torch._prims_common import (
 )
 from torch._subclasses import FakeTensor, FakeTensorMode
 from torch.fx import GraphModule, Node
+from torch.fx._lazy_graph_module import _LazyGraphModule
 from torch.utils._python_dispatch import _disable_current_modes, _get_current_dispatch_mode_stack
 from torch.utils._pytree import tree_leaves, tree_map_only
 
@@ -200,10 +201,17 @@ def set_compiled_call(module: torch.nn.Module, call: Callable[..., Any] | None) 
     vars(module)["_compiled_call_impl"] = call  # A wrapper would pass an attribute on.
 
 
+def hide_from_global_hooks(graph: GraphModule) -> None:
+    """They are for the program's modules. A lazy graph's `forward` would call them too."""
+    _LazyGraphModule.force_recompile(graph)
+    set_compiled_call(graph, graph.forward)
+
+
 def has_hooks(module: torch.nn.Module) -> bool:
     own = module._forward_hooks, module._forward_pre_hooks
     of_backward = module._backward_hooks, module._backward_pre_hooks
-    return any([*own, *of_backward, torch.nn.modules.module._has_any_global_hook()])
+    has_global_hooks: Callable[[], object] = torch.nn.modules.module._has_any_global_hook
+    return any([*own, *of_backward, has_global_hooks()])
 
 
 def saved_without_hooks(node: Any) -> list[Tensor]:

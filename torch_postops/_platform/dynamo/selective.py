@@ -15,17 +15,20 @@ from unittest import mock
 import torch
 from torch import nn
 from torch._dynamo import config, convert_frame, exc, trace_rules
+from torch._dynamo.guards import GuardBuilder, install_guard
 from torch._dynamo.resume_execution import TORCH_DYNAMO_RESUME_IN_PREFIX
 from torch._dynamo.source import AttrSource
 from torch._dynamo.symbolic_convert import InstructionTranslatorBase
 from torch._dynamo.types import ConvertFrameReturn
 from torch._dynamo.variables import UnspecializedNNModuleVariable, UserDefinedObjectVariable
-from torch.compiler import config as compiler_config
 
 from torch_postops._platform import pytorch
 
 # Dynamo may remember it only for our own functions. Otherwise every backend would skip the code.
 _DECLINED = ConvertFrameReturn(apply_to_code=bool(pytorch.isolated_recompiles()))
+
+
+eagerly: Callable[[Callable[..., Any]], Callable[..., Any]] = torch.compiler.disable
 
 
 class SelectiveCompiler:
@@ -50,19 +53,25 @@ class SelectiveCompiler:
         self._is_wanted, self._limit = is_wanted, limit
         self._boundaries, self._index_names = boundaries, index_names
         self._compilations: Counter[CodeType] = Counter()
-        self._context: Any = torch._dynamo.optimize(backend, **pytorch.isolated_recompiles())
+        optimize: Any = torch._dynamo.optimize
+        self._context = optimize(backend, **pytorch.isolated_recompiles())
         # Dynamo keeps every backend for good, so the model must not be reachable from that.
         if convert := getattr(self._context, "callback", None):  # It has none if it is disabled.
             self._context.callback = functools.partial(self._on_frame, convert)
-            self._context.callback._torchdynamo_orig_backend = convert
+            vars(self._context.callback)["_torchdynamo_orig_backend"] = convert
         # call(function, *args, **kwargs) traces any function.
         self.call: Callable[..., Any] = self._context(_call)
 
-    def call_of(self, module: nn.Module) -> Callable[..., Any]:
-        """The module's own hooks run outside its graph, unless it is one of PyTorch's."""
-        call = pytorch.eager_call(module)
-        is_pytorchs = _is_skipped(inspect.getattr_static(module, "forward"))
-        return functools.partial(self.call, call) if is_pytorchs else self._context(call)
+    def watching(self, module: nn.Module) -> Callable[..., Any]:
+        """Calls the module, and compiles the wanted frames on the way."""
+        call: Callable[..., Any] = self._context(pytorch.eager_call(module))
+        return call
+
+    def whole(self, module: nn.Module) -> Callable[..., Any]:
+        """The module's own hooks run outside its graph, unless its `forward` is PyTorch's."""
+        if _is_skipped(inspect.getattr_static(module, "forward")):
+            return functools.partial(self.call, pytorch.eager_call(module))
+        return self.watching(module)
 
     def _on_frame(self, convert: Any, frame: Any, *args: Any) -> Any:
         code = frame.f_code
@@ -82,6 +91,7 @@ class SelectiveCompiler:
             settings |= dict.fromkeys(["recompile_limit", "accumulated_recompile_limit"], 2**30)
         # As a symbol, an index gets a guard only where its value is used.
         sources = [rf".*\.{name}$" for name in self._index_names if name.isidentifier()]
+        compiler_config: Any = torch.compiler.config
         dynamic = ",".join(filter(None, [compiler_config.dynamic_sources, *sources]))
         with config.patch(settings), compiler_config.patch(dynamic_sources=dynamic):
             yield
@@ -94,6 +104,7 @@ class SelectiveCompiler:
         def break_at_boundary(variable: Any, tx: Any, *args: Any) -> Any:
             if variable.value in self._boundaries and _can_resume(tx):
                 _break("at a module that is compiled by itself")
+            _guard_on_global_hooks(tx)
             return call_module(variable, tx, *args)
 
         def break_at_index(tx: Any, function: Any, args: Any, kwargs: Any) -> Any:
@@ -129,6 +140,14 @@ def _always_converts(code: CodeType) -> bool:
     """Our own entry, the rest of a frame after a break, and code that Dynamo never traces."""
     is_resumed = code.co_name.startswith(TORCH_DYNAMO_RESUME_IN_PREFIX)
     return code is _call.__code__ or is_resumed or bool(trace_rules.check(code))
+
+
+def _guard_on_global_hooks(tx: Any) -> None:
+    """Dynamo would not notice the first one."""
+    module = tx.import_source(nn.Module.__module__)
+    for kind in ("forward", "forward_pre", "backward", "backward_pre"):
+        hooks = AttrSource(module, f"_global_{kind}_hooks")
+        install_guard(hooks.make_guard(GuardBuilder.SEQUENCE_LENGTH))
 
 
 def _is_method_of_plain_object(function: Any) -> bool:

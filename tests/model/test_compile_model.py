@@ -1,0 +1,293 @@
+"""`tp.compile` trains a model as eager does, traces little, and leaves it an ordinary model."""
+
+import contextlib
+import copy
+import gc
+import pickle
+import weakref
+
+import pytest
+import torch
+import torch.nn.functional as F
+from support import kept_bytes, stacks
+from support.backend_support import logged
+from support.stacks import STACKS, Block, tokens
+from torch import nn
+from torch._dynamo.utils import counters
+from torch.nn.modules.module import register_module_forward_hook
+from torch.nn.utils import parametrize
+
+import torch_postops as tp
+
+pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("own_losses_everywhere")]
+each_stack = pytest.mark.parametrize("stack", STACKS)
+
+
+def twins(stack, depth=4, **options):
+    eager = stack(depth)
+    return tp.compile(copy.deepcopy(eager), **options), eager
+
+
+def step(model, *batch):
+    torch.manual_seed(1)
+    loss = model(*batch)
+    if not torch.is_grad_enabled():
+        return loss
+    model.zero_grad()
+    loss.backward()
+    return [loss, *(parameter.grad for parameter in model.parameters())]
+
+
+def check_step(ours, eager, *batch):
+    """Returns the chains that ran."""
+    batch = batch or [tokens()]
+    with logged() as log:
+        found = step(ours, *batch)
+    torch.testing.assert_close(found, step(eager, *batch))
+    return log.operators
+
+
+def count_gelus(chains):
+    return sum("gelu" in chain for chain in chains)
+
+
+@contextlib.contextmanager
+def traced():
+    """Gives a function that counts the calls which Dynamo has put into graphs in the block."""
+    before = counters["stats"]["calls_captured"]
+    yield lambda: counters["stats"]["calls_captured"] - before
+
+
+@each_stack
+def test_depth_costs_no_tracing_and_the_head_meets_its_loss(stack):
+    calls = []
+    for depth in (2, 12):
+        torch.compiler.reset()
+        with traced() as count:
+            chains = check_step(*twins(stack, depth))
+        calls.append(count())
+        assert count_gelus(chains) == depth
+        assert chains[-1] == "linear, cross_entropy"
+    assert calls[0] == calls[1]
+
+
+@pytest.mark.parametrize("stack", [stacks.Nested, stacks.Flat, stacks.Sequence, stacks.Wrapper])
+@pytest.mark.usefixtures("recomputation_everywhere")
+def test_it_keeps_as_little_as_one_graph_and_explain_says_how_much(stack):
+    (ours, whole), batch = twins(stack), tokens(8, 32)
+    whole.compile(backend="postops")
+    ours(batch), whole(batch)
+    kept = kept_bytes(lambda: ours(batch))
+    assert kept <= kept_bytes(lambda: whole(batch))
+    with traced() as count:
+        report = tp.explain(ours, batch)
+    assert count() == 0
+    assert sum(entry.nbytes for entry in report.kept) == pytest.approx(kept, abs=8)
+    assert "graph break" not in repr(report)
+
+
+def test_explain_counts_what_the_eager_parts_keep():
+    model = tp.compile(nn.Sequential(Block(), Block(), nn.Tanh(), nn.Linear(32, 1)))
+    x = torch.randn(1024, 32)
+    report = tp.explain(model, x)
+    assert [e.nbytes for e in report.kept if "outside the compiled" in e.reason] == [x.nbytes]
+
+
+def test_many_shapes_and_modes_stay_fused():
+    ours, eager = twins(stacks.Nested)
+    for shape in [(4, 8), (4, 9), (3, 9), (1, 9), (5, 1), (1, 1)]:
+        for is_training in (True, False):
+            ours.train(is_training), eager.train(is_training)
+            with torch.set_grad_enabled(is_training):
+                assert count_gelus(check_step(ours, eager, tokens(*shape))) == 4
+    with traced() as count:
+        for length in range(2, 12):
+            check_step(ours, eager, tokens(length + 1, length))
+    assert count() == 0
+
+
+def test_a_cache_with_a_place_for_each_block_costs_no_tracing():
+    calls = []
+    for depth in (3, 12):
+        torch.compiler.reset()
+        models, batch, results = twins(stacks.Nested, depth), tokens(), []
+        with traced() as count, logged() as log:
+            for model in models:
+                cache = stacks.Cache(depth)
+                model(batch, cache)
+                results.append([step(model, batch, cache), cache.sums])
+        torch.testing.assert_close(*results)
+        assert count_gelus(log.operators) == 2 * depth
+        calls.append(count())
+    assert calls[0] == calls[1]
+
+
+class Scaled(Block):
+    def forward(self, x, cache=None):
+        h = super().forward(x) / (self.index + 1)
+        return h if self.index % 3 else -h * [1, 2, 3, 4][self.index // 3]
+
+
+def test_blocks_that_differ_in_a_constant_all_stay_fused():
+    eager = stacks.Nested(12)
+    eager.trunk.layers = nn.ModuleList(map(Scaled, range(12)))
+    ours = tp.compile(copy.deepcopy(eager))
+    for length in (8, 9, 1):
+        assert count_gelus(check_step(ours, eager, tokens(4, length))) == 12
+
+
+@each_stack
+def test_a_hook_that_is_added_later_fires(stack):
+    ours, eager = twins(stack)
+    check_step(ours, eager)
+    names = [name for name, _ in eager.named_modules()]
+    block, head = (next(name for name in names if name.endswith(end)) for end in (".1", "head"))
+    inner = next(name for name in names if name.startswith(f"{block}.norm"))
+    for path in ("", block, inner, head):
+        with contextlib.ExitStack() as hooks:
+            for model in (ours, eager):
+                module = model.get_submodule(path)
+                hooks.enter_context(module.register_forward_hook(lambda _, __, y: y * 2))
+            assert count_gelus(check_step(ours, eager)) == 4
+        check_step(ours, eager)
+
+
+@pytest.mark.parametrize("stack", [stacks.Nested, stacks.Flat])
+@pytest.mark.filterwarnings("ignore:Using `torch.compile")
+def test_a_global_hook_that_is_added_later_fires(stack):
+    ours, eager = twins(stack)
+    check_step(ours, eager)
+    with register_module_forward_hook(lambda _, __, y: y * 1.1):
+        check_step(ours, eager)
+
+
+def test_a_hook_that_collects_results_costs_no_tracing():
+    ours, seen = twins(stacks.Nested)[0], []
+    step(ours, tokens())
+    for block in ours.trunk.layers:
+        block.register_forward_hook(lambda _, __, y: seen.append(y))
+    with traced() as count:
+        step(ours, tokens()), step(ours, tokens())
+    assert (len(seen), count()) == (8, 0)
+
+
+@pytest.mark.parametrize("use_reentrant", [False, True])
+def test_checkpoints(use_reentrant):
+    models = twins(stacks.Nested)
+    for model in models:
+        model.trunk.checkpoints = {"use_reentrant": use_reentrant}
+    for length in (8, 9):
+        assert count_gelus(check_step(*models, tokens(4, length))) >= 4
+
+
+@each_stack
+@pytest.mark.parametrize("duplicate", [copy.deepcopy, lambda x: pickle.loads(pickle.dumps(x))])
+def test_a_copy_is_an_ordinary_model(stack, duplicate):
+    ours, eager = twins(stack)
+    step(ours, tokens())
+    assert b"torch_postops" not in pickle.dumps(ours)
+    other = duplicate(ours)
+    nn.init.zeros_(next(ours.parameters()))
+    assert check_step(other, eager) == []
+
+
+def test_a_copy_of_a_parametrized_model_is_ordinary_too():
+    """Its class copies every attribute."""
+    eager = stacks.Nested(3)
+    eager.scale = nn.Parameter(torch.ones(1))
+    parametrize.register_parametrization(eager, "scale", nn.Identity())
+    ours = tp.compile(copy.deepcopy(eager))
+    assert check_step(copy.deepcopy(ours), eager) == []
+
+
+@each_stack
+def test_it_changes_the_model_in_place_and_can_be_called_twice(stack):
+    model = stack(3)
+    eager = copy.deepcopy(model)
+    assert tp.compile(model) is model
+    assert type(model) is stack
+    assert model.forward.__func__ is stack.forward
+    torch.testing.assert_close(model.state_dict(), eager.state_dict())
+    chains = check_step(model, eager)
+    with traced() as count:
+        assert check_step(tp.compile(model), eager) == chains
+    assert count() == 0
+
+
+@pytest.mark.usefixtures("recomputation_everywhere")
+def test_the_last_options_hold():
+    model = tp.compile(stacks.Nested(3), {"recompute": False})
+    assert not tp.explain(model, tokens()).recomputed
+    assert tp.explain(tp.compile(model), tokens()).recomputed
+
+
+def test_a_model_without_repeated_blocks_is_one_graph():
+    eager = nn.Sequential(nn.Linear(8, 16), nn.GELU(), nn.Linear(16, 8), nn.SiLU(), nn.Flatten(0))
+    ours, x = tp.compile(copy.deepcopy(eager)), torch.randn(4, 8)
+    graphs = counters["stats"]["unique_graphs"]
+    with logged() as log:
+        torch.testing.assert_close(ours(x), eager(x))
+    assert counters["stats"]["unique_graphs"] == graphs + 1
+    assert log.operators == ["bias, gelu", "bias, silu"]
+
+
+def test_a_lazy_model():
+    ours = tp.compile(nn.Sequential(*(nn.Sequential(nn.ReLU(), nn.LazyLinear(8)) for _ in "abc")))
+    x = torch.randn(4, 5)
+    torch.testing.assert_close(ours(x), copy.deepcopy(ours)(x))
+
+
+@each_stack
+def test_other_compilers_see_the_plain_model(stack):
+    (ours, eager), batch = twins(stack), tokens()
+    step(ours, batch)
+    graphs = []
+    whole = torch.compile(
+        ours, backend=lambda graph, _: graphs.append(graph) or graph, fullgraph=True
+    )
+    torch.testing.assert_close(step(whole, batch), step(eager, batch))
+    assert len(graphs) == 1
+    ours.eval(), eager.eval()
+    torch.testing.assert_close(torch.export.export(ours, (batch,)).module()(batch), eager(batch))
+
+
+def test_it_leaves_no_setting_changed_and_no_code_skipped():
+    def settings():
+        configs = torch._dynamo.config, torch.compiler.config
+        return [config.get_config_copy() for config in configs]
+
+    torch.compile(torch.sin, backend="postops")(torch.ones(1))
+    before, (ours, eager) = settings(), twins(stacks.Wrapper)
+    check_step(ours, eager)
+    assert settings() == before
+    eager.compile(backend="postops", fullgraph=True)
+    assert check_step(eager, ours)[-1] == "linear, cross_entropy"
+
+
+@each_stack
+def test_the_model_can_be_freed(stack):
+    model = tp.compile(stack(3))
+    step(model, tokens())
+    weight = weakref.ref(next(model.parameters()))
+    del model
+    gc.collect()
+    assert weight() is None
+
+
+def test_many_models_of_one_class_all_stay_fused():
+    for _ in range(10):
+        assert count_gelus(check_step(*twins(stacks.Nested, 2))) == 2
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        ([F.relu], "must be an nn.Module, got function"),
+        ([Block], "must be an nn.Module, got type"),
+        ([Block(), "fast"], "options must be a dict or None, got str"),
+        ([Block(), {"recompute": 1}], "'recompute' must be a bool"),
+    ],
+)
+def test_bad_arguments(arguments, message):
+    with pytest.raises(TypeError, match=message):
+        tp.compile(*arguments)
