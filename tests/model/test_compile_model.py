@@ -122,6 +122,14 @@ def test_a_cache_with_a_place_for_each_block_costs_no_tracing():
     assert calls[0] == calls[1]
 
 
+def test_decoding_a_token_is_left_to_eager():
+    (ours, eager), caches = twins(stacks.Nested), [stacks.Cache(4), stacks.Cache(4)]
+    with torch.no_grad(), logged() as log:
+        for batch in tokens().split(1, dim=1):
+            assert ours(batch, caches[0]) == eager(batch, caches[1])
+    assert not log.operators
+
+
 class Scaled(Block):
     def forward(self, x, cache=None):
         h = super().forward(x) / (self.index + 1)

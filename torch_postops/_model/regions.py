@@ -7,7 +7,7 @@ from types import CodeType, FunctionType
 from typing import Any
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 
 from torch_postops._backend import postops
 from torch_postops._backend.options import Options
@@ -24,16 +24,34 @@ class Region:
     """What a module's call runs, in the place where `Module.compile` puts its own function."""
 
     def __init__(self, module: nn.Module, run: Callable[..., Any], model: "CompiledModel") -> None:
-        self._module, self._run, self.model = module, run, model
+        self._run_eagerly, self._run, self.model = pytorch.eager_call(module), run, model
+        self._is_a_part = bool(model.structure.blocks)
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
-        if torch.compiler.is_dynamo_compiling():
-            return pytorch.eager_call(self._module)(*args, **kwargs)
+        if torch.compiler.is_dynamo_compiling() or (
+            self._is_a_part and not torch.is_grad_enabled() and _decodes(*args, *kwargs.values())
+        ):
+            return self._run_eagerly(*args, **kwargs)
         return self._run(*args, **kwargs)
 
     def __reduce__(self) -> tuple[Any, ...]:
         # `Module` leaves it out of a copy, but a subclass may copy all its attributes.
         return type(None), ()
+
+
+def _decodes(*arguments: object) -> bool:
+    """Whether a call is for one token with a cache, as in `generate`.
+
+    It keeps nothing, and a block's several graphs would cost it more time than they save.
+    """
+    for tensor in arguments:
+        if isinstance(tensor, Tensor):
+            return tensor.ndim in (2, 3) and tensor.size(1) == 1 and any(map(_is_cache, arguments))
+    return False
+
+
+def _is_cache(argument: object) -> bool:
+    return hasattr(argument, "__dict__") and not isinstance(argument, (Tensor, nn.Module))
 
 
 def region_of(module: object) -> Region | None:

@@ -59,7 +59,8 @@ def cut_after_loop(function: object, names_of_blocks: Collection[str]) -> Functi
 def _defines(node: ast.AST, code: CodeType) -> bool:
     if not isinstance(node, ast.FunctionDef) or node.name != code.co_name:
         return False
-    return (node.decorator_list or [node])[0].lineno == code.co_firstlineno
+    first = node.decorator_list[0] if node.decorator_list else node
+    return first.lineno == code.co_firstlineno
 
 
 def _compile(tree: ast.Module, like: CodeType) -> CodeType | None:

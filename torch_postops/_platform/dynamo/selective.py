@@ -86,7 +86,11 @@ class SelectiveCompiler:
 
     @contextlib.contextmanager
     def _settings(self, code: CodeType) -> Iterator[None]:
-        settings: dict[str, object] = {"skip_nnmodule_hook_guards": False}
+        # The profiler's marks would be paid for in each block, and cost more than its guards.
+        settings: dict[str, object] = {
+            "skip_nnmodule_hook_guards": False,
+            "record_runtime_overhead": False,
+        }
         if self._compilations[code] < self._limit:
             settings |= dict.fromkeys(["recompile_limit", "accumulated_recompile_limit"], 2**30)
         # As a symbol, an index gets a guard only where its value is used.
