@@ -23,6 +23,8 @@ from transformers import (
     TrainingArguments,
 )
 
+import torch_postops as tp
+
 NAME = "distilbert/distilgpt2"
 STEPS, BATCH, LENGTH = 12, 4, 256
 PROFILED_STEP = 2
@@ -65,7 +67,7 @@ def load_examples() -> list[dict[str, torch.Tensor]]:
 def fine_tune(examples: list[dict[str, torch.Tensor]], with_postops: bool) -> Outcome:
     model = AutoModelForCausalLM.from_pretrained(NAME)
     if with_postops:
-        model.compile(backend="postops")  # the one line
+        tp.compile(model)  # the one line
 
     with tempfile.TemporaryDirectory() as folder:
         arguments = TrainingArguments(

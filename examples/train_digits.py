@@ -14,6 +14,8 @@ from sklearn.datasets import load_digits
 from torch import Tensor, nn
 from torch.profiler import ProfilerActivity, profile
 
+import torch_postops as tp
+
 SIDE, CHANNELS, BLOCKS = 16, 32, 3
 BATCH, EPOCHS = 64, 6
 
@@ -88,9 +90,9 @@ def main() -> None:
     eager = Network().to(memory_format=torch.channels_last)
     model = copy.deepcopy(eager)
 
-    model.compile(backend="postops")  # The one line.
+    tp.compile(model)  # The one line.
 
-    print('Training twin networks, one after model.compile(backend="postops")')
+    print("Training twin networks, one after tp.compile(model)")
     models = {"eager": eager, "postops": model}
     seconds = train(models, images[:split], labels[:split])
     correct = [accuracy(m, images[split:], labels[split:]) for m in models.values()]
