@@ -36,7 +36,7 @@ export PYTHONPATH := $(CURDIR)$(if $(PYTHONPATH),:$(PYTHONPATH))
 
 .NOTPARALLEL:
 .PHONY: build venv demo test test-some test-large bench lint format clean
-.PHONY: test-download test-long arm-tools test-arm sanitize accuracy check-install
+.PHONY: test-download test-long test-arm sanitize accuracy cuda-toolkit wheel check-install
 .PHONY: bench-models bench-families figures
 .PHONY: gpu-check gpu-build $(GPU_PARTS)
 
@@ -81,33 +81,29 @@ test-large: $(STAMPS)/extra-test build
 test-long: $(STAMPS)/extra-test build
 	OMP_WAIT_POLICY=PASSIVE PYTHONPATH=$$PYTHONPATH:tests $(BIN)/python tests/kernels/long_run.py
 
-# Only the kernels are compiled for Arm. The tests' process hands each of their calls to qemu.
-ARM := build/arm
-ARM_SUPPORT := tests/support/emulated_arm
-ARM_CXX := aarch64-linux-gnu-g++
-ARM_FLAGS := -std=c++20 -Wall -Wextra -Werror -Wno-psabi -Icsrc
-ARM_HEADERS := $(wildcard csrc/cpu/*.h csrc/cpu/*/*.h csrc/engine/*.h $(ARM_SUPPORT)/*.h)
+# Debian's Python and PyTorch's wheel for Arm run under qemu, and call this machine's cross compiler.
+ARM := $(CURDIR)/build/arm
+ARM_PYTHON = CC=aarch64-linux-gnu-gcc CXX=aarch64-linux-gnu-g++ FORCE_CUDA=0 PATH=$(abspath $(BIN)):$$PATH \
+  CPPFLAGS="-idirafter $(ARM)/root/usr/include" PYTHONPATH=$(ARM)/torch-$(TORCH) OMP_WAIT_POLICY=PASSIVE \
+  qemu-aarch64 -cpu neoverse-n1 -L $(ARM)/root $(ARM)/root/usr/bin/python3.11
+ARM_TESTS := tests/kernels tests/autograd tests/api tests/backend tests/model
 
-arm-tools:
-	@command -v $(ARM_CXX) >/dev/null && command -v qemu-aarch64 >/dev/null || { \
-	  echo "This needs a cross compiler and qemu: apt install g++-aarch64-linux-gnu qemu-user"; exit 1; }
-	@mkdir -p $(ARM)
+$(ARM)/root:
+	@for tool in aarch64-linux-gnu-g++ qemu-aarch64 mmdebstrap; do command -v $$tool >/dev/null || { \
+	  echo "This needs: apt install g++-aarch64-linux-gnu qemu-user mmdebstrap"; exit 1; }; done
+	mkdir -p $(ARM) && rm -rf $@.part
+	mmdebstrap --quiet --variant=extract --architectures=arm64 \
+	  --include=python3.11,libpython3.11-dev,libstdc++6 bookworm $@.part
+	mv $@.part $@
 
-# With the flags of setup.py.
-$(ARM)/kernels.o: csrc/cpu/kernels_baseline.cpp $(ARM_HEADERS) $(TORCH_STAMP) | arm-tools
-	@echo "Compiling the kernels for Arm: about a minute"
-	@$(ARM_CXX) $(ARM_FLAGS) -O3 -fwrapv -ffp-contract=off -fno-math-errno -fopenmp-simd -DNDEBUG \
-	  -DCPU_CAPABILITY=DEFAULT -DCPU_CAPABILITY_DEFAULT -c $< -o $@ \
-	  -isystem $$($(BIN)/python -c "import torch; print(torch.__path__[0])")/include
+$(ARM)/torch-$(TORCH): | $(BIN)/pip
+	$(PIP_INSTALL) --target $@ --python-version 3.11 --only-binary :all: \
+	  $(foreach glibc,17 18 24 25 26 27 28 34,--platform manylinux_2_$(glibc)_aarch64) \
+	  --platform manylinux2014_aarch64 "torch==$(TORCH)" "setuptools>=64" numpy pytest hypothesis expecttest
 
-$(ARM)/driver: $(ARM_SUPPORT)/driver.cpp $(ARM)/kernels.o
-	@$(ARM_CXX) $(ARM_FLAGS) -O1 -static $^ -o $@
-
-$(ARM)/proxy.so: $(ARM_SUPPORT)/proxy.cpp $(ARM_HEADERS) | arm-tools
-	@$(CXX) $(ARM_FLAGS) -O2 -fno-strict-aliasing -shared -fPIC $< -o $@
-
-test-arm: arm-tools $(STAMPS)/extra-test build $(ARM)/driver $(ARM)/proxy.so
-	$(BIN)/python -m pytest $(KERNEL_TESTS) --backend cpu --arm -n 2 $(ARGS)
+test-arm: venv $(ARM)/root $(ARM)/torch-$(TORCH)
+	$(ARM_PYTHON) setup.py --quiet egg_info build_ext --inplace
+	$(ARM_PYTHON) -m pytest --backend cpu -m "not (large or download or spawns)" --cases 10 $(or $(ARGS),$(ARM_TESTS))
 
 test-download: $(STAMPS)/extra-test $(STAMPS)/extra-resnet50 $(STAMPS)/extra-finetune build
 	$(BIN)/python -m pytest tests -m download
@@ -130,8 +126,16 @@ sanitize: $(STAMPS)/extra-test
 accuracy: build
 	$(BIN)/python -m benchmarks.accuracy
 
+# A CUDA build of PyTorch has installed cuda-toolkit, so these extras come in the version that it needs.
+cuda-toolkit: venv
+	@command -v nvcc >/dev/null || ! $(BIN)/pip show --quiet cuda-toolkit || \
+	  $(PIP_INSTALL) "cuda-toolkit[cccl,crt,nvcc,nvvm]"
+
+wheel: $(STAMPS)/extra-wheel cuda-toolkit
+	$(BIN)/python tools/build_wheel.py
+
 check-install:
-	POSTOPS_NATIVE=0 $(PYTHON) tools/check_install.py --torch $(TORCH)
+	POSTOPS_NATIVE=0 $(PYTHON) tools/check_install.py --torch $(TORCH) $(ARGS)
 
 bench: build
 	$(BIN)/python -m benchmarks --device cpu $(ARGS)

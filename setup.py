@@ -6,6 +6,12 @@ import sys
 from glob import glob
 from pathlib import Path
 
+if sys.platform == "win32":
+    sys.exit(
+        "torch_postops does not build on Windows: its kernels need the vector types of GCC or "
+        "Clang. Use it under WSL."
+    )
+
 import torch
 from setuptools import Extension, setup
 from torch.utils import cpp_extension
@@ -61,7 +67,8 @@ def x86_kernels() -> dict[str, list[str]]:
     return dict(list(X86_KERNELS.items())[:count])
 
 
-KERNEL_FLAGS = BASELINE_KERNELS | x86_kernels()
+CHOICE_OF_KERNELS = {"csrc/cpu/choice.cpp": [f"-DPOSTOPS_WIDER_SETS={len(x86_kernels())}"]}
+KERNEL_FLAGS = CHOICE_OF_KERNELS | BASELINE_KERNELS | x86_kernels()
 
 
 def extension(cuda: Toolkit | NoCuda) -> Extension:

@@ -18,6 +18,7 @@ PARTS = {
     "chart": ["benchmarks.steps.chart", str(STEP_SAMPLES), str(CHART)],
     "loss": ["benchmarks.loss"],
     "models": ["benchmarks.models", "--json", str(MODEL_SAMPLES)],
+    "wait": ["benchmarks.wait"],
     "families": ["benchmarks.families"],
     "gpu-counts": ["benchmarks.gpu_counts"],
     "host": ["benchmarks.host_cost"],

@@ -87,9 +87,9 @@ def compile_together(
             text = text.replace(line_end, line_end + bindings)
         path.write_text(text)
         # PyTorch would print every command. This prints a file's only if that fails.
-        jobs = os.environ.get("MAX_JOBS") or str(len(os.sched_getaffinity(0)))
+        jobs = ["-j", os.environ["MAX_JOBS"]] if os.environ.get("MAX_JOBS") else []
         environment = {"NINJA_STATUS": "  [%f/%t] "} | os.environ
-        if subprocess.call(["ninja", "-j", jobs], cwd=build_directory, env=environment) != 0:
+        if subprocess.call(["ninja", *jobs], cwd=build_directory, env=environment) != 0:
             sys.exit("torch_postops: compiling failed; the compiler's message is above")
 
     with mock.patch.object(cpp_extension, "_run_ninja_build", add_flags_and_run):

@@ -5,6 +5,7 @@ import re
 import shutil
 import subprocess
 import sys
+import sysconfig
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -69,9 +70,9 @@ def find_toolkit() -> Toolkit | NoCuda:
         return NoCuda(f"PyTorch {torch.__version__} is not a CUDA build")
 
     home = os.environ.get("CUDA_HOME") or os.environ.get("CUDA_PATH")
-    folders = (
-        f"{home}/bin" if home else os.pathsep.join([*os.get_exec_path(), "/usr/local/cuda/bin"])
-    )
+    from_pypi = f"{sysconfig.get_path('platlib')}/nvidia/cu{torch.version.cuda.split('.')[0]}/bin"
+    usual = [*os.get_exec_path(), "/usr/local/cuda/bin", from_pypi]
+    folders = f"{home}/bin" if home else os.pathsep.join(usual)
     nvcc = shutil.which("nvcc", path=folders)
     if nvcc is None:
         return NoCuda(f"there is no nvcc in {folders if home else 'PATH or /usr/local/cuda/bin'}")

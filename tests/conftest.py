@@ -37,7 +37,6 @@ def pytest_addoption(parser):
         choices=BACKENDS,
         help="run this backend only (repeatable); tests that take no device count as cpu",
     )
-    group.addoption("--arm", action="store_true", help="the CPU kernels for Arm, under qemu")
     group.addoption("--quick", action="store_true", help="few random cases and no slow tests")
     group.addoption("--cases", type=int, metavar="N", help="random cases for each property")
     group.addoption(
@@ -115,14 +114,6 @@ def real_gpu():
     yield torch.device("cuda", torch.cuda.current_device())
     # Blame an asynchronous fault on the test that caused it.
     torch.cuda.synchronize()
-
-
-@pytest.fixture(scope="session", autouse=True)
-def _cpu_kernels(pytestconfig):
-    from support import emulated_arm
-
-    with emulated_arm.kernels() if pytestconfig.getoption("arm") else contextlib.nullcontext():
-        yield
 
 
 @pytest.fixture

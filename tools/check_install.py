@@ -3,7 +3,6 @@
 import argparse
 import os
 import shlex
-import shutil
 import subprocess
 import sys
 import tarfile
@@ -12,12 +11,10 @@ import venv
 import zipfile
 from email import message_from_bytes
 from importlib.machinery import EXTENSION_SUFFIXES
-from itertools import product
 from pathlib import Path
 
 ROOT = Path(__file__).resolve().parents[1]
-SOURCES = ("sdist", "wheel", "git")
-NOT_SHIPPED = {".ci/run", ".gitignore"}
+NOT_SHIPPED = (".ci/", ".github/", ".gitignore")
 
 # Nothing here imports the package, so only its entry point can supply the backend.
 COMPILED_CALL = """
@@ -34,22 +31,46 @@ assert any("fused" in line for line in log.output), log.output
 torch.testing.assert_close(y, tail(x, bias))
 """
 
+TRAINING = """
+import copy
+import shutil
+import torch
+from torch import nn
+import torch_postops as tp
+
+assert not any(map(shutil.which, ["cc", "c++", "gcc", "g++", "clang", "nvcc", "ninja"]))
+layer = nn.TransformerEncoderLayer(64, 4, 256, activation="gelu", batch_first=True)
+eager, x = nn.TransformerEncoder(layer, 3), torch.randn(8, 64, 64)
+ours = tp.compile(copy.deepcopy(eager))
+curves = []
+for model in (eager, ours):
+    torch.manual_seed(0)
+    optimizer, losses = torch.optim.SGD(model.parameters(), lr=0.5), []
+    for _ in range(10):
+        optimizer.zero_grad()
+        losses.append(nn.functional.mse_loss(model(x), x.flip(-1)))
+        losses[-1].backward()
+        optimizer.step()
+    curves.append(torch.stack(losses))
+torch.testing.assert_close(*curves, rtol=1e-4, atol=0)
+assert losses[-1] < 0.9 * losses[0], losses
+assert tp.explain(ours, x).recomputed
+"""
+
 
 class Environment:
-    """A new virtual environment in `folder`. Unless builds are isolated, it has PyTorch."""
+    """A new virtual environment in `folder`."""
 
-    def __init__(self, folder: Path, torch: str, *, isolated: bool) -> None:
+    def __init__(self, folder: Path, torch: str) -> None:
         venv.create(folder / "venv", with_pip=True, symlinks=True)
         self.folder = folder
         constraints = folder / "constraints.txt"
         constraints.write_text(f"torch=={torch}\n")
         # The Makefile's PYTHONPATH would let the checkout stand in for what was installed.
-        self.variables = os.environ | {"PYTHONPATH": "", "PIP_CONSTRAINT": str(constraints)}
-        if isolated:
-            # From 26.2 on, pip keeps PIP_CONSTRAINT out of isolated builds.
-            self.variables["PIP_BUILD_CONSTRAINT"] = str(constraints)
-        else:
-            self.pip("install", "torch", "setuptools", "wheel", "ninja")
+        self.variables = os.environ | {"PYTHONPATH": ""}
+        self.variables |= dict.fromkeys(
+            ["PIP_CONSTRAINT", "PIP_BUILD_CONSTRAINT"], str(constraints)
+        )
 
     def python(self, *arguments: str | Path) -> None:
         command = [str(part) for part in (self.folder / "venv/bin/python", *arguments)]
@@ -70,22 +91,14 @@ def tracked_files(clone: Path, folder: str = ".") -> set[str]:
     return set(listing.splitlines())
 
 
-def build_sdist(clone: Path, torch: str) -> Path:
-    with tempfile.TemporaryDirectory() as folder:
-        environment = Environment(Path(folder), torch, isolated=False)
-        environment.pip("install", "build")
-        environment.python("-m", "build", "--quiet", "--sdist", "--no-isolation", clone)
-    (sdist,) = clone.glob("dist/*.tar.gz")
-    return sdist
-
-
 def check_sdist(sdist: Path, clone: Path) -> None:
     with tarfile.open(sdist) as archive:
         files = {member.name.partition("/")[2] for member in archive if member.isfile()}
     expect_same(
         sdist.name,
         {name for name in files if ".egg-info/" not in name},
-        (tracked_files(clone) - NOT_SHIPPED) | {"PKG-INFO", "setup.cfg"},
+        {name for name in tracked_files(clone) if not name.startswith(NOT_SHIPPED)}
+        | {"PKG-INFO", "setup.cfg"},
     )
 
 
@@ -100,10 +113,12 @@ def check_wheel(wheel: Path, clone: Path, torch: str) -> None:
     }
     expect_same(
         wheel.name,
-        {name for name in files if ".dist-info/" not in name},
+        {name for name in files if ".dist-info/" not in name and not name.endswith("/")},
         tracked_files(clone, "torch_postops") | built,
     )
     major, minor, *_ = torch.split(".")
+    if f"+torch{major}.{minor}c" not in wheel.name or "manylinux" not in wheel.name:
+        sys.exit(f"{wheel.name} does not name its PyTorch, or did not pass auditwheel")
     expect_same(
         f"The requirements of {wheel.name}",
         {line.replace(" ", "") for line in requirements if "extra ==" not in line},
@@ -111,39 +126,55 @@ def check_wheel(wheel: Path, clone: Path, torch: str) -> None:
     )
 
 
-def check_route(source: str, clone: Path, sdist: Path, torch: str, *, isolated: bool) -> None:
-    flags = [] if isolated else ["--no-build-isolation"]
-    with tempfile.TemporaryDirectory() as folder:
-        environment = Environment(Path(folder), torch, isolated=isolated)
-        # pip caches a wheel under its sdist's path, and would hand it to the next route.
-        target = f"git+{clone.as_uri()}" if source == "git" else shutil.copy(sdist, folder)
-        if source == "wheel":
-            environment.pip("wheel", "--no-deps", *flags, target)
-            (wheel,) = Path(folder).glob("*.whl")
-            check_wheel(wheel, clone, torch)
-            target = str(wheel)
-        environment.pip("install", *flags, target)
+def install_wheel(environment: Environment, clone: Path, torch: str) -> None:
+    """That of `make wheel`, with no compiler on the path."""
+    subprocess.run(
+        ["make", "wheel", f"TORCH={torch}", f"PYTHON={sys.executable}"], cwd=clone, check=True
+    )
+    (wheel,) = clone.glob("dist/*.whl")
+    check_wheel(wheel, clone, torch)
+    environment.variables["PATH"] = str(environment.folder / "venv/bin")
+    environment.pip("install", wheel)
+    environment.python("-c", TRAINING)
 
-        readme = (clone / "README.md").read_text()
-        blocks = (part.split("```")[0] for part in readme.split("```python")[1:])
-        environment.python("-c", "".join(blocks))
-        environment.python("-m", "torch_postops")
-        environment.python("-c", COMPILED_CALL)
+
+def install_sdist(environment: Environment, clone: Path, torch: str) -> None:
+    """Beside a PyTorch that is there already."""
+    environment.pip("install", "torch", "setuptools", "wheel", "ninja", "build")
+    environment.python("-m", "build", "--quiet", "--sdist", "--no-isolation", clone)
+    (sdist,) = clone.glob("dist/*.tar.gz")
+    check_sdist(sdist, clone)
+    environment.pip("install", "--no-build-isolation", sdist)
+
+
+def install_from_git(environment: Environment, clone: Path, torch: str) -> None:
+    """With build isolation, into an empty environment."""
+    environment.pip("install", f"git+{clone.as_uri()}")
+
+
+ROUTES = {"wheel": install_wheel, "sdist": install_sdist, "git": install_from_git}
+
+
+def use(environment: Environment, clone: Path) -> None:
+    readme = (clone / "README.md").read_text()
+    blocks = (part.split("```")[0] for part in readme.split("```python")[1:])
+    environment.python("-c", "".join(blocks))
+    environment.python("-m", "torch_postops")
+    environment.python("-c", COMPILED_CALL)
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--torch", required=True, help="the PyTorch release, such as 2.13.0")
-    torch = parser.parse_args().torch
-
-    with tempfile.TemporaryDirectory() as folder:
-        clone = Path(folder)
-        subprocess.run(["git", "clone", "--quiet", ROOT, clone], check=True)
-        sdist = build_sdist(clone, torch)
-        check_sdist(sdist, clone)
-        for source, isolated in product(SOURCES, (False, True)):
-            print(f"== {source}, {'with' if isolated else 'without'} build isolation", flush=True)
-            check_route(source, clone, sdist, torch, isolated=isolated)
+    parser.add_argument("--route", nargs="+", choices=ROUTES, default=list(ROUTES))
+    args = parser.parse_args()
+    for route in args.route:
+        print(f"== {route}", flush=True)
+        with tempfile.TemporaryDirectory() as folder:
+            clone, environment = Path(folder, "clone"), Environment(Path(folder), args.torch)
+            subprocess.run(["git", "clone", "--quiet", ROOT, clone], check=True)
+            ROUTES[route](environment, clone, args.torch)
+            use(environment, clone)
     print("Every route works")
 
 

@@ -173,14 +173,4 @@ void unpack_bits(const uint8_t* bytes, int64_t length, bool* booleans) {
   });
 }
 
-const Kernel*& kernel_in_use() {
-  static const Kernel* kernel = [] {
-    const std::string capability = at::get_cpu_capability();
-    if (capability == "AVX512" && &kAvx512Kernel) return &kAvx512Kernel;
-    if (capability.rfind("AVX", 0) == 0 && &kAvx2Kernel) return &kAvx2Kernel;
-    return &kBaselineKernel;
-  }();
-  return kernel;
-}
-
 }  // namespace postops::cpu

@@ -23,13 +23,10 @@ struct Kernel {
   void (*draw)(uint64_t seed, uint64_t threshold, bool* kept, int64_t begin, int64_t end);
 };
 
-extern const Kernel kBaselineKernel;
 // A build for one machine leaves out what that cannot run.
-[[gnu::weak]] extern const Kernel kAvx2Kernel, kAvx512Kernel;
+extern const Kernel kBaselineKernel, kAvx2Kernel, kAvx512Kernel;
 
-// Follows ATen's choice, so that ATEN_CPU_CAPABILITY applies. The tests for Arm assign to it.
-[[gnu::visibility("default")]] const Kernel*& kernel_in_use();
-
-static inline const Kernel& best_kernel() { return *kernel_in_use(); }
+// Follows ATen's choice, so that ATEN_CPU_CAPABILITY applies.
+const Kernel& best_kernel();
 
 }  // namespace postops::cpu

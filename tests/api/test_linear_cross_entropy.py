@@ -262,7 +262,9 @@ def test_meta_tensors():
 
 @pytest.mark.slow
 @pytest.mark.parametrize("reduction", ["mean", "none"])
-@pytest.mark.parametrize("compiler", ["inductor", "aot_eager", "postops"])
+@pytest.mark.parametrize(
+    "compiler", [pytest.param("inductor", marks=pytest.mark.spawns), "aot_eager", "postops"]
+)
 def test_compilers(device, compiler, reduction):
     compiled = freshly_compiled(fused, compiler, dynamic=True)
     for rows in [(2, 3), (6, 7)]:

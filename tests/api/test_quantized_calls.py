@@ -243,7 +243,17 @@ class QuantizedLayer(torch.nn.Module):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("tool", ["aot_eager", "inductor", "postops", "export", "fx", "onnx"])
+@pytest.mark.parametrize(
+    "tool",
+    [
+        "aot_eager",
+        pytest.param("inductor", marks=pytest.mark.spawns),
+        "postops",
+        "export",
+        "fx",
+        "onnx",
+    ],
+)
 def test_traced(tool):
     layer, inputs = QuantizedLayer().eval(), (torch.randn(20, 24), torch.randn(20, 8))
     expected = layer(*inputs)

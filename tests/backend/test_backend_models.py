@@ -215,6 +215,7 @@ def test_a_model_that_calls_the_library_itself(device):
     assert check(function, inputs).operators == ["mul, add"]
 
 
+@pytest.mark.spawns
 def test_the_entry_point_needs_no_import_compiler_or_aot_autograd():
     script = """
 import sys, torch

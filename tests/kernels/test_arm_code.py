@@ -1,22 +1,24 @@
-"""What the cross compiler made of the kernels. `make test-arm` runs this."""
+"""What GCC made of the kernels for Arm."""
 
+import platform
 import re
+import shutil
 import subprocess
 
 import pytest
-from support import emulated_arm
 
 from torch_postops import _C
 
-pytestmark = pytest.mark.kernel
+OBJDUMP = "aarch64-linux-gnu-objdump"
+
+pytestmark = pytest.mark.skipif(
+    platform.machine() != "aarch64" or not shutil.which(OBJDUMP), reason="needs a build for Arm"
+)
 
 
 @pytest.fixture(scope="module")
-def functions(pytestconfig):
-    if not pytestconfig.getoption("arm"):
-        pytest.skip("it needs --arm")
-    command = ["aarch64-linux-gnu-objdump", "-dC", emulated_arm.BUILD / "kernels.o"]
-    listing = subprocess.run(command, capture_output=True, text=True, check=True).stdout
+def functions():
+    listing = subprocess.check_output([OBJDUMP, "-dC", _C.__file__], text=True)
     return dict(re.findall(r"(?m)^\w+ <(.*)>:\n((?:.+\n)+)", listing))
 
 
@@ -39,8 +41,3 @@ def test_whole_vectors(functions, function, instruction):
     found = [code for name, code in functions.items() if re.search(function, name)]
     assert found
     assert all(re.search(instruction, code) for code in found)
-
-
-@pytest.mark.usefixtures("functions")
-def test_the_emulated_kernels_are_the_ones_that_run():
-    assert _C.instruction_set() == "NEON, emulated"

@@ -1,7 +1,9 @@
 """The kernels leave the wide registers cleared. Otherwise they slow down SSE code after them."""
 
 import ctypes
+import platform
 import subprocess
+import sys
 from pathlib import Path
 
 import pytest
@@ -32,7 +34,8 @@ CALLS = {
 
 @pytest.fixture(scope="module")
 def registers(tmp_path_factory):
-    if "xgetbv1" not in Path("/proc/cpuinfo").read_text():
+    is_x86_linux = (sys.platform, platform.machine()) == ("linux", "x86_64")
+    if not is_x86_linux or "xgetbv1" not in Path("/proc/cpuinfo").read_text():
         pytest.skip("the processor does not tell which registers are in use")
     path = tmp_path_factory.mktemp("probe") / "probe.so"
     subprocess.run(

@@ -1,6 +1,9 @@
 """Which GPUs the build compiles for, with a stand-in for nvcc and for the GPUs."""
 
 import os
+import runpy
+import sys
+from pathlib import Path
 
 import pytest
 import torch
@@ -83,3 +86,9 @@ def test_a_build_for_this_machine_leaves_cuda_out_without_a_gpu(configure):
 def test_a_build_for_several_architectures_says_how_to_choose(configure, capsys):
     configure(13, [])
     assert "Set TORCH_CUDA_ARCH_LIST" in capsys.readouterr().err
+
+
+def test_windows_is_refused_before_anything_else(monkeypatch):
+    monkeypatch.setattr(sys, "platform", "win32")
+    with pytest.raises(SystemExit, match="does not build on Windows"):
+        runpy.run_path(str(Path(__file__).parents[2] / "setup.py"))

@@ -36,10 +36,8 @@ def test_self_check_reports_the_build_and_each_device(device):
 
 
 @pytest.mark.kernel
-def test_instruction_set_follows_pytorchs(pytestconfig):
+def test_instruction_set_follows_pytorchs():
     """Otherwise ATEN_CPU_CAPABILITY would rerun the kernel tests on the same code."""
-    if pytestconfig.getoption("arm"):
-        pytest.skip("the kernels are another processor's")
     ours = tp._C.instruction_set().upper().replace("-", "")
     capability = torch.backends.cpu.get_cpu_capability()
     assert ours == capability if capability.startswith("AVX") else not ours.startswith("AVX")
@@ -78,7 +76,7 @@ def test_library_built_for_another_pytorch_says_how_to_rebuild(copied_package):
 
 
 def test_the_version_is_the_distributions():
-    assert tp.__version__ == importlib.metadata.version("torch-postops")
+    assert tp.__version__ == importlib.metadata.version("torch-postops").partition("+")[0]
 
 
 @pytest.mark.parametrize(
