@@ -4,7 +4,7 @@
 #include <ATen/ops/stack.h>
 #include <ATen/ops/sum.h>
 
-#include <cfloat>
+#include <limits>
 
 #include "chain/builder.h"
 #include "cpu/instruction_sets.h"
@@ -53,7 +53,9 @@ class Composed {
   void measure() const {
     const bool is_double = logits_.scalar_type() == at::kDouble;
     const at::Tensor largest = numbers_[kLargest];
-    largest.copy_(logits_.amax(1, /*keepdim=*/true)).clamp_min_(is_double ? -DBL_MAX : -FLT_MAX);
+    const double lowest =
+        is_double ? std::numeric_limits<double>::lowest() : std::numeric_limits<float>::lowest();
+    largest.copy_(logits_.amax(1, /*keepdim=*/true)).clamp_min_(lowest);
     numbers_[kPicked].copy_(logits_.gather(1, index_));
     const auto add_up = [&](Moment moment, Code step, const at::Tensor& operand) {
       ChainBuilder chain;

@@ -6,7 +6,7 @@
 #include <ATen/ops/layer_norm.h>
 #include <ATen/ops/rms_norm.h>
 
-#include <cfloat>
+#include <limits>
 
 #include "autograd/twin.h"
 #include "norm/composed.h"
@@ -190,7 +190,9 @@ class NormHead final : public Head {
     const auto momentum = exact_number(arguments[kMomentum]);
     auto eps = exact_number(arguments[kEps]);
     if (kind == int64_t(NormKind::rms) && arguments[kEps] == Py_None) {
-      eps = Number{input_.scalar_type() == at::kDouble ? DBL_EPSILON : FLT_EPSILON, std::nullopt};
+      eps = Number{input_.scalar_type() == at::kDouble ? std::numeric_limits<double>::epsilon()
+                                                       : std::numeric_limits<float>::epsilon(),
+                   std::nullopt};
     }
     if (!kind || !momentum || !eps || !PyBool_Check(arguments[kMeasures])) return false;
     if (*kind < 0 || *kind > int64_t(NormKind::rms)) return false;
