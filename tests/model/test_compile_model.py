@@ -4,6 +4,7 @@ import contextlib
 import copy
 import gc
 import pickle
+import types
 import weakref
 
 import pytest
@@ -14,6 +15,7 @@ from support.backend_support import logged
 from support.stacks import STACKS, Block, tokens
 from torch import nn
 from torch._dynamo.utils import counters
+from torch.autograd import forward_ad
 from torch.nn.modules.module import register_module_forward_hook
 from torch.nn.utils import parametrize
 
@@ -188,6 +190,156 @@ def test_checkpoints(use_reentrant):
         assert count_gelus(check_step(*models, tokens(4, length))) >= 4
 
 
+@pytest.mark.parametrize("use_reentrant", [False, True])
+@pytest.mark.filterwarnings("ignore:`gradient_checkpointing_enable` is deprecated")
+def test_the_checkpoints_of_transformers_are_fused_inside(use_reentrant):
+    transformers = pytest.importorskip("transformers")
+    config = transformers.LlamaConfig(
+        vocab_size=100,
+        hidden_size=32,
+        intermediate_size=64,
+        num_hidden_layers=3,
+        num_attention_heads=4,
+        attention_dropout=0.1,
+    )
+    eager = transformers.LlamaForCausalLM(config)
+    ours = tp.compile(copy.deepcopy(eager))
+    for model in (ours, eager):
+        model.gradient_checkpointing_enable({"use_reentrant": use_reentrant})
+
+    def run(model, batch):
+        torch.manual_seed(0)
+        model.zero_grad()
+        with logged() as log:
+            model(batch, labels=batch, use_cache=False).loss.backward()
+        torch.testing.assert_close(*([x.grad for x in m.parameters()] for m in (model, eager)))
+        return sum("silu" in chain for chain in log.operators)
+
+    for batch in (tokens(2, 8), tokens(2, 9)):
+        assert run(eager, batch) == 0
+        assert run(ours, batch) >= 3
+    assert b"torch_postops" not in pickle.dumps(ours.model.layers)
+    assert run(copy.deepcopy(ours), batch) == 0
+
+
+def renamed(self, x, cache=None):
+    return x + self.down(F.gelu(self.up(self.norm(x))))
+
+
+def unnamed(function):
+    return lambda *args: function(*args)
+
+
+class Aliased(Block):
+    forward = renamed
+
+
+class Decorated(Block):
+    @unnamed
+    def forward(self, x, cache=None):
+        return renamed(self, x)
+
+
+class Patched(Block):
+    def __init__(self, index):
+        super().__init__(index)
+        self.forward = types.MethodType(renamed, self)
+
+
+@pytest.mark.parametrize("block", [Aliased, Decorated, Patched])
+def test_a_forward_by_another_name(block):
+    eager = stacks.Nested(3)
+    eager.trunk.layers = nn.ModuleList(map(block, range(3)))
+    assert count_gelus(check_step(tp.compile(copy.deepcopy(eager)), eager)) == 3
+
+
+class Subclass(stacks.Nested):
+    def forward(self, tokens):
+        return super().forward(tokens) * 2
+
+
+class Guarded(stacks.Sequence):
+    def forward(self, tokens):
+        x: torch.Tensor = self.embed(tokens)
+        for block in self.blocks:
+            x = block(x)
+        x: torch.Tensor = x + 1
+        if x.isnan().any():
+            raise ValueError
+        return self.judge(self.head(x).flatten(0, 1), tokens.flatten())
+
+
+class Regularised(stacks.Sequence):
+    def forward(self, tokens):
+        x = self.embed(tokens)
+        for block in self.blocks:
+            x = block(x)
+        loss = F.cross_entropy(self.head(x).flatten(0, 1), tokens.flatten())
+        for block in self.blocks:
+            loss = loss + block.up.weight.square().mean()
+        return loss
+
+
+@pytest.mark.parametrize("stack", [Subclass, Guarded, Regularised])
+def test_other_ways_to_the_loss(stack):
+    chains = check_step(*twins(stack))
+    assert count_gelus(chains) == 4
+    assert "linear, cross_entropy" in chains
+
+
+def with_func_grad(model, x):
+    return torch.func.grad(lambda x: model(x).square().sum())(x)
+
+
+def with_forward_ad(model, x):
+    with forward_ad.dual_level():
+        return forward_ad.unpack_dual(model(forward_ad.make_dual(x, x))).tangent
+
+
+def with_fx(model, x):
+    return torch.fx.symbolic_trace(model)(x)
+
+
+def with_jit_trace(model, x):
+    return torch.jit.trace(model, x)(x)
+
+
+@pytest.mark.parametrize("use", [with_func_grad, with_forward_ad, with_fx, with_jit_trace])
+@pytest.mark.filterwarnings("ignore:.*torch.jit.*")
+def test_transforms_see_the_plain_model_and_leave_it_fused(use):
+    (ours, eager), x = twins(lambda _: nn.Sequential(Block(), Block(), Block())), torch.randn(4, 32)
+    torch.testing.assert_close(use(ours, x), use(eager, x))
+    with logged() as log:
+        ours(x)
+    assert count_gelus(log.operators) == 3
+
+
+@pytest.mark.filterwarnings("ignore:.*nested tensors")
+def test_an_encoder_that_makes_nested_tensors_stays_fused_in_training():
+    torch.compiler.reset()  # After another rate of dropout, Dynamo would make this one dynamic.
+    layer = nn.TransformerEncoderLayer(32, 2, 64, 0.0, "gelu", batch_first=True)
+    ours, eager = twins(lambda depth: nn.TransformerEncoder(layer, depth).eval())
+    x, padding = torch.randn(3, 6, 32), torch.arange(6) >= torch.tensor([[6], [4], [3]])
+    with torch.no_grad():
+        torch.testing.assert_close(*(m(x, src_key_padding_mask=padding) for m in (ours, eager)))
+    with logged() as log:
+        ours.train()(x)
+    assert count_gelus(log.operators) == 4
+
+
+@each_stack
+def test_a_replica_of_data_parallel_runs_its_own_layers(stack):
+    model, batch = tp.compile(stack(2)), tokens()
+    other, replica = stack(2), model._replicate_for_data_parallel()
+    replica._modules = other.eval()._modules
+    assert replica(batch) == other(batch)
+
+
+@pytest.mark.filterwarnings("error:The .grad attribute")
+def test_where_warnings_are_errors():
+    check_step(*twins(stacks.Flat))
+
+
 @each_stack
 @pytest.mark.parametrize("duplicate", [copy.deepcopy, lambda x: pickle.loads(pickle.dumps(x))])
 def test_a_copy_is_an_ordinary_model(stack, duplicate):
@@ -242,7 +394,8 @@ def test_a_model_without_repeated_blocks_is_one_graph():
 def test_a_lazy_model():
     ours = tp.compile(nn.Sequential(*(nn.Sequential(nn.ReLU(), nn.LazyLinear(8)) for _ in "abc")))
     x = torch.randn(4, 5)
-    torch.testing.assert_close(ours(x), copy.deepcopy(ours)(x))
+    for _ in range(2):
+        torch.testing.assert_close(ours(x), copy.deepcopy(ours)(x))
 
 
 @each_stack

@@ -33,6 +33,7 @@ CUT = {
     "no return": LOOP + "x += 1",
     "super first": "x = super().forward(x)\n" + LOOP + "return x",
     "import": "import os\n" + LOOP + "if flag: import os\nreturn os.sep",
+    "annotated": "y: int = 1\n" + LOOP + "y: int = y + x\nreturn y",
     "raises": LOOP + "y = x\nreturn y / flag",
 }
 WHOLE = {
@@ -41,6 +42,7 @@ WHOLE = {
     "super last": LOOP + "return super().forward(x)",
     "locals": LOOP + "return sorted(locals())",
     "global": "global G\n" + LOOP + "G = x",
+    "annotated, and maybe unbound": "if flag: y = 1\n" + LOOP + "y: int = x\nreturn y",
     "generator": LOOP + "yield x",
     "bound only later": "read = lambda: y\n" + LOOP + "y = x\nreturn read()",
 }

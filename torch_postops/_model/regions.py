@@ -2,9 +2,11 @@
 
 import functools
 import inspect
+import operator
+import sys
 from collections.abc import Callable
 from types import CodeType, FunctionType
-from typing import Any
+from typing import Any, cast
 
 import torch
 from torch import Tensor, nn
@@ -24,30 +26,57 @@ class Region:
     """What a module's call runs, in the place where `Module.compile` puts its own function."""
 
     def __init__(self, module: nn.Module, run: Callable[..., Any], model: "CompiledModel") -> None:
-        self._run_eagerly, self._run, self.model = pytorch.eager_call(module), run, model
+        self._module, self._run, self.model = module, run, model
         self._is_a_part = bool(model.structure.blocks)
+        self._is_lazy = any(map(nn.parameter.is_lazy, module.parameters()))
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
-        if torch.compiler.is_dynamo_compiling() or (
-            self._is_a_part and not torch.is_grad_enabled() and _decodes(*args, *kwargs.values())
-        ):
-            return self._run_eagerly(*args, **kwargs)
-        return self._run(*args, **kwargs)
+        module = self._module
+        if not torch.compiler.is_dynamo_compiling():
+            # `DataParallel` gives this object to its replicas too, which have other weights.
+            caller = sys._getframe(1).f_locals.get("self")
+            if caller is not module and region_of(caller) is self:
+                module = cast(nn.Module, caller)
+            elif self._compiles([*args, *kwargs.values()]):
+                return self._run(*args, **kwargs)
+        return pytorch.eager_call(module)(*args, **kwargs)
+
+    def _compiles(self, arguments: list[object]) -> bool:
+        if self._is_lazy:  # Dynamo may give its weights symbolic sizes.
+            self._is_lazy = False
+            return False
+        first = next((x for x in arguments if isinstance(x, Tensor)), None)
+        # Dynamo would refuse these, and then leave the code alone for good.
+        if pytorch.is_transforming() or (first is not None and first.is_nested):
+            return False
+        if first is None or torch.is_grad_enabled() or not self._is_a_part:
+            return True
+        # One token with a cache keeps nothing, and several graphs would only cost it time.
+        return not (first.ndim in (2, 3) and first.size(1) == 1 and any(map(_is_cache, arguments)))
 
     def __reduce__(self) -> tuple[Any, ...]:
         # `Module` leaves it out of a copy, but a subclass may copy all its attributes.
         return type(None), ()
 
 
-def _decodes(*arguments: object) -> bool:
-    """Whether a call is for one token with a cache, as in `generate`.
+class CompilingCheckpoint:
+    """Stands in for the checkpoint function that Transformers stores on a block.
 
-    It keeps nothing, and a block's several graphs would cost it more time than they save.
+    A checkpoint switches Dynamo off. This switches it on again inside, in both of its runs.
     """
-    for tensor in arguments:
-        if isinstance(tensor, Tensor):
-            return tensor.ndim in (2, 3) and tensor.size(1) == 1 and any(map(_is_cache, arguments))
-    return False
+
+    ATTRIBUTE = "_gradient_checkpointing_func"
+
+    def __init__(self, checkpoint: Callable[..., Any], compiler: SelectiveCompiler) -> None:
+        self.checkpoint, self.compiler = checkpoint, compiler
+
+    def __call__(self, function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+        if not torch.compiler.is_dynamo_compiling() and not pytorch.is_transforming():
+            function = functools.partial(self.compiler.watch, function)
+        return self.checkpoint(function, *args, **kwargs)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return operator.getitem, ([self.checkpoint], 0)  # A copy gets the original.
 
 
 def _is_cache(argument: object) -> bool:
@@ -74,7 +103,8 @@ class CompiledModel:
     def install(self) -> None:
         structure, compiler = self.structure, self._compiler
         runs = {m: eagerly(pytorch.eager_call(m)) for m in structure.eager_hosts}
-        runs |= {m: compiler.whole(m) for m in [*structure.others, *structure.blocks]}
+        runs |= {m: compiler.whole(m) for m in structure.others}
+        runs |= {m: self._call_of_block(m) for m in structure.blocks}
         runs |= {m: self._call_of_loss_host(m) for m in structure.loss_hosts}
         for module, run in runs.items():
             pytorch.set_compiled_call(module, Region(module, run, self))
@@ -85,11 +115,26 @@ class CompiledModel:
         What is left out would make many small graphs, as a detector's code for its boxes does.
         """
         module = first_argument
-        if not isinstance(module, nn.Module) or not _is_method(code, type(module)):
-            return calls_cross_entropy(code)
+        if not isinstance(module, nn.Module) or not _is_method(code, module):
+            return code.co_name == tails.TAIL or calls_cross_entropy(code)
         if module in self._hosts:
             return computes_a_loss(module, code)
-        return "forward" in code.co_name and any(True for _ in module.parameters())
+        is_forward = "forward" in code.co_name or code is _code_of(module.forward)
+        return is_forward and any(True for _ in module.parameters())
+
+    def _call_of_block(self, block: nn.Module) -> Callable[..., Any]:
+        call, compiler = self._compiler.whole(block), self._compiler
+        name = CompilingCheckpoint.ATTRIBUTE
+
+        def run(*args: Any, **kwargs: Any) -> Any:
+            # It may be set at any time, as by a `Trainer`.
+            found = vars(block).get(name)
+            if found is not None and getattr(found, "compiler", None) is not compiler:
+                original = found.checkpoint if isinstance(found, CompilingCheckpoint) else found
+                vars(block)[name] = CompilingCheckpoint(original, compiler)
+            return call(*args, **kwargs)
+
+        return run
 
     def _call_of_loss_host(self, host: nn.Module) -> Callable[..., Any]:
         traced, forward = self._compiler.watching(host), type(host).forward
@@ -110,8 +155,12 @@ class CompiledModel:
         return {name for path in paths for name in path.split(".")}
 
 
-def _is_method(code: CodeType, cls: type) -> bool:
+def _is_method(code: CodeType, module: nn.Module) -> bool:
     """A decorator's wrapper and a hook are not, though they get the module too."""
-    methods = (vars(base).get(code.co_name) for base in cls.__mro__)
-    functions = (inspect.unwrap(x) for x in methods if isinstance(x, FunctionType))
-    return any(getattr(function, "__code__", None) is code for function in functions)
+    methods = (vars(base).get(code.co_name) for base in type(module).__mro__)
+    functions = [module.forward, *(x for x in methods if isinstance(x, FunctionType))]
+    return code.co_name == "forward" or any(_code_of(x) is code for x in functions)
+
+
+def _code_of(function: Callable[..., Any]) -> CodeType | None:
+    return getattr(inspect.unwrap(function), "__code__", None)

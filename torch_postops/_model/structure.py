@@ -16,8 +16,8 @@ from types import CodeType, FunctionType
 
 from torch import jit, nn
 
-_CROSS_ENTROPY = re.compile("cross_?entropy|nll_?loss", re.IGNORECASE)
-_LOSS = re.compile(f"{_CROSS_ENTROPY.pattern}|loss|criterion", re.IGNORECASE)
+CROSS_ENTROPY = re.compile("cross_?entropy|nll_?loss", re.IGNORECASE)
+_LOSS = re.compile(f"{CROSS_ENTROPY.pattern}|loss|criterion", re.IGNORECASE)
 _CONTAINERS = (nn.Sequential, nn.ModuleList, nn.ModuleDict)
 # Outside a container, `w1` and `w3` are more likely the parts of one block.
 _FEWEST_NUMBERED_BLOCKS = 4
@@ -72,7 +72,7 @@ def computes_a_loss(module: nn.Module, code: CodeType) -> bool:
 
 
 def calls_cross_entropy(code: CodeType) -> bool:
-    return any(map(_CROSS_ENTROPY.search, code.co_names))
+    return any(map(CROSS_ENTROPY.search, code.co_names))
 
 
 def _add_host(host: nn.Module, structure: Structure, blocks: set[nn.Module]) -> bool:
@@ -111,12 +111,12 @@ def _code_of_forward(module: nn.Module) -> Iterator[CodeType]:
     """That of `forward`, and of every method that it may call."""
     names, seen = ["forward"], {"forward"}
     for name in names:
-        method = inspect.getattr_static(type(module), name, None)
-        if isinstance(method, FunctionType):
-            code = getattr(inspect.unwrap(method), "__code__", method.__code__)
-            yield code
-            names += [name for name in code.co_names if name not in seen]
-            seen.update(code.co_names)
+        for base in type(module).__mro__:  # It may call `super()`.
+            if isinstance(method := vars(base).get(name), FunctionType):
+                code = getattr(inspect.unwrap(method), "__code__", method.__code__)
+                yield code
+                names += [name for name in code.co_names if name not in seen]
+                seen.update(code.co_names)
 
 
 def _rows_of_blocks(module: nn.Module) -> Iterator[Sequence[nn.Module]]:

@@ -20,6 +20,8 @@ import linecache
 from collections.abc import Collection, Iterable, Iterator
 from types import CodeType, FunctionType
 
+from torch_postops._model.structure import CROSS_ENTROPY
+
 RUN_TAIL = "_run_tail_"
 TAIL = "_tail_"
 
@@ -47,7 +49,10 @@ def cut_after_loop(function: object, names_of_blocks: Collection[str]) -> Functi
         return None
     if not _move_tail(definition, _cut_at(definition, names_of_blocks), code):
         return None
-    cut = _compile(ast.fix_missing_locations(tree), code)
+    try:
+        cut = _compile(ast.fix_missing_locations(tree), code)
+    except SyntaxError:  # Not every variable can be `nonlocal`: an annotated one, for example.
+        return None
     assert cut is not None
     result = FunctionType(
         cut, function.__globals__, None, function.__defaults__, function.__closure__
@@ -75,7 +80,9 @@ def _compile(tree: ast.Module, like: CodeType) -> CodeType | None:
 
 def _cut_at(definition: ast.FunctionDef, names_of_blocks: Collection[str]) -> int:
     """The place of the tail's first statement, or 0."""
-    for place, statement in reversed(list(enumerate(definition.body[:-1]))):
+    body = definition.body
+    losses = (place for place, x in enumerate(body) if CROSS_ENTROPY.search(ast.unparse(x)))
+    for place, statement in reversed(list(enumerate(body[: max(losses, default=-1)]))):
         loops = [node for node in ast.walk(statement) if isinstance(node, _LOOPS)]
         if any(isinstance(x, ast.Attribute) and x.attr in names_of_blocks for x in _walk(loops)):
             return place + 1
@@ -93,7 +100,8 @@ def _move_tail(definition: ast.FunctionDef, place: int, code: CodeType) -> bool:
     before = arguments | _names(first) | _bound(first)
     shared = _bound(rest) & before
     # Dynamo would have to store a shared variable, which makes it an output of the graph.
-    assignments = (s.targets for s in first if isinstance(s, ast.Assign))
+    assignments = [s.targets for s in first if isinstance(s, ast.Assign)]
+    assignments += [[s.target] for s in first if isinstance(s, ast.AnnAssign) and s.value]
     is_set = arguments.union(*(_names(targets, ast.Store) for targets in assignments))
     passed = (shared & is_set) - _names(first, ast.Del) - set(code.co_cellvars)
     if not shared - passed <= arguments | _bound(first):

@@ -1,6 +1,6 @@
 """PyTorch's private Python API, with `dynamo/`. Check both against each new release.
 
-Tested on 2.11, 2.13 and 2.14. Dynamo is slow to import, so only the functions that need it do.
+Tested on 2.11, 2.14 and 2.16. Dynamo is slow to import, so only the functions that need it do.
 """
 
 import contextlib
@@ -23,6 +23,7 @@ from torch._prims_common import (
 from torch._subclasses import FakeTensor, FakeTensorMode
 from torch.fx import GraphModule, Node
 from torch.fx._lazy_graph_module import _LazyGraphModule
+from torch.fx._symbolic_trace import is_fx_symbolic_tracing
 from torch.utils._python_dispatch import _disable_current_modes, _get_current_dispatch_mode_stack
 from torch.utils._pytree import tree_leaves, tree_map_only
 
@@ -56,6 +57,12 @@ def recording_unseen() -> Iterator[None]:
 
 in_func_transform = torch._C._are_functorch_transforms_active
 dispatch_mode_count = torch._C._len_torch_dispatch_stack
+
+
+def is_transforming() -> bool:
+    """Under `torch.func`, forward AD, or a trace by FX or TorchScript."""
+    is_traced = is_fx_symbolic_tracing() or torch._C._is_tracing()
+    return in_func_transform() or in_forward_ad() or is_traced
 
 
 def in_selective_checkpoint() -> bool:

@@ -6,6 +6,7 @@ Dynamo's settings and methods are replaced only while it compiles one of our fra
 import contextlib
 import functools
 import inspect
+import warnings
 from collections import Counter
 from collections.abc import Callable, Collection, Iterator
 from types import CodeType
@@ -61,6 +62,8 @@ class SelectiveCompiler:
             vars(self._context.callback)["_torchdynamo_orig_backend"] = convert
         # call(function, *args, **kwargs) traces any function.
         self.call: Callable[..., Any] = self._context(_call)
+        # The same, for a function whose frames are compiled only if they are wanted.
+        self.watch: Callable[..., Any] = self._context(_call_untraced)
 
     def watching(self, module: nn.Module) -> Callable[..., Any]:
         """Calls the module, and compiles the wanted frames on the way."""
@@ -97,7 +100,13 @@ class SelectiveCompiler:
         sources = [rf".*\.{name}$" for name in self._index_names if name.isidentifier()]
         compiler_config: Any = torch.compiler.config
         dynamic = ",".join(filter(None, [compiler_config.dynamic_sources, *sources]))
-        with config.patch(settings), compiler_config.patch(dynamic_sources=dynamic):
+        with (
+            config.patch(settings),
+            compiler_config.patch(dynamic_sources=dynamic),
+            warnings.catch_warnings(),
+        ):
+            # Dynamo only hides this warning, so it would fail where warnings are errors.
+            warnings.filterwarnings("ignore", "The .grad attribute of a Tensor that is not a leaf")
             yield
 
     @contextlib.contextmanager
@@ -134,6 +143,10 @@ def _call(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
     return function(*args, **kwargs)
 
 
+def _call_untraced(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    return function(*args, **kwargs)
+
+
 def _is_skipped(function: object) -> bool:
     code = getattr(function, "__code__", None)
     return code is not None and bool(trace_rules.check(code))
@@ -155,7 +168,9 @@ def _guard_on_global_hooks(tx: Any) -> None:
 
 
 def _is_method_of_plain_object(function: Any) -> bool:
-    owner = getattr(function, "obj", None)
+    owner = getattr(
+        function, "im_self" if hasattr(function, "im_self") else "obj", None
+    )  # by release
     return isinstance(owner, UserDefinedObjectVariable) and not isinstance(owner.value, nn.Module)
 
 
