@@ -15,6 +15,10 @@
 #include <c10/core/impl/COWDeleter.h>
 #include <torch/csrc/utils/pybind.h>
 
+namespace c10::impl::cow {
+struct COWReference;
+}
+
 namespace postops {
 namespace {
 
@@ -51,6 +55,15 @@ struct SharersAccess {
   friend Sharers sharers_member() { return kMember; }
 };
 template struct SharersAccess<&cow::COWDeleterContext::refcount_>;
+
+// Where PyTorch defines this type, as 2.16 does, a pointer leads to its context through one.
+template <class Reference>
+auto shared_context(Reference* reference) -> decltype(reference->ctx) {
+  return reference->ctx;
+}
+[[maybe_unused]] cow::COWDeleterContext* shared_context(void* context) {
+  return static_cast<cow::COWDeleterContext*>(context);
+}
 
 }  // namespace
 
@@ -104,7 +117,8 @@ bool has_memory_to_itself(const at::Tensor& tensor) {
     return false;
   const c10::DataPtr& data = storage.data_ptr();
   return !cow::is_cow_data_ptr(data) ||
-         static_cast<cow::COWDeleterContext*>(data.get_context())->*sharers_member() == 1;
+         shared_context(static_cast<cow::COWReference*>(data.get_context()))->*sharers_member() ==
+             1;
 }
 
 size_t storage_bytes_needed(const at::Tensor& tensor) {
