@@ -148,7 +148,12 @@ def test_a_bad_value_that_meets_the_padding(layout, dtype, bad, where, stride):
             weight.data[3, 0, 0, 0] = bad
         return y, *torch.autograd.grad(y, [x, weight], grad)
 
-    assert_equal(observe(tp), observe(F))
+    found, expected = observe(tp), observe(F)
+    if where == "gradient":
+        # With bfloat16 instructions, eager also spoils the other channel of the pair.
+        bad = 0.0
+        expected[1][:, 2] = observe(F)[1][:, 2]
+    assert_equal(found, expected)
 
 
 def with_any_stride_where_the_size_is_1(tensor):

@@ -113,6 +113,8 @@ def test_a_norm_is_recomputed_in_one_launch_and_in_16_bits(simulator, make, layo
     x = randn(16, 16, 16, 16, device="cpu", dtype=dtype, grad=True)
     if not isinstance(norm, (nn.LayerNorm, nn.RMSNorm)):
         x, conv.weight.data = layout(x), layout(conv.weight.data)
+    if isinstance(norm, nn.RMSNorm) and torch.__version__ < "2.13":
+        norm.to(dtype)  # Autocast leaves it alone there, and with two dtypes it stays PyTorch's.
     with torch.autocast("cpu"):
         y = through_backend(lambda x: conv(F.silu(norm(x * 2))))(x)
         expected = F.silu(norm(x * 2)).bfloat16()

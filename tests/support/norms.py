@@ -76,6 +76,8 @@ class Case:
         sides = torch.stack([v - reach, v, v + reach]).requires_grad_()
         (slopes,) = torch.autograd.grad(sum(self.after(side).sum() for side in sides), sides)
         is_smooth = (slopes - slopes[1]).abs().amax(0) <= 4 * reach
+        # A slope that is small on one side and 0 on the other still matters to the operands.
+        is_smooth &= ((slopes == 0) == (slopes[1] == 0)).all(0)
         return (torch.randn(v.shape).to(v) * is_smooth).to(self.x.dtype)
 
     def __repr__(self):

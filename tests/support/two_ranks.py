@@ -351,7 +351,7 @@ JOBS = {
         for first in (False, True)
     },
     "ddp_block": partial(ddp_through_the_backend, torch.sin),
-    "ddp_custom_function": partial(ddp_through_the_backend, DoubledGradient.apply),
+    "ddp_custom_function": partial(ddp_through_the_backend, lambda x: DoubledGradient.apply(x)),
     "dtensor_partial": partial(dtensor_partial, False),
     "dtensor_partial_compiled": partial(dtensor_partial, True),
     "ddp": partial(data_parallel, ddp),

@@ -12,7 +12,7 @@ from torch_postops._platform import pytorch
 
 
 def correct_examples(graph: Graph) -> None:
-    """On the CPU, a group norm keeps channels-last. Its example, and so those after it, do not.
+    """On the CPU, a group norm keeps channels-last. Its example, and so those after it, may not.
 
     On a GPU, PyTorch's own does not either. Ours may, where no later result can tell.
     """
@@ -21,8 +21,11 @@ def correct_examples(graph: Graph) -> None:
         call, old = read_call(node), example(node)
         if call is None or not is_dense_example(old) or "out" in call.kwargs:
             continue
-        if call.name == "group_norm" and _keeps_channels_last(node, example(call.first)):
-            pytorch.set_example_value(node, _laid_out_as(example(call.first), old))
+        if call.name == "group_norm" and _is_channels_last(input := example(call.first)):
+            is_kept = not on_gpu(input) or _layout_is_unseen(node)
+            pytorch.set_example_value(
+                node, _laid_out_as(input if is_kept else input.contiguous(), old)
+            )
         elif not operator_of(call).is_elementwise or corrected.isdisjoint(node.all_input_nodes):
             continue
         elif call.inplace:
@@ -30,10 +33,6 @@ def correct_examples(graph: Graph) -> None:
         else:
             pytorch.set_example_value(node, _laid_out_as(_evaluate(node, old), old))
         corrected.add(node)
-
-
-def _keeps_channels_last(group_norm: Node, input: Tensor) -> bool:
-    return _is_channels_last(input) and (not on_gpu(input) or _layout_is_unseen(group_norm))
 
 
 def _is_channels_last(tensor: Tensor) -> bool:
