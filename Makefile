@@ -94,6 +94,12 @@ $(ARM)/root:
 	mkdir -p $(ARM) && rm -rf $@.part
 	mmdebstrap --quiet --variant=extract --architectures=arm64 \
 	  --include=python3.11,libpython3.11-dev,libstdc++6 bookworm $@.part
+	@# PyTorch crashes on this machine's description of its cores, so qemu shows it these.
+	mkdir -p $@.part/proc && for core in $$(seq 0 $$(($$(nproc --all) - 1))); do \
+	  printf 'processor : %s\nCPU implementer : 0x41\nCPU architecture: 8\nCPU part : 0xd0c\n\n' $$core; \
+	  folder=$@.part/sys/devices/system/cpu/cpu$$core/regs/identification; \
+	  mkdir -p $$folder && echo 0x00000000410fd0c0 >$$folder/midr_el1; \
+	done >$@.part/proc/cpuinfo
 	mv $@.part $@
 
 $(ARM)/torch-$(TORCH): | $(BIN)/pip
