@@ -301,6 +301,8 @@ def with_fx(model, x):
 
 
 def with_jit_trace(model, x):
+    if not hasattr(torch.jit, "trace"):
+        pytest.skip("PyTorch 2.16 has no TorchScript")
     return torch.jit.trace(model, x)(x)
 
 
