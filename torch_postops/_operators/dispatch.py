@@ -161,7 +161,9 @@ def _write_by_copying(
             # Backward needs the values from before the write, and any operand may alias the input.
             # Flipping no dimension is a copy that Inductor keeps. It would drop a `clone`, and save
             # the graph input that is about to be overwritten.
-            tensors = [tensor.flip(()) for tensor in tensors]
+            # In PyTorch 2.11, a DTensor cannot be flipped.
+            is_traced = torch.compiler.is_compiling()
+            tensors = [tensor.flip(()) if is_traced else tensor.clone() for tensor in tensors]
         result = functional(*tensors)
         if is_exporting() and dtype.is_floating_point:
             # Decomposing turns `copy_` into an operator that has no derivative. Adding to -0.0
