@@ -105,7 +105,8 @@ $(ARM)/root:
 $(ARM)/torch-$(TORCH): | $(BIN)/pip
 	$(PIP_INSTALL) --target $@ --python-version 3.11 --only-binary :all: \
 	  $(foreach glibc,17 18 24 25 26 27 28 34,--platform manylinux_2_$(glibc)_aarch64) \
-	  --platform manylinux2014_aarch64 "torch==$(TORCH)" "setuptools>=64" numpy pytest hypothesis expecttest
+	  --platform manylinux2014_aarch64 "torch==$(TORCH)" "setuptools>=64" numpy pytest hypothesis expecttest \
+	  transformers accelerate
 
 test-arm: venv $(ARM)/root $(ARM)/torch-$(TORCH)
 	$(ARM_PYTHON) setup.py --quiet egg_info build_ext --inplace

@@ -31,6 +31,7 @@ def run(*arguments: str | Path) -> None:
     environment = os.environ | {
         "POSTOPS_NATIVE": "0",
         "FORCE_CUDA": "1" if torch.version.cuda else "0",
+        "PYTHONWARNINGS": "ignore:setup.py install is deprecated",  # bdist_wheel calls it.
         "CUDA_VISIBLE_DEVICES": "",  # Or it would build for this machine's GPUs alone.
         "PATH": os.pathsep.join([sysconfig.get_path("scripts"), *os.get_exec_path()]),
     }
@@ -46,7 +47,7 @@ def main() -> None:
             *("setup.py", "--quiet"),
             *("egg_info", "--egg-base", folder, f"--tag-build={local_version()}"),
             *("build", "--build-base", BUILD, "--build-lib", folder / "lib"),
-            *("bdist_wheel", "--dist-dir", folder),
+            *("bdist_wheel", "--skip-build", "--dist-dir", folder),
         )
         (wheel,) = folder.glob("*.whl")
         dist.mkdir(exist_ok=True)
