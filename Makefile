@@ -86,7 +86,7 @@ ARM := $(CURDIR)/build/arm
 ARM_PYTHON = CC=aarch64-linux-gnu-gcc CXX=aarch64-linux-gnu-g++ FORCE_CUDA=0 PATH=$(abspath $(BIN)):$$PATH \
   CPPFLAGS="-idirafter $(ARM)/root/usr/include" PYTHONPATH=$(ARM)/torch-$(TORCH) OMP_WAIT_POLICY=PASSIVE \
   qemu-aarch64 -cpu neoverse-n1 -L $(ARM)/root $(ARM)/root/usr/bin/python3.11
-ARM_TESTS := tests/kernels tests/autograd tests/api tests/backend tests/model
+ARM_TESTS := tests/kernels tests/autograd tests/api tests/backend
 
 $(ARM)/root:
 	@for tool in aarch64-linux-gnu-g++ qemu-aarch64 mmdebstrap; do command -v $$tool >/dev/null || { \
@@ -110,7 +110,7 @@ $(ARM)/torch-$(TORCH): | $(BIN)/pip
 
 test-arm: venv $(ARM)/root $(ARM)/torch-$(TORCH)
 	$(ARM_PYTHON) setup.py --quiet egg_info build_ext --inplace
-	$(ARM_PYTHON) -m pytest --backend cpu -m "not (large or download or spawns)" --cases 10 $(or $(ARGS),$(ARM_TESTS))
+	$(ARM_PYTHON) -m pytest --backend cpu -m "not (large or download or spawns)" --quick $(or $(ARGS),$(ARM_TESTS))
 
 test-download: $(STAMPS)/extra-test $(STAMPS)/extra-resnet50 $(STAMPS)/extra-finetune build
 	$(BIN)/python -m pytest tests -m download

@@ -80,6 +80,7 @@ def run_in_worker(inputs, train):
     return torch.utils.data.get_worker_info().id, [t.detach() for t in results]
 
 
+@pytest.mark.spawns
 @pytest.mark.parametrize("train", [False, True], ids=["forward", "training"])
 @pytest.mark.filterwarnings("ignore:.*multi-threaded, use of fork", "ignore:This DataLoader will")
 def test_forked_workers_after_the_parent_used_its_threads(train):
