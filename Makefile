@@ -125,7 +125,7 @@ SANITIZED_PYTEST = \
   -m "(kernel or malformed) and not large" $(ARGS)
 
 sanitize: $(STAMPS)/extra-test
-	FORCE_CUDA=0 POSTOPS_SANITIZE=1 $(BIN)/python setup.py build \
+	FORCE_CUDA=0 POSTOPS_SANITIZE=1 $(BIN)/python setup.py egg_info build \
 	  --build-base $(SANITIZED) --build-lib $(SANITIZED)/lib
 	$(SANITIZED_PYTEST)
 	$(call under_lower_capabilities,Sanitized tests,$(SANITIZED_PYTEST) --quick)
