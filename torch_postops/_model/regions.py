@@ -162,5 +162,5 @@ def _is_method(code: CodeType, module: nn.Module) -> bool:
     return code.co_name == "forward" or any(_code_of(x) is code for x in functions)
 
 
-def _code_of(function: Callable[..., Any]) -> CodeType | None:
+def _code_of(function: Any) -> CodeType | None:
     return getattr(inspect.unwrap(function), "__code__", None)
