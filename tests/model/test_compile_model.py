@@ -217,7 +217,7 @@ def test_the_checkpoints_of_transformers_are_fused_inside(use_reentrant):
 
     for batch in (tokens(2, 8), tokens(2, 9)):
         assert run(eager, batch) == 0
-        assert run(ours, batch) >= 3
+        assert run(ours, batch) == (6 if use_reentrant else 3)
     assert b"torch_postops" not in pickle.dumps(ours.model.layers)
     assert run(copy.deepcopy(ours), batch) == 0
 

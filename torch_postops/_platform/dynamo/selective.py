@@ -144,6 +144,7 @@ def _call(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
 
 
 def _call_untraced(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    """Not `_call`, since `_always_converts` knows that one by its code."""
     return function(*args, **kwargs)
 
 
@@ -168,9 +169,8 @@ def _guard_on_global_hooks(tx: Any) -> None:
 
 
 def _is_method_of_plain_object(function: Any) -> bool:
-    owner = getattr(
-        function, "im_self" if hasattr(function, "im_self") else "obj", None
-    )  # by release
+    field = "im_self" if hasattr(function, "im_self") else "obj"  # PyTorch 2.16 has the first.
+    owner = getattr(function, field, None)
     return isinstance(owner, UserDefinedObjectVariable) and not isinstance(owner.value, nn.Module)
 
 
