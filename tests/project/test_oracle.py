@@ -90,3 +90,14 @@ def test_oracle_rejects_the_other_gelu_at_every_order():
 def test_oracle_rejects_nan():
     with pytest.raises(AssertionError, match="are wrong"):
         oracle.value(torch.ones(1), [Call("relu")]).check(torch.tensor([torch.nan]))
+
+
+@pytest.mark.parametrize("sign", [1, -1])
+@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16])
+def test_oracle_rounds_once_beside_a_tie(dtype, sign):
+    unit, tiny = torch.finfo(dtype).eps, 2.0**-40
+    exact = sign * torch.tensor([1 + unit / 2 + tiny, 1 + 3 * unit / 2 - tiny], dtype=torch.float64)
+    bounded = oracle.Bounded(exact, torch.zeros_like(exact))
+    bounded.check(torch.full([2], sign * (1 + unit), dtype=dtype))
+    with pytest.raises(AssertionError, match="2 of 2 elements are wrong"):
+        bounded.check(exact.float().to(dtype))

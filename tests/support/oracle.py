@@ -32,8 +32,8 @@ class Bounded(NamedTuple):
     def check(self, actual, context=""):
         assert actual.shape == self.value.shape, context
         # Rounding is monotonic, so this allows one final rounding and no second one.
-        low = (self.value - self.error).to(actual.dtype)
-        high = (self.value + self.error).to(actual.dtype)
+        low = rounded_once(self.value - self.error, actual.dtype)
+        high = rounded_once(self.value + self.error, actual.dtype)
         actual = actual.detach().cpu()
         wrong = self.error.isfinite() & ~((low <= actual) & (actual <= high))
         if wrong.any():
@@ -43,6 +43,17 @@ class Bounded(NamedTuple):
                 f"{actual[at].item()!r}, expected {self.value[at].item()!r} "
                 f"within {self.error[at].item():.3g}\n{context}"
             )
+
+
+def rounded_once(exact, dtype):
+    """PyTorch takes float64 to 16 bits through float32, which can make a tie of a near miss."""
+    if dtype not in (torch.float16, torch.bfloat16):
+        return exact.to(dtype)
+    single = exact.float()
+    # Round to the odd neighbour instead, which is never a tie.
+    towards = torch.where(exact > single, math.inf, -math.inf).float()
+    is_moved = (single != exact) & (single.view(torch.int32) % 2 == 0)
+    return torch.where(is_moved, single.nextafter(towards), single).to(dtype)
 
 
 def roundoff(dtype):
