@@ -1,7 +1,6 @@
 """Runs the parts of a model: compiled blocks, and hosts in eager PyTorch up to their loss."""
 
 import functools
-import inspect
 import operator
 import sys
 from collections.abc import Callable
@@ -14,7 +13,7 @@ from torch import Tensor, nn
 from torch_postops._backend import postops
 from torch_postops._backend.options import Options
 from torch_postops._model import tails
-from torch_postops._model.structure import Structure, calls_cross_entropy, computes_a_loss
+from torch_postops._model.structure import Structure, calls_cross_entropy, code_of, computes_a_loss
 from torch_postops._platform import pytorch
 from torch_postops._platform.dynamo.selective import SelectiveCompiler, eagerly
 
@@ -119,7 +118,7 @@ class CompiledModel:
             return code.co_name == tails.TAIL or calls_cross_entropy(code)
         if module in self._hosts:
             return computes_a_loss(module, code)
-        is_forward = "forward" in code.co_name or code is _code_of(module.forward)
+        is_forward = "forward" in code.co_name or code is code_of(module.forward)
         return is_forward and any(True for _ in module.parameters())
 
     def _call_of_block(self, block: nn.Module) -> Callable[..., Any]:
@@ -159,8 +158,4 @@ def _is_method(code: CodeType, module: nn.Module) -> bool:
     """A decorator's wrapper and a hook are not, though they get the module too."""
     methods = (vars(base).get(code.co_name) for base in type(module).__mro__)
     functions = [module.forward, *(x for x in methods if isinstance(x, FunctionType))]
-    return code.co_name == "forward" or any(_code_of(x) is code for x in functions)
-
-
-def _code_of(function: Any) -> CodeType | None:
-    return getattr(inspect.unwrap(function), "__code__", None)
+    return code.co_name == "forward" or any(code_of(x) is code for x in functions)

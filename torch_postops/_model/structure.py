@@ -10,7 +10,7 @@ import functools
 import inspect
 import re
 from collections import Counter, defaultdict
-from collections.abc import Hashable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterator, Sequence
 from dataclasses import dataclass, field
 from types import CodeType, FunctionType
 
@@ -107,13 +107,18 @@ def has_forward(module: nn.Module) -> bool:
     return inspect.getattr_static(module, "forward") is not nn.Module.forward
 
 
+def code_of(function: Callable[..., object]) -> CodeType | None:
+    """That of the function inside any decorators."""
+    return getattr(inspect.unwrap(function), "__code__", None)
+
+
 def _code_of_forward(module: nn.Module) -> Iterator[CodeType]:
     """That of `forward`, and of every method that it may call."""
     names, seen = ["forward"], {"forward"}
     for name in names:
         for base in type(module).__mro__:  # It may call `super()`.
-            if isinstance(method := vars(base).get(name), FunctionType):
-                code = getattr(inspect.unwrap(method), "__code__", method.__code__)
+            method = vars(base).get(name)
+            if isinstance(method, FunctionType) and (code := code_of(method)):
                 yield code
                 names += [name for name in code.co_names if name not in seen]
                 seen.update(code.co_names)
