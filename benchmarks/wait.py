@@ -153,10 +153,12 @@ def time_generation(name: str) -> dict[str, list[float]]:
     machine.warm_allocator()
     load = transformers.AutoModelForCausalLM.from_pretrained
     eager = (load(PRETRAINED) if name == "DistilGPT2" else small_llama(use_cache=True)).eval()
-    models = {"eager": eager, "ours": tp.compile(copy.deepcopy(eager))}
+    # A token's time is that of reading the weights, which depends on the pages that they lie in.
+    same_weights = {id(weight): weight for weight in eager.parameters()}
+    models = {"eager": eager, "ours": tp.compile(copy.deepcopy(eager, same_weights))}
     torch.testing.assert_close(*map(generate, models.values()))
     calls = {contender: partial(generate, model) for contender, model in models.items()}
-    return time_interleaved(calls, "cpu", min_rounds=9)
+    return time_interleaved(calls, "cpu", min_rounds=21)
 
 
 def main() -> None:
