@@ -92,7 +92,7 @@ def test_stylegan_discriminator():
 @pytest.mark.download
 def test_resnet50():
     printed = run_script("resnet50")
-    table = printed.partition("Left alone")[0]
+    table = re.search(r"^Fused: .*\n(?: .*\n)*", printed, re.MULTILINE)[0]
     counts = [int(count) for count in re.findall(r"^ *(\d+) x ", table, re.MULTILINE)]
     # At least one for each ReLU: the stem's, and three in each of 16 blocks.
     assert sum(counts) == number_after("Fused", printed) >= 1 + 3 * 16
