@@ -16,6 +16,8 @@ CHART = ROOT / "docs" / "steps.png"
 PARTS = {
     "steps": ["benchmarks.steps", "--json", str(STEP_SAMPLES)],
     "chart": ["benchmarks.steps.chart", str(STEP_SAMPLES), str(CHART)],
+    "autocast": ["benchmarks.steps", "--autocast", "--beside", "checkpoints"],
+    "pretrained": ["benchmarks.steps", "--pretrained", "--beside", "checkpoints"],
     "loss": ["benchmarks.loss"],
     "models": ["benchmarks.models", "--json", str(MODEL_SAMPLES)],
     "wait": ["benchmarks.wait"],

@@ -9,13 +9,15 @@ from benchmarks import machine, tables
 from benchmarks.models.isolation import in_fresh_process
 from benchmarks.models.results import Result, Run
 from benchmarks.steps.language_models import MODELS
-from benchmarks.steps.measure import CONTENDERS, measure
+from benchmarks.steps.measure import CONTENDERS, WORKLOADS, measure
+from benchmarks.steps.pretrained import PRETRAINED
 
-SPEEDUP = 1.05
+SPEEDUP, NEVER_SLOWER = 1.05, 1.0
 
 
 def print_rows(name: str, result: Result, score: tables.Score) -> None:
-    model, peaks, seconds = MODELS[name], result.peak_bytes, result.seconds
+    model, peaks, seconds = WORKLOADS[name], result.peak_bytes, result.seconds
+    speedup = SPEEDUP if name in MODELS else NEVER_SLOWER
     for contender, peak in peaks.items():
         is_ours = contender == "postops"
         cells = [model.title, CONTENDERS[contender]]
@@ -24,7 +26,7 @@ def print_rows(name: str, result: Result, score: tables.Score) -> None:
         times = ["", ""]
         if seconds:
             speed = score.speed_cell(
-                seconds[contender], seconds["eager"], SPEEDUP if is_ours else None
+                seconds[contender], seconds["eager"], speedup if is_ours else None
             )
             times = [tables.time_cell(seconds[contender], 1e-3), speed]
         print(tables.row([*cells, less, *times]), flush=True)
@@ -34,7 +36,15 @@ def print_rows(name: str, result: Result, score: tables.Score) -> None:
 
 def main() -> int:
     parser = argparse.ArgumentParser(prog="python -m benchmarks.steps", description=__doc__)
-    parser.add_argument("--model", nargs="+", choices=MODELS, default=list(MODELS))
+    models = parser.add_mutually_exclusive_group()
+    models.add_argument("--model", nargs="+", choices=WORKLOADS, default=list(MODELS))
+    models.add_argument(
+        "--pretrained",
+        action="store_const",
+        dest="model",
+        const=list(PRETRAINED),
+        help="measure the pretrained models, which it downloads",
+    )
     others = list(CONTENDERS)[2:]
     parser.add_argument("--beside", nargs="*", choices=others, default=others)
     parser.add_argument("--autocast", action="store_true", help="run under bfloat16 autocast")
@@ -55,7 +65,7 @@ def main() -> int:
     title = "One step " + ("under bfloat16 autocast" if args.autocast else "in float32")
     print(tables.heading(title, ["model", "way", "kept, MiB", "peak, MiB", "less", "ms", "x"]))
     score, contenders = tables.Score(), ["eager", "postops", *args.beside]
-    for name in MODELS:
+    for name in WORKLOADS:
         if name in args.model:
             options = contenders, args.autocast, args.rounds, args.device, args.scale
             run.results[name] = in_fresh_process(measure, name, *options)

@@ -8,13 +8,14 @@ import transformers
 from torch import Tensor, nn
 
 Batch = dict[str, Tensor]
+Build = Callable[[], tuple[nn.Module, Batch]]
 
 
 @dataclass(frozen=True)
-class LanguageModel:
+class Workload:
     title: str
-    build: Callable[[], tuple[nn.Module, Batch]]
-    less_peak: float  # The target, as a fraction of eager's peak.
+    build: Build
+    less_peak: float | None = None  # The target, as a fraction of eager's peak.
     has_dropout: bool = False
 
 
@@ -32,13 +33,16 @@ def llama() -> tuple[nn.Module, Batch]:
     return transformers.LlamaForCausalLM(config), token_batch(config.vocab_size, (2, 512))
 
 
-def llama_with_lora() -> tuple[nn.Module, Batch]:
-    import peft
+def with_lora(build: Build) -> Build:
+    def adapted() -> tuple[nn.Module, Batch]:
+        import peft
 
-    model, batch = llama()
-    # By default half of each adapter starts at zero, and so does the other half's gradient.
-    config = peft.LoraConfig(r=16, target_modules="all-linear", init_lora_weights=False)
-    return peft.get_peft_model(model, config), batch
+        model, batch = build()
+        # By default half of each adapter starts at zero, and so does the other half's gradient.
+        config = peft.LoraConfig(r=16, target_modules="all-linear", init_lora_weights=False)
+        return peft.get_peft_model(model, config), batch
+
+    return adapted
 
 
 def gpt2() -> tuple[nn.Module, Batch]:
@@ -61,8 +65,8 @@ def token_batch(classes: int, shape: tuple[int, int], judged: float = 1.0) -> Ba
 
 
 MODELS = {
-    "llama": LanguageModel("Llama", llama, 0.45),
-    "lora": LanguageModel("Llama with LoRA", llama_with_lora, 0.52),
-    "gpt2": LanguageModel("GPT-2", gpt2, 0.55, has_dropout=True),
-    "bert": LanguageModel("BERT, masked", bert, 0.48, has_dropout=True),
+    "llama": Workload("Llama", llama, 0.45),
+    "lora": Workload("Llama with LoRA", with_lora(llama), 0.52),
+    "gpt2": Workload("GPT-2", gpt2, 0.55, has_dropout=True),
+    "bert": Workload("BERT, masked", bert, 0.48, has_dropout=True),
 }

@@ -16,9 +16,11 @@ from benchmarks.allocations import footprint
 from benchmarks.models.contenders import nothing_compiles
 from benchmarks.models.results import Result
 from benchmarks.steps.language_models import MODELS
+from benchmarks.steps.pretrained import PRETRAINED
 from benchmarks.steps.step import Step
 from benchmarks.timing import time_interleaved
 
+WORKLOADS = MODELS | PRETRAINED
 CONTENDERS = {
     "eager": "eager",
     "postops": "ours",
@@ -35,8 +37,8 @@ def measure(
     machine.warm_allocator()
     torch.manual_seed(0)
     with torch.device(device := machine.use(device)):
-        original, batch = MODELS[name].build()
-    batch = {key: tensor.repeat(scale, 1) for key, tensor in batch.items()}
+        original, batch = WORKLOADS[name].build()
+    batch = {key: torch.cat([tensor] * scale) for key, tensor in batch.items()}
     expected = Step(original.train(), batch, autocast=False)()
     rounded = Step(original, batch, autocast)() if autocast else None
     result, steps = Result(), dict[str, Callable[[], object]]()
@@ -45,7 +47,7 @@ def measure(
         try:
             with _prepared(contender, step.model):
                 actual = step()
-            if contender == "inductor" and MODELS[name].has_dropout:
+            if contender == "inductor" and WORKLOADS[name].has_dropout:
                 # It draws other masks inside attention, even with `fallback_random`.
                 torch.testing.assert_close(actual[0], expected[0], rtol=0.01, atol=0)
             else:

@@ -108,7 +108,7 @@ class LlamaLayer(nn.Module):
         return x + self.down(F.silu(self.gate(h)) * self.up(h))
 
 
-class LanguageModel(nn.Module):
+class Workload(nn.Module):
     def __init__(self, layers: list[nn.Module], width: int, classes: int) -> None:
         super().__init__()
         self.body = nn.Sequential(nn.Embedding(classes, width), *layers)
@@ -129,7 +129,7 @@ def resnet(is_tiny: bool) -> tuple[nn.Module, Batch]:
 def _on_tokens(
     layer: type[nn.Module], depth: int, width: int, classes: int, shape: tuple[int, int]
 ) -> tuple[nn.Module, Batch]:
-    model = LanguageModel([layer(width) for _ in range(depth)], width, classes)
+    model = Workload([layer(width) for _ in range(depth)], width, classes)
     return model, {name: torch.randint(classes, shape) for name in ("tokens", "labels")}
 
 
