@@ -30,7 +30,7 @@ from torch_postops import _C
 BATCH, TOKENS, WIDTH = 2, 8, 32
 RESNET_50_BLOCKS = (3, 4, 6, 3)
 TRANSFORMER_LAYERS = 12
-ROUNDS = 15
+ROUNDS = 61
 
 SPEED_TARGET = 1.2
 COUNT_TARGET = 1.0  # At most, as a fraction of eager's.
@@ -134,18 +134,21 @@ def count(step: Step) -> Counts:
 def checked_steps(make: Callable[[int], Network]) -> dict[str, Step]:
     torch.compiler.reset()
     original, on_batch = build(make, BATCH, training=True)
-    model = copy.deepcopy(original)
+    model, twin = copy.deepcopy(original), copy.deepcopy(original)
     eager = Step(original, on_batch, list(original.parameters()), autocast=False)
     with compiling("postops", model) as call:
         ours = Step(call, on_batch, list(model.parameters()), autocast=False)
         check_agreement(ours.seeded(), eager.seeded())
-    return {"ours": ours, "eager": eager}
+    one_graph = torch.compile(twin, backend="postops", fullgraph=True)
+    whole = Step(one_graph, on_batch, list(twin.parameters()), autocast=False)
+    check_agreement(whole.seeded(), eager.seeded())
+    return {"ours": ours, "whole": whole, "eager": eager}
 
 
 def measure(make: Callable[[int], Network], layers: int, score: tables.Score) -> list[str]:
     steps = checked_steps(make)
     with nothing_compiles():
-        ours, eager = map(count, steps.values())
+        ours, eager = count(steps["ours"]), count(steps["eager"])
         kept = {name: footprint(step.forward, step.backward).kept for name, step in steps.items()}
         seconds = time_interleaved(steps, "cpu", min_rounds=ROUNDS)
 
@@ -155,7 +158,8 @@ def measure(make: Callable[[int], Network], layers: int, score: tables.Score) ->
 
     return [
         score.speed_cell(seconds["ours"], seconds["eager"], SPEED_TARGET),
-        *(tables.time_cell(seconds[name], 1e-6 * layers) for name in steps),
+        score.speed_cell(seconds["whole"], seconds["eager"], SPEED_TARGET),
+        *(tables.time_cell(seconds[name], 1e-6 * layers) for name in ("ours", "eager")),
         beside_eagers(ours.forward_calls, eager.forward_calls),
         f"{ours.backward_calls:,} / {eager.backward_calls:,}",
         score.cell(ours.our_backward_calls, 0, ",", at_most=True),
@@ -168,7 +172,8 @@ def main() -> None:
     machine.warm_allocator()
     torch.set_num_threads(1)  # Waking a second thread is no cost of the host's code.
     print(tables.machine_line(machine.describe("cpu")))
-    columns = ["model", "speed over eager's", "µs a layer: ours", "µs a layer: eager"]
+    columns = ["model", "speed over eager's", "as one graph"]
+    columns += ["µs a layer: ours", "µs a layer: eager"]
     columns += ["Python calls in forward: ours / eager", "in backward: ours / eager"]
     columns += ["of those, in our package", "operators: ours / eager", "kept over eager's"]
     print(tables.heading("A training step on tiny tensors, float32", columns), flush=True)
