@@ -113,11 +113,13 @@ class SelectiveCompiler:
     def _breaks(self) -> Iterator[None]:
         call_module = UnspecializedNNModuleVariable.call_function
         call_any = InstructionTranslatorBase.call_function
+        # Once for each graph: Dynamo would keep every repeat, and compare each with all before.
+        guard_on_global_hooks = functools.cache(_guard_on_global_hooks)
 
         def break_at_boundary(variable: Any, tx: Any, *args: Any) -> Any:
             if variable.value in self._boundaries and _can_resume(tx):
                 _break("at a module that is compiled by itself")
-            _guard_on_global_hooks(tx)
+            guard_on_global_hooks(tx.output.root_tx)
             return call_module(variable, tx, *args)
 
         def break_at_index(tx: Any, function: Any, args: Any, kwargs: Any) -> Any:
