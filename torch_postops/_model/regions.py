@@ -157,5 +157,6 @@ class CompiledModel:
 def _is_method(code: CodeType, module: nn.Module) -> bool:
     """A decorator's wrapper and a hook are not, though they get the module too."""
     methods = (vars(base).get(code.co_name) for base in type(module).__mro__)
-    functions = [module.forward, *(x for x in methods if isinstance(x, FunctionType))]
+    functions: list[Callable[..., object]] = [module.forward]
+    functions += (x for x in methods if isinstance(x, FunctionType))
     return code.co_name == "forward" or any(code_of(x) is code for x in functions)
