@@ -1,12 +1,11 @@
 // Stands where csrc/cuda/engine.cpp does, and tells the grid what each launch may touch.
 #include <ATen/CPUGeneratorImpl.h>
-#include <c10/core/CPUAllocator.h>
 
 #include <deque>
 
 #include "cuda/launch_plan.h"
-#include "grid.h"
-#include "trace.h"
+#include "launch.h"
+#include "work.h"
 
 namespace postops::cuda {
 namespace {
@@ -14,30 +13,6 @@ namespace {
 using simulation::regions;
 
 std::deque<std::array<int64_t, 2>> graph_states;
-
-// While it lives, what the launch planning allocates is added: partial sums and tables.
-class WatchingAllocations {
- public:
-  WatchingAllocations() {
-    allocator.usual = c10::GetCPUAllocator();
-    c10::SetCPUAllocator(&allocator);
-  }
-  ~WatchingAllocations() { c10::SetCPUAllocator(allocator.usual); }
-
- private:
-  struct Allocator : c10::Allocator {
-    c10::DataPtr allocate(size_t bytes) override {
-      c10::DataPtr data = usual->allocate(bytes);
-      regions.push_back({static_cast<char*>(data.get()), bytes, true});
-      return data;
-    }
-    void copy_data(void* to, const void* from, size_t bytes) const override {
-      default_copy_data(to, from, bytes);
-    }
-    c10::Allocator* usual;
-  };
-  static inline Allocator allocator;
-};
 
 // The seed comes from the CPU's generator. An odd one is handed over as during a graph's capture.
 Draw next_draw() {
@@ -63,47 +38,10 @@ Target target_for(const Pass& pass) {
   return target;
 }
 
-// What a launch may touch. It must write as many bytes as are due.
-class Launch {
- public:
-  Launch() { regions.clear(), graph_states.clear(); }
-
-  void reads(const void* data, size_t bytes) { add(data, bytes, false, 0); }
-  void writes(const void* data, size_t bytes) { add(data, bytes, true, bytes); }
-
-  void add(const void* data, size_t extent, bool is_written, size_t due) {
-    if (!data) return;
-    regions.push_back({static_cast<const char*>(data), extent, is_written});
-    due_.push_back(due);
-    bytes_ += is_written ? due : extent;
-  }
-
-  template <class Function>
-  void run(const char* name, Function function) {
-    const size_t earlier = simulation::launches;
-    {
-      const WatchingAllocations watching;
-      function();
-    }
-    for (size_t i = 0; i < regions.size(); ++i) {
-      if (i >= due_.size()) {
-        bytes_ += regions[i].bytes_written;
-        continue;
-      }
-      TORCH_CHECK(regions[i].bytes_written == due_[i], "simulated grid: ", regions[i].bytes_written,
-                  " of ", due_[i], " bytes were written");
-    }
-    simulation::trace_launches(name, simulation::launches - earlier, bytes_);
-  }
-
- private:
-  std::vector<size_t> due_;
-  size_t bytes_ = 0;
-};
-
 template <class Function>
 void watched(const Pass& pass, bool is_forward, Function function) {
-  Launch launch;
+  simulation::Launch launch;
+  graph_states.clear();
   const size_t plane_bytes = (pass.numel + 7) / 8;
   for (int i = 0; i < pass.view_count; ++i) {
     const View& view = pass.views[i];
@@ -120,37 +58,6 @@ void watched(const Pass& pass, bool is_forward, Function function) {
   // Only a forward that writes mask bits shuffles.
   simulation::needs_fibers = is_forward && pass.mask_planes > 0;
   launch.run(is_forward ? "forward" : "backward", [&] { function(target_for(pass)); });
-}
-
-void start_norm(const NormStart& start) {
-  const NormCells& cells = start.cells;
-  const size_t row = cells.count * element_bytes(cells.computed);
-  const size_t vector = cells.parameters * element_bytes(cells.parameter_dtype);
-  Launch launch;
-  launch.writes(cells.table, cells.rows * row);
-  for (const void* moment : {start.mean, start.spread})
-    launch.reads(moment, row / cells.per_statistic);
-  for (const void* parameter : {start.weight, start.bias}) launch.reads(parameter, vector);
-  for (void* written :
-       {start.weight_copy, start.bias_copy, start.running_mean, start.running_variance}) {
-    launch.writes(written, vector);
-  }
-  simulation::needs_fibers = false;
-  launch.run("start_norm", [&] { cuda::launch(start, nullptr); });
-}
-
-void end_group_norm(const GroupNormEnd& end) {
-  const NormCells& cells = end.cells;
-  const size_t row = cells.count * element_bytes(cells.computed);
-  Launch launch;
-  launch.reads(cells.table, cells.rows * row);
-  launch.reads(end.sums, 2 * row);
-  launch.writes(end.slopes, 2 * row);
-  for (void* grad : {end.weight_grad, end.bias_grad}) {
-    launch.writes(grad, cells.parameters * element_bytes(cells.parameter_dtype));
-  }
-  simulation::needs_fibers = false;
-  launch.run("end_group_norm", [&] { cuda::launch(end, nullptr); });
 }
 
 struct Work {
@@ -173,7 +80,7 @@ void backward(const Pass& pass, c10::ArrayRef<at::TensorBase> sums) {
   }
 }
 
-constexpr Engine kEngine{forward, backward, /*is_gpu=*/true, start_norm, end_group_norm};
+constexpr Engine kEngine{forward, backward, simulation::run_work};
 const Engine *cpu_set_aside = &kEngine, *cuda_set_aside = &kEngine;
 
 }  // namespace

@@ -15,70 +15,84 @@ double shared_memory[kSharedBytes / sizeof(double)];
 
 namespace simulation {
 
-Index block_index, thread_index;
+Index block_index, thread_index, block_size, grid_size;
 std::vector<Region> regions;
 size_t elements_visited, launches;
 bool needs_fibers = true;
 
 namespace {
 
-constexpr unsigned kWarpSize = 32;
+constexpr unsigned kWarpSize = 32, kMostThreads = 512;
 constexpr unsigned char kPoison = 0xff;  // NaN in every floating type
 
-struct Lane {
+enum class Stop { at_shuffle, at_barrier, at_end };
+
+struct Thread {
   ucontext_t context;
-  bool finished;
-  uint32_t offered, received;
+  Stop stop;
+  uint64_t offered, received;
   unsigned partner;
   char stack[256 * 1024];
 };
 
-Lane lanes[kWarpSize];
+Thread threads[kMostThreads];
 ucontext_t scheduler;
 const std::function<void()>* body;
 std::string fault;
 
-Lane& this_lane() { return lanes[thread_index.x % kWarpSize]; }
-
-void run_lane() {
+void run_thread() {
   (*body)();
-  this_lane().finished = true;
-}
-
-void stop_thread(std::string reason) {
-  if (!needs_fibers) throw std::runtime_error("simulated grid: " + reason);
-  fault = std::move(reason);
-  setcontext(&scheduler);
+  threads[thread_index.x].stop = Stop::at_end;
 }
 
 void require(bool condition, const char* what) {
   if (!condition) throw std::runtime_error(std::string("simulated grid: ") + what);
 }
 
-void run_warp(unsigned first_thread) {
+Thread& wait(Stop stop) {
+  require(needs_fibers, "a shuffle or a barrier in a launch that should have none");
+  Thread& thread = threads[thread_index.x];
+  thread.stop = stop;
+  swapcontext(&thread.context, &scheduler);
+  return thread;
+}
+
+// Runs one warp as far as it can go without the others.
+Stop run_warp(unsigned first, bool is_reversed) {
+  Thread* lanes = threads + first;
+  while (true) {
+    for (unsigned i = 0; i < kWarpSize; ++i) {
+      thread_index.x = first + (is_reversed ? kWarpSize - 1 - i : i);
+      swapcontext(&scheduler, &threads[thread_index.x].context);
+      require(fault.empty(), fault.c_str());
+    }
+    const auto is_alike = [&](const Thread& lane) { return lane.stop == lanes->stop; };
+    require(std::all_of(lanes, lanes + kWarpSize, is_alike),
+            "a shuffle or a barrier waits for a thread that does not come");
+    if (lanes->stop != Stop::at_shuffle) return lanes->stop;
+    for (unsigned i = 0; i < kWarpSize; ++i) lanes[i].received = lanes[lanes[i].partner].offered;
+  }
+}
+
+// Between barriers, one warp runs ahead of all the others. With both orders, that shows a missing
+// barrier, whether it belongs before a read or after one.
+void run_block(bool is_reversed) {
   if (!needs_fibers) {
-    for (thread_index.x = first_thread; thread_index.x < first_thread + kWarpSize; ++thread_index.x)
-      (*body)();
+    for (thread_index.x = 0; thread_index.x < block_size.x; ++thread_index.x) (*body)();
     return;
   }
-  for (Lane& lane : lanes) {
-    getcontext(&lane.context);
-    lane.context.uc_stack = {lane.stack, 0, sizeof(lane.stack)};
-    lane.context.uc_link = &scheduler;
-    lane.finished = false;
-    makecontext(&lane.context, run_lane, 0);
+  for (Thread* thread = threads; thread != threads + block_size.x; ++thread) {
+    getcontext(&thread->context);
+    thread->context.uc_stack = {thread->stack, 0, sizeof(thread->stack)};
+    thread->context.uc_link = &scheduler;
+    makecontext(&thread->context, run_thread, 0);
   }
-  while (true) {
-    unsigned finished = 0;
-    for (unsigned i = 0; i < kWarpSize; ++i) {
-      thread_index.x = first_thread + i;
-      swapcontext(&scheduler, &lanes[i].context);
-      require(fault.empty(), fault.c_str());
-      finished += lanes[i].finished;
+  const unsigned warps = block_size.x / kWarpSize;
+  for (unsigned ended = 0; ended == 0;) {
+    for (unsigned i = 0; i < warps; ++i) {
+      ended += run_warp((is_reversed ? warps - 1 - i : i) * kWarpSize, is_reversed) == Stop::at_end;
     }
-    if (finished == kWarpSize) return;
-    require(finished == 0, "a shuffle waits for a thread that has exited");
-    for (Lane& lane : lanes) lane.received = lanes[lane.partner].offered;
+    require(ended == 0 || ended == warps, "a barrier waits for a warp that has exited");
   }
 }
 
@@ -86,20 +100,27 @@ void run_warp(unsigned first_thread) {
 
 void run_grid(unsigned blocks, unsigned threads, size_t shared_bytes,
               const std::function<void()>& thread) {
-  require(blocks > 0 && threads % kWarpSize == 0 && shared_bytes <= kSharedBytes,
+  require(blocks > 0 && threads > 0 && threads <= kMostThreads && threads % kWarpSize == 0 &&
+              shared_bytes <= kSharedBytes,
           "invalid launch configuration");
   ++launches;
-  body = &thread;
+  body = &thread, grid_size.x = blocks, block_size.x = threads;
   fault.clear();
   auto* shared = reinterpret_cast<unsigned char*>(postops::cuda::shared_memory);
   static const std::vector<unsigned char> poison(kSharedBytes, kPoison);
   // Backwards, since nothing may depend on the order of blocks.
   for (block_index.x = blocks; block_index.x-- > 0;) {
     std::memcpy(shared, poison.data(), kSharedBytes);
-    for (unsigned first = 0; first < threads; first += kWarpSize) run_warp(first);
+    run_block(/*is_reversed=*/(block_index.x + blocks + threads / kWarpSize) % 2);
     require(std::memcmp(shared + shared_bytes, poison.data(), kSharedBytes - shared_bytes) == 0,
             "a write past the block's shared memory");
   }
+}
+
+void stop_thread(std::string reason) {
+  if (!needs_fibers) throw std::runtime_error("simulated grid: " + reason);
+  fault = std::move(reason);
+  setcontext(&scheduler);
 }
 
 void check_access(const void* address, size_t bytes, size_t alignment, bool written) {
@@ -116,13 +137,13 @@ void check_access(const void* address, size_t bytes, size_t alignment, bool writ
   stop_thread(written ? "a write out of bounds" : "a read out of bounds");
 }
 
-uint32_t exchange(uint32_t value, unsigned lane_mask) {
-  require(needs_fibers, "a shuffle in a launch that should have none");
-  Lane& lane = this_lane();
-  lane.offered = value;
-  lane.partner = (thread_index.x ^ lane_mask) % kWarpSize;
-  swapcontext(&lane.context, &scheduler);
-  return lane.received;
+uint64_t exchange(uint64_t value, unsigned lane_mask) {
+  Thread& thread = threads[thread_index.x];
+  thread.offered = value;
+  thread.partner = (thread_index.x ^ lane_mask) % kWarpSize;
+  return wait(Stop::at_shuffle).received;
 }
+
+void barrier() { wait(Stop::at_barrier); }
 
 }  // namespace simulation

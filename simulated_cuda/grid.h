@@ -12,7 +12,7 @@ namespace simulation {
 struct Index {
   unsigned x;
 };
-extern Index block_index, thread_index;
+extern Index block_index, thread_index, block_size, grid_size;
 
 // Memory that kernels may touch.
 struct Region {
@@ -28,16 +28,22 @@ extern size_t elements_visited;
 
 extern size_t launches;
 
-// Without them a thread runs to its end at once, which is many times faster, and cannot shuffle.
+// Without them a thread runs to its end at once, which is many times faster, and cannot wait for
+// another.
 extern bool needs_fibers;
 
 // Throws, after stopping the grid, at a thread's first fault.
 void run_grid(unsigned blocks, unsigned threads, size_t shared_bytes,
               const std::function<void()>& thread);
 
+void stop_thread(std::string reason);
+
 void check_access(const void* address, size_t bytes, size_t alignment, bool written);
 
 // A barrier for the whole warp, which returns the value of another lane.
-uint32_t exchange(uint32_t value, unsigned lane_mask);
+uint64_t exchange(uint64_t value, unsigned lane_mask);
+
+// A barrier for the whole block.
+void barrier();
 
 }  // namespace simulation

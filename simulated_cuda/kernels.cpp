@@ -4,4 +4,3 @@
 #include "cuda/kernels_float32.cu"
 #include "cuda/kernels_float64.cu"
 #include "cuda/kernels_integer.cu"
-#include "cuda/kernels_norm.cu"

@@ -41,7 +41,6 @@ at::Tensor run_by_hand(Head& head, const ChainBuilder& chain) {
     widened.append(Code::to_float32, 0, 0);
     return run_by_hand(head, widened);
   }
-  head.demand.steps = steps;
   const auto fits = [&](size_t more) {
     return fits_one_pass(steps.size() + more, chain.operands.size() + more);
   };

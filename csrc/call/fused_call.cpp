@@ -54,9 +54,7 @@ FusedCall::FusedCall(Head* head, at::Tensor input, std::shared_ptr<const Steps> 
       exposed_ &= ~kInputBit;
     }
   }
-  const bool has_recipe =
-      rules.offers_recipe && head_replays() && is_worth_a_recipe(*head->kept_input());
-  head->demand = {steps_->chain, has_recipe, rules.lowered};
+  head->demand = {rules.lowered, rules.is_read_once};
   is_accepted_ = head->accepts();
   is_hosted_ = is_accepted_ && head->hosts(steps_->chain, operands_);
   if (!is_hosted_) head->demand.lowered.reset();

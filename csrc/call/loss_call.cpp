@@ -12,6 +12,7 @@
 #include "loss/logits_node.h"
 #include "loss/operators.h"
 #include "pytorch/internals.h"
+#include "recipe/saving.h"
 
 namespace postops {
 namespace {
@@ -63,24 +64,28 @@ at::Tensor for_each_target(const LossCall& call, const at::Tensor& loss) {
 
 bool loss_pays(int64_t rows, int64_t classes, at::ScalarType dtype, at::Device device) {
   if (rows * classes == 0 || !engine_for(device.type())) return false;
-  const int64_t fewest =
-      has_softmax_kernels(device) ? cpu::kLogitsToPayForACall : kLogitsToPayForLaunches;
+  const int64_t fewest = on_gpu(device) ? kLogitsToPayForLaunches : cpu::kLogitsToPayForACall;
   // In 16 bits, a row's own numbers would outweigh its logits first.
   const int64_t for_a_row = cpu::kLogitsToPayForARow * (c10::elementSize(dtype) == 2 ? 3 : 1);
   return !switches.losses_must_pay || rows * (classes - for_a_row) >= fewest;
 }
 
-at::Tensor LossCall::of_logits(const at::Tensor& logits, int64_t class_dim, bool is_new) const {
+at::Tensor LossCall::of_logits(const at::Tensor& logits, int64_t class_dim,
+                               LogitsOrigin origin) const {
   if (!is_readable(logits) || logits.scalar_type() != logits_dtype || logits.numel() == 0 ||
       logits.dim() < 2)
     return {};
+  // PyTorch saves log-probabilities, which lose far less than logits to a hook that compresses.
+  if (needs_grad(logits, operands) && !SavingRecipes::is_active() && saved_tensors_may_change()) {
+    return {};
+  }
   const int64_t classes = logits.size(class_dim), count = logits.numel() / classes;
   if (!accepts(*this, count, classes, logits.device())) return {};
   const ChainBuilder steps = chain_for_blocks(chain, operands, logits_dtype);
   check_chain("cross_entropy", decode("cross_entropy", steps.encoded(), operands.size()),
               logits.movedim(class_dim, 1), steps.operands);
   return for_each_target(
-      *this, loss_of_logits(logits, class_dim, is_new, steps, for_every_row(*this, count)));
+      *this, loss_of_logits(logits, class_dim, origin, steps, for_every_row(*this, count)));
 }
 
 at::Tensor LossCall::of_product(const at::Tensor& input, const at::Tensor& weight,

@@ -2,8 +2,7 @@
 // Each function gives an undefined tensor, with nothing computed, where it would not gain.
 #pragma once
 
-#include "chain/chain.h"
-#include "loss/criterion.h"
+#include "loss/logits_node.h"
 
 namespace postops {
 
@@ -15,7 +14,7 @@ struct LossCall {
   // For each target, the row of the logits that it judges. Undefined where they match one to one.
   at::Tensor rows;
 
-  at::Tensor of_logits(const at::Tensor& logits, int64_t class_dim, bool is_new) const;
+  at::Tensor of_logits(const at::Tensor& logits, int64_t class_dim, LogitsOrigin origin) const;
   at::Tensor of_product(const at::Tensor& input, const at::Tensor& weight, const at::Tensor& bias,
                         bool may_use_own_products) const;
 };

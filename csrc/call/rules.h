@@ -27,6 +27,7 @@ struct Rules {
   // Only products read the result, and autocast casts it to this dtype for each. A head may store
   // it so from the start.
   std::optional<c10::ScalarType> lowered = {};
+  bool is_read_once = false;  // Its gradient is then not a sum, and may stay in that dtype too.
 
   bool offers_recipe = false;  // for the result
   // The graph's plan keeps these for backward, whatever the call does.

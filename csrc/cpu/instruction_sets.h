@@ -1,13 +1,19 @@
 // The CPU kernels, which are compiled once for each instruction set.
 #pragma once
 
-#include "cpu/loss/softmax_pass.h"
 #include "cpu/norm/norm_pass.h"
 #include "cpu/product/product_pass.h"
 #include "cpu/thresholds.h"
 #include "engine/pass.h"
+#include "engine/softmax_pass.h"
 
 namespace postops::cpu {
+
+// Each runs some rows on the calling thread.
+struct SoftmaxKernels {
+  void (*measure)(const SoftmaxPass& pass, int64_t begin, int64_t end);
+  void (*differentiate)(const SoftmaxPass& pass, int64_t begin, int64_t end);
+};
 
 // Each function runs the elements from `begin`, a multiple of kRangeAlignment, to `end` on the
 // calling thread.

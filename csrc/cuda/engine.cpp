@@ -1,9 +1,11 @@
 // Registers the CUDA engine. The caller has made the tensors' device current.
 #include <ATen/cuda/CUDAGeneratorImpl.h>
+#include <c10/cuda/CUDACachingAllocator.h>
 #include <c10/cuda/CUDAException.h>
 #include <c10/cuda/CUDAStream.h>
 
 #include "cuda/launch_plan.h"
+#include "cuda/work.h"
 
 namespace postops::cuda {
 namespace {
@@ -36,13 +38,17 @@ void backward(const Pass& pass, c10::ArrayRef<at::TensorBase> sums) {
   }
 }
 
-template <class Work>
-void on_cells(const Work& work) {
-  launch(work, current_target().stream);
+void run_work(const GpuWork& work) {
+  c10::SmallVector<c10::DataPtr, 2> scratch;
+  const Queue queue{
+      c10::cuda::getCurrentCUDAStream(), [&](size_t bytes) {
+        return scratch.emplace_back(c10::cuda::CUDACachingAllocator::get()->allocate(bytes)).get();
+      }};
+  std::visit([&](const auto& chosen) { launch(chosen, queue); }, work);
   C10_CUDA_KERNEL_LAUNCH_CHECK();
 }
 
-constexpr Engine kEngine{forward, backward, /*is_gpu=*/true, on_cells, on_cells};
+constexpr Engine kEngine{forward, backward, run_work};
 [[maybe_unused]] const Engine* const registered = engine_for(c10::DeviceType::CUDA) = &kEngine;
 
 }  // namespace

@@ -1,7 +1,6 @@
 // The arguments of a CUDA kernel. They travel by value, so a launch copies and waits for nothing.
 #pragma once
 
-#include "engine/norm_cells.h"
 #include "engine/pass.h"
 
 struct CUstream_st;
@@ -98,9 +97,5 @@ struct BFloat16 {
 // Defined in kernels.cuh, and instantiated by one .cu file for each dtype.
 template <class T, Kernel kKernel, class Index>
 void launch(const Arguments<Index>& arguments, const Grid& grid);
-
-// Defined in kernels_norm.cu.
-void launch(const NormStart& start, CUstream_st* stream);
-void launch(const GroupNormEnd& end, CUstream_st* stream);
 
 }  // namespace postops::cuda

@@ -43,6 +43,13 @@ POSTOPS_INLINE Computed<S> widen(S stored) {
   }
 }
 
+// One half of a word.
+template <class S>
+POSTOPS_INLINE float widen_half(uint32_t pair, bool is_high) {
+  if (is_high && std::is_same_v<S, BFloat16>) return __uint_as_float(pair & 0xffff0000u);
+  return widen(S{uint16_t(is_high ? pair >> 16 : pair)});
+}
+
 // A float that becomes an integer is whole, and in range.
 template <class S, class T>
 POSTOPS_INLINE S narrow(T value) {
@@ -56,19 +63,19 @@ POSTOPS_INLINE S narrow(T value) {
 }
 
 // N elements, moved in accesses of up to 16 bytes.
-template <class S, int N, bool = kIsHalf<S>>
+template <class S, int N, bool kInPairs = kIsHalf<S> && (N > 1)>
 struct alignas(N * sizeof(S) < 16 ? N * sizeof(S) : 16) Pack {
   S elements[N];
 
   template <class V>
   POSTOPS_INLINE void unpack(V* values) const {
     POSTOPS_UNROLL
-    for (int j = 0; j < N; ++j) values[j] = elements[j];
+    for (int j = 0; j < N; ++j) values[j] = widen(elements[j]);
   }
   template <class V>
   POSTOPS_INLINE void pack(const V* values) {
     POSTOPS_UNROLL
-    for (int j = 0; j < N; ++j) elements[j] = values[j].native;
+    for (int j = 0; j < N; ++j) elements[j] = narrow<S>(values[j].native);
   }
 };
 
@@ -79,11 +86,7 @@ struct alignas(N * sizeof(S)) Pack<S, N, true> {
 
   POSTOPS_INLINE void unpack(Float* values) const {
     POSTOPS_UNROLL
-    for (int j = 0; j < N / 2; ++j) {
-      values[2 * j] = widen(S{uint16_t(pairs[j])});
-      values[2 * j + 1] = std::is_same_v<S, BFloat16> ? __uint_as_float(pairs[j] & 0xffff0000u)
-                                                      : widen(S{uint16_t(pairs[j] >> 16)});
-    }
+    for (int j = 0; j < N; ++j) values[j] = widen_half<S>(pairs[j / 2], j % 2);
   }
   POSTOPS_INLINE void pack(const Float* values) {
     POSTOPS_UNROLL
@@ -109,6 +112,26 @@ POSTOPS_INLINE void write_pack(S* address, const V* values) {
   Pack<S, N> pack;
   pack.pack(values);
   write(reinterpret_cast<Pack<S, N>*>(address), pack);
+}
+
+// Rounds values as storing them in S would.
+template <class S, int kCount>
+POSTOPS_INLINE void round_to(Float (&values)[kCount]) {
+  POSTOPS_UNROLL
+  for (int i = 0; i < kCount; i += 2) {
+    Pack<S, 2> pair;
+    pair.pack(values + i);
+    pair.unpack(values + i);
+  }
+}
+
+template <class V, int kCount>
+POSTOPS_INLINE void round_values([[maybe_unused]] Rounding rounding,
+                                 [[maybe_unused]] V (&values)[kCount]) {
+  if constexpr (std::is_same_v<V, Float>) {
+    if (rounding == Rounding::f16) round_to<Float16>(values);
+    if (rounding == Rounding::bf16) round_to<BFloat16>(values);
+  }
 }
 
 POSTOPS_INLINE void prefetch([[maybe_unused]] const void* address) {

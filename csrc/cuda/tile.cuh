@@ -101,11 +101,10 @@ class Tile {
   // A 16-bit kernel rounds to its own dtype only.
   static POSTOPS_INLINE void round([[maybe_unused]] Rounding rounding,
                                    [[maybe_unused]] V (&values)[kCount]) {
-    if constexpr (std::is_same_v<T, float>) {
-      if (rounding == Rounding::f16) round_to<Float16>(values);
-      if (rounding == Rounding::bf16) round_to<BFloat16>(values);
-    } else if constexpr (kIsHalf<T>) {
+    if constexpr (kIsHalf<T>) {
       if (rounding != Rounding::none) round_to<T>(values);
+    } else {
+      round_values(rounding, values);
     }
   }
 
@@ -170,16 +169,6 @@ class Tile {
   POSTOPS_INLINE bool exists(int u) const { return first(u) < end_; }
   // Reads past the end go to element 0 instead, which is cheaper than a branch.
   POSTOPS_INLINE Index readable(int u) const { return exists(u) ? first(u) : 0; }
-
-  template <class S>
-  static POSTOPS_INLINE void round_to(V (&values)[kCount]) {
-    POSTOPS_UNROLL
-    for (int i = 0; i < kCount; i += 2) {
-      Pack<S, 2> pair;
-      pair.pack(values + i);
-      pair.unpack(values + i);
-    }
-  }
 
   POSTOPS_INLINE uint8_t* plane_of(int plane) const {
     return arguments_.masks + uint64_t(plane) * arguments_.plane_bytes;

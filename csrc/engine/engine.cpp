@@ -2,6 +2,7 @@
 
 #include <ATen/core/Tensor.h>
 #include <ATen/ops/sum.h>
+#include <c10/core/DeviceGuard.h>
 #include <c10/util/strides.h>
 
 namespace postops {
@@ -9,6 +10,11 @@ namespace postops {
 const Engine*& engine_for(c10::DeviceType device) {
   static const Engine* engines[c10::COMPILE_TIME_MAX_DEVICE_TYPES];
   return engines[int(device)];
+}
+
+void run_on_gpu(c10::Device device, const GpuWork& work) {
+  const c10::DeviceGuard guard(device);
+  engine_for(device.type())->run_gpu_work(work);
 }
 
 void sum_partials(const at::TensorBase& partials, const Layout& layout, const at::TensorBase& sum) {

@@ -3,7 +3,7 @@
 
 #include <ATen/core/TensorBase.h>
 
-#include "engine/norm_cells.h"
+#include "engine/gpu_work.h"
 #include "engine/pass.h"
 
 namespace postops {
@@ -14,11 +14,8 @@ struct Engine {
   // elements into it.
   void (*backward)(const Pass& pass, c10::ArrayRef<at::TensorBase> sums);
 
-  // A GPU's passes read a dropout's bits or draw its mask, and each costs a launch. It has these
-  // two kernels, where the CPU has normalisations, products and a softmax of its own.
-  bool is_gpu = false;
-  void (*start_norm)(const NormStart& start) = nullptr;
-  void (*end_group_norm)(const GroupNormEnd& end) = nullptr;
+  // Null on the CPU. A GPU's passes also read a dropout's bits or draw its mask.
+  void (*run_gpu_work)(const GpuWork& work) = nullptr;
 };
 
 // The engine for a device type, or null. Engines register by assigning to it.
@@ -27,8 +24,10 @@ C10_EXPORT const Engine*& engine_for(c10::DeviceType device);
 // Decisions ask this, and never a tensor's device, so that a simulated GPU gets the same ones.
 inline bool on_gpu(c10::Device device) {
   const Engine* engine = engine_for(device.type());
-  return engine && engine->is_gpu;
+  return engine && engine->run_gpu_work;
 }
+
+void run_on_gpu(c10::Device device, const GpuWork& work);
 
 // Adds up `partials` into `sum`. They are dense, and their element i belongs where `layout` says.
 C10_EXPORT void sum_partials(const at::TensorBase& partials, const Layout& layout,

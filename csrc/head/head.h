@@ -12,11 +12,10 @@
 
 namespace postops {
 
-// What a call wants of its head. Without any of it, PyTorch's operator may be the better one.
+// How a head may store its result. Rules explains these.
 struct Demand {
-  c10::ArrayRef<Step> steps = {};
-  bool has_recipe = false;                     // for the result
-  std::optional<at::ScalarType> lowered = {};  // as in Rules
+  std::optional<at::ScalarType> lowered = {};
+  bool is_read_once = false;
 };
 
 // One call's head, with its tensors.
@@ -80,6 +79,7 @@ struct Switches {
   bool norms_must_pay = true, products_must_pay = true, losses_must_pay = true;
   // Below this, a recipe would cost more time than the operators around it.
   int64_t least_recipe_bytes = 64 << 10;
+  std::optional<int64_t> gpu_chunk_rows;  // of the loss
 };
 inline Switches switches;
 

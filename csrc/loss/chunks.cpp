@@ -18,11 +18,9 @@
 namespace postops {
 namespace {
 
-using cpu::kMoments;
-
 // Each chunk reads the weight and adds to its gradient, which a GPU hides only behind many rows.
-constexpr int64_t kComposedChunkRows = 1024;
-constexpr int64_t kFewestComposedLogits = 16 << 20;
+constexpr int64_t kFewestGpuRows = 2048;
+constexpr int64_t kFewestGpuLogits = 64 << 20;
 
 // The size of the fewest equal pieces of at most `most`.
 int64_t evenly(int64_t total, int64_t most) {
@@ -34,7 +32,7 @@ class Chunks {
   Chunks(const LinearLoss& loss, int64_t wanted)
       : loss_(loss),
         classes_(loss.tensors[kLinearWeight].size(0)),
-        is_tuned_(has_softmax_kernels(loss.tensors[kInput].device())),
+        is_on_cpu_(!on_gpu(loss.tensors[kInput].device())),
         is_trained_(wanted != 0),
         chain_(loss.chain, loss.operands(), loss.dtype, wanted >> kFirstLossOperand),
         targets_(loss.criterion, classes_, chain_.computed()),
@@ -47,25 +45,25 @@ class Chunks {
     if (loss.tensors[kLinearBias].defined())
       bias_ = loss.tensors[kLinearBias].to(loss.dtype).contiguous();
     // Asking which rows count would make a GPU synchronise.
-    if (is_tuned_) counted_rows_ = targets_.labels().ge(0).nonzero().squeeze(1);
-    rows_ = (is_tuned_ ? counted_rows_ : targets_.labels()).numel();
+    if (is_on_cpu_) counted_rows_ = targets_.labels().ge(0).nonzero().squeeze(1);
+    rows_ = (is_on_cpu_ ? counted_rows_ : targets_.labels()).numel();
     plan();
   }
 
   std::vector<at::Tensor> run(const at::Tensor& grad) {
     const at::Tensor losses = at::zeros_like(targets_.labels(), chain_.computed());
-    const at::Tensor incoming = is_trained_ ? targets_.row_gradients(grad) : at::Tensor();
+    // The first chunk overwrites the weight's gradient, and a GPU writes every row of the input's.
+    const bool is_overwritten[] = {!is_on_cpu_, rows_ > 0, false};
     for (int i = 0; i < kFirstLossOperand; ++i) {
-      // The first chunk overwrites the weight's gradient.
-      if (grads_[i].defined() && (i != kLinearWeight || rows_ == 0)) grads_[i].zero_();
+      if (grads_[i].defined() && !is_overwritten[i]) grads_[i].zero_();
     }
     for (first_row_ = 0; first_row_ < rows_; first_row_ += chunk_rows_) {
-      const auto pick = [&](const at::Tensor& all) { return rows_of(all); };
+      const Targets::Subset subset{first_row_, is_on_cpu_ ? chunk_of(counted_rows_) : at::Tensor()};
       const at::Tensor input = rows_of(loss_.tensors[kInput]).to(loss_.dtype).contiguous();
       const at::Tensor labels = rows_of(targets_.labels());
       const at::Tensor moments = measure(input, labels);
-      put_rows(losses, targets_.losses(moments, pick));
-      if (is_trained_) differentiate(input, labels, targets_.slopes(moments, incoming, pick));
+      targets_.put_losses(moments, subset, losses);
+      if (is_trained_) differentiate(input, labels, targets_.slopes(moments, subset, grad));
     }
     std::vector<at::Tensor> results{targets_.reduced(losses)};
     const auto is_wanted = std::mem_fn(&at::Tensor::defined);
@@ -76,24 +74,27 @@ class Chunks {
   }
 
  private:
+  int64_t gpu_chunk_rows() const {
+    return switches.gpu_chunk_rows.value_or(std::max(kFewestGpuLogits / classes_, kFewestGpuRows));
+  }
+
   // On the CPU, a chunk is cut into blocks of classes that stay in the cache.
   void plan() {
-    const int64_t most_rows = is_tuned_
-                                  ? std::clamp(cpu::kLogitsInABlock / classes_, cpu::kLossChunkRows,
-                                               cpu::kLongestPlainSum)
-                                  : std::max(kFewestComposedLogits / classes_, kComposedChunkRows);
+    const int64_t most_rows = is_on_cpu_ ? std::clamp(cpu::kLogitsInABlock / classes_,
+                                                      cpu::kLossChunkRows, cpu::kLongestPlainSum)
+                                         : gpu_chunk_rows();
     // The products work on whole groups of rows.
     const int64_t even =
-        at::round_up<int64_t>(evenly(rows_, most_rows), is_tuned_ ? 2 * cpu::kSliverRows : 8);
+        at::round_up<int64_t>(evenly(rows_, most_rows), is_on_cpu_ ? 2 * cpu::kSliverRows : 8);
     chunk_rows_ = std::min({even, most_rows, std::max<int64_t>(rows_, 1)});
     block_classes_ = classes_;
-    if (is_tuned_) {
+    if (is_on_cpu_) {
       const int64_t most = std::min(cpu::kLogitsInABlock / most_rows, cpu::kLongestPlainSum);
       block_classes_ = std::min(at::round_up<int64_t>(evenly(classes_, most), 64), classes_);
     }
     // Without gradients, every block can use the same memory.
-    memory_ =
-        at::empty({chunk_rows_ * (is_trained_ ? classes_ : block_classes_)}, weight_.options());
+    memory_ = at::empty({chunk_rows_ * row_stride(is_trained_ ? classes_ : block_classes_)},
+                        weight_.options());
     if (targets_.smoothing().defined() && block_classes_ < classes_) {
       std::vector<at::Tensor> sums = targets_.smoothing().split(block_classes_);
       for (at::Tensor& sum : sums) sum = sum.sum();
@@ -106,19 +107,16 @@ class Chunks {
         shape && (!switches.products_must_pay || shape->pays(input, weight_, is_trained_));
   }
 
-  at::Tensor rows_of(const at::Tensor& all) const {
-    const auto chunk = [&](const at::Tensor& t) {
-      return t.slice(0, first_row_, first_row_ + chunk_rows_);
-    };
-    return is_tuned_ ? all.index_select(0, chunk(counted_rows_)) : chunk(all);
+  int64_t row_stride(int64_t classes) const {
+    return is_on_cpu_ ? classes : aligned_row(classes, loss_.dtype);
   }
 
-  void put_rows(const at::Tensor& all, const at::Tensor& values) const {
-    if (is_tuned_) {
-      all.index_copy_(0, counted_rows_.narrow(0, first_row_, values.size(0)), values);
-    } else {
-      rows_of(all).copy_(values);
-    }
+  at::Tensor chunk_of(const at::Tensor& all) const {
+    return all.slice(0, first_row_, first_row_ + chunk_rows_);
+  }
+
+  at::Tensor rows_of(const at::Tensor& all) const {
+    return is_on_cpu_ ? all.index_select(0, chunk_of(counted_rows_)) : chunk_of(all);
   }
 
   struct Block {
@@ -136,7 +134,7 @@ class Chunks {
     for (int64_t first = 0; first < classes_; first += block_classes_) {
       const int64_t count = std::min(block_classes_, classes_ - first);
       Block block{
-          memory_.narrow(0, is_trained_ ? first * rows : 0, rows * count).view({rows, count}),
+          memory_.as_strided({rows, count}, {row_stride(count), 1}, is_trained_ ? first * rows : 0),
           {labels, {}, first}};
       block.targets.smoothing = block.classes_of(targets_.smoothing());
       function(block);
@@ -158,7 +156,10 @@ class Chunks {
 
   void differentiate(const at::Tensor& input, const at::Tensor& labels, const at::Tensor& slopes) {
     const auto& [of_input, of_weight, of_bias] = grads_;
-    const at::Tensor of_chunk = of_input.defined() ? of_input.new_empty(input.sizes()) : of_input;
+    at::Tensor of_chunk;
+    if (of_input.defined()) {
+      of_chunk = is_on_cpu_ ? of_input.new_empty(input.sizes()) : chunk_of(of_input);
+    }
     for_each_block(labels, [&](const Block& block) {
       const at::Tensor logits = block.logits.unsqueeze(2);
       const at::Tensor grad =
@@ -171,7 +172,8 @@ class Chunks {
       if (of_bias.defined())
         block.classes_of(of_bias).add_(grad.sum(0, false, of_bias.scalar_type()));
     });
-    if (of_chunk.defined()) put_rows(of_input, of_chunk);
+    if (of_chunk.defined() && is_on_cpu_)
+      of_input.index_copy_(0, chunk_of(counted_rows_), of_chunk);
   }
 
   // The result may be wider than the factors.
@@ -184,19 +186,19 @@ class Chunks {
       at::addmm_out(result, bias, left, right);
     } else if (left.scalar_type() == dtype) {
       result.addmm_(left, right, /*beta=*/int(adds));
+    } else if (!is_on_cpu_) {
+      at::addmm_out(result, result, left, right, dtype, /*beta=*/int(adds));
     } else if (left.scalar_type() == at::kBFloat16) {
       adds ? result.add_(left.mm(right)) : result.copy_(left.mm(right));
-    } else if (on_gpu(result.device())) {
-      // In float16, a part of a sum could underflow or overflow where the whole does not.
-      at::addmm_out(result, result, left, right, dtype, /*beta=*/int(adds));
     } else {
+      // In float16, a part of a sum could underflow or overflow where the whole does not.
       result.addmm_(left.to(dtype), right.to(dtype), /*beta=*/int(adds));
     }
   }
 
   const LinearLoss& loss_;
   const int64_t classes_;
-  const bool is_tuned_, is_trained_;
+  const bool is_on_cpu_, is_trained_;
   LogitChain chain_;
   const Targets targets_;
   at::Tensor weight_, bias_, grads_[kFirstLossOperand];

@@ -2,23 +2,36 @@
 
 #include <ATen/TensorOperators.h>
 #include <ATen/ops/cross_entropy_loss.h>
+#include <ATen/ops/empty.h>
 #include <ATen/ops/full.h>
-#include <ATen/ops/stack.h>
 #include <c10/util/bit_cast.h>
 
 #include "chain/chain.h"
-#include "cpu/loss/softmax_pass.h"
-#include "engine/engine.h"
+#include "cpu/parallel.h"
+#include "plan/planner.h"
 #include "pytorch/internals.h"
 
 namespace postops {
 namespace {
 
-using cpu::kLargest, cpu::kSum, cpu::kPicked, cpu::kSmoothed;
+const void* data_or_null(const at::Tensor& tensor) {
+  return tensor.defined() ? tensor.const_data_ptr() : nullptr;
+}
+
+template <class Work>
+void for_each_row(const Work& work, at::Device device) {
+  constexpr int64_t kRowsForAThread = 8192;
+  if (work.rows == 0) return;
+  if (on_gpu(device)) return run_on_gpu(device, work);
+  cpu::parallel_for(work.rows, kRowsForAThread, [&](int64_t row, int64_t end) {
+    for (; row < end; ++row) {
+      work.computed == DType::f64 ? run_row<double>(work, row) : run_row<float>(work, row);
+    }
+  });
+}
 
 void check_bounds(const at::Tensor& target, int64_t ignore_index, int64_t classes) {
-  const at::Tensor dense = target.contiguous();
-  for (const int64_t label : at::IntArrayRef(dense.const_data_ptr<int64_t>(), dense.numel())) {
+  for (const int64_t label : at::IntArrayRef(target.const_data_ptr<int64_t>(), target.numel())) {
     TORCH_CHECK_INDEX(label == ignore_index || (0 <= label && label < classes), "Target ", label,
                       " is out of bounds.");
   }
@@ -47,49 +60,56 @@ Criterion Criterion::unpack(const c10::IValue& packed, at::Tensor target, at::Te
 }
 
 Targets::Targets(const Criterion& criterion, int64_t classes, at::ScalarType computed)
-    : reduction_(criterion.reduction), is_ignored_(criterion.target == criterion.ignore_index) {
-  const at::Tensor& target = criterion.target;
-  const bool may_read = !on_gpu(target.device());  // without waiting
-  if (may_read) check_bounds(target, criterion.ignore_index, classes);
-  // Past the last class, a label makes `gather` assert.
-  labels_ = may_read ? target : target.masked_fill(target < 0, classes);
-  labels_ = labels_.masked_fill(is_ignored_, -1).contiguous();
-
+    : reduction_(criterion.reduction), label_share_(1 - criterion.label_smoothing) {
+  const at::Tensor target = criterion.target.contiguous();
+  if (!on_gpu(target.device())) check_bounds(target, criterion.ignore_index, classes);
   const bool is_weighted = criterion.class_weight.defined();
-  const at::Tensor weight = is_weighted ? criterion.class_weight.to(computed) : at::Tensor();
-  hits_ = is_weighted ? weight.gather(0, labels_.clamp_min(0)).masked_fill_(is_ignored_, 0)
-                      : is_ignored_.logical_not().to(computed);
-  if (reduction_ == at::Reduction::Mean) total_weight_ = hits_.sum();
+  const at::Tensor weight =
+      is_weighted ? criterion.class_weight.to(computed).contiguous() : at::Tensor();
+  labels_ = at::empty({target.numel()}, target.options());
+  weights_ = at::empty({target.numel()}, target.options().dtype(computed));
+  for_each_row(RowLabels{dtype_of(computed), target.numel(), target.const_data_ptr<int64_t>(),
+                         criterion.ignore_index, classes, data_or_null(weight),
+                         labels_.mutable_data_ptr<int64_t>(), weights_.mutable_data_ptr()},
+               target.device());
+  if (reduction_ == at::Reduction::Mean) total_weight_ = weights_.sum();
   if (criterion.label_smoothing == 0) return;
   const double share = criterion.label_smoothing / classes;
-  smoothing_ =
-      is_weighted ? (weight * share).contiguous() : at::full({classes}, share, hits_.options());
+  smoothing_ = is_weighted ? weight * share : at::full({classes}, share, weights_.options());
   smoothing_sum_ = smoothing_.sum();
-  hits_.mul_(1 - criterion.label_smoothing);
 }
 
-at::Tensor Targets::losses(const at::Tensor& moments, Pick pick) const {
-  const at::Tensor log_sum = moments[kSum].log();
-  const at::Tensor losses = (moments[kLargest] - moments[kPicked]).add_(log_sum).mul_(pick(hits_));
-  if (smoothing_.defined()) losses.addcmul_(log_sum, smoothing_sum_).sub_(moments[kSmoothed]);
-  return losses.masked_fill_(pick(is_ignored_), 0);
+MeasuredRows Targets::measured(const at::Tensor& moments, const Subset& subset) const {
+  return {moments.const_data_ptr(),
+          static_cast<const int64_t*>(data_or_null(subset.listed)),
+          subset.first,
+          labels_.const_data_ptr<int64_t>(),
+          weights_.const_data_ptr(),
+          label_share_,
+          data_or_null(smoothing_sum_)};
 }
 
-at::Tensor Targets::slopes(const at::Tensor& moments, const at::Tensor& incoming, Pick pick) const {
-  const at::Tensor hits = pick(hits_);
-  const at::Tensor total = smoothing_.defined() ? hits + smoothing_sum_ : hits;
-  return at::stack({moments[kLargest], total / moments[kSum], hits, pick(incoming)});
+void Targets::put_losses(const at::Tensor& moments, const Subset& subset,
+                         const at::Tensor& losses) const {
+  for_each_row(RowLosses{dtype_of(losses.scalar_type()), moments.size(1), measured(moments, subset),
+                         losses.mutable_data_ptr()},
+               losses.device());
+}
+
+at::Tensor Targets::slopes(const at::Tensor& moments, const Subset& subset,
+                           const at::Tensor& loss_grad) const {
+  const at::Tensor grad = loss_grad.to(weights_.scalar_type());
+  at::Tensor slopes = at::empty({kSlopes, moments.size(1)}, weights_.options());
+  for_each_row(RowSlopes{dtype_of(slopes.scalar_type()), moments.size(1), measured(moments, subset),
+                         grad.const_data_ptr(), grad.dim() > 0 ? grad.stride(0) : 0,
+                         data_or_null(total_weight_), slopes.mutable_data_ptr()},
+               slopes.device());
+  return slopes;
 }
 
 at::Tensor Targets::reduced(const at::Tensor& losses) const {
   if (reduction_ == at::Reduction::None) return losses;
   return reduction_ == at::Reduction::Sum ? losses.sum() : losses.sum().div_(total_weight_);
-}
-
-at::Tensor Targets::row_gradients(const at::Tensor& grad) const {
-  at::Tensor each = grad.to(hits_.scalar_type());
-  if (reduction_ == at::Reduction::Mean) each = each / total_weight_;
-  return each.expand_as(hits_).masked_fill(is_ignored_, 0);
 }
 
 }  // namespace postops

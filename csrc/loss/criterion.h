@@ -3,7 +3,8 @@
 
 #include <ATen/core/Reduction.h>
 #include <ATen/core/Tensor.h>
-#include <c10/util/FunctionRef.h>
+
+#include "engine/criterion_rows.h"
 
 namespace postops {
 
@@ -27,26 +28,32 @@ struct Criterion {
 
 class Targets {
  public:
-  // Refuses a target outside the classes as PyTorch does: on a GPU, by a later kernel's assertion.
+  // Refuses a target outside the classes as PyTorch does: on a GPU, by a kernel's assertion.
   Targets(const Criterion& criterion, int64_t classes, at::ScalarType computed);
 
   const at::Tensor& labels() const { return labels_; }        // -1 for an ignored row
   const at::Tensor& smoothing() const { return smoothing_; }  // of each class, or undefined
 
-  // The next two take some of the rows. `pick` selects those from a tensor of all.
-  using Pick = c10::function_ref<at::Tensor(const at::Tensor&)>;
-  at::Tensor losses(const at::Tensor& moments, Pick pick) const;
-  // It reads the first two moments. `incoming` is what row_gradients() gave.
-  at::Tensor slopes(const at::Tensor& moments, const at::Tensor& incoming, Pick pick) const;
+  // The rows that some moments belong to: those that are listed, or else a range.
+  struct Subset {
+    int64_t first = 0;
+    at::Tensor listed = {};
+  };
+  // For these two, `moments` is contiguous. `losses` has a place for every row.
+  void put_losses(const at::Tensor& moments, const Subset& subset, const at::Tensor& losses) const;
+  // It reads the first two moments. `loss_grad` is the gradient of what reduced() gave.
+  at::Tensor slopes(const at::Tensor& moments, const Subset& subset,
+                    const at::Tensor& loss_grad) const;
 
   at::Tensor reduced(const at::Tensor& losses) const;
-  // Of each row's loss, from the gradient of the reduced one.
-  at::Tensor row_gradients(const at::Tensor& grad) const;
 
  private:
+  MeasuredRows measured(const at::Tensor& moments, const Subset& subset) const;
+
   int64_t reduction_;
-  at::Tensor is_ignored_, labels_, smoothing_, smoothing_sum_;
-  at::Tensor hits_, total_weight_;  // a row's weight in its own label's term; the mean's divisor
+  double label_share_;
+  at::Tensor labels_, weights_, smoothing_, smoothing_sum_;
+  at::Tensor total_weight_;  // the mean's divisor
 };
 
 }  // namespace postops

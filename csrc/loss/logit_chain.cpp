@@ -69,12 +69,12 @@ std::vector<at::Tensor> LogitChain::operands_of(const ChainPiece& pass, const at
 }
 
 void LogitChain::measure(const at::Tensor& logits, const BlockTargets& targets,
-                         const at::Tensor& moments) const {
+                         const at::Tensor& moments, const at::Tensor& copy) const {
   at::Tensor value = entering(logits);
   for (const ChainPiece& pass : passes_) {
     value = run::chain(pass.steps, value, operands_of(pass, logits, targets.first_class));
   }
-  measure_softmax(value, targets, moments);
+  measure_softmax(value, targets, moments, copy);
 }
 
 at::Tensor LogitChain::differentiate(const at::Tensor& logits, const BlockTargets& targets,

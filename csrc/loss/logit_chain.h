@@ -24,8 +24,8 @@ class LogitChain {
   at::ScalarType computed() const { return dtypes_.computed; }
 
   // As measure_softmax() of the chain's result.
-  void measure(const at::Tensor& logits, const BlockTargets& targets,
-               const at::Tensor& moments) const;
+  void measure(const at::Tensor& logits, const BlockTargets& targets, const at::Tensor& moments,
+               const at::Tensor& copy = {}) const;
   // Returns the logits' gradient: `spare`, which may be the logits, or else a fresh tensor.
   at::Tensor differentiate(const at::Tensor& logits, const BlockTargets& targets,
                            const at::Tensor& slopes, const at::Tensor& spare);

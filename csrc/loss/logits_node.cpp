@@ -2,7 +2,9 @@
 
 #include <ATen/ceil_div.h>
 #include <ATen/ops/empty.h>
+#include <ATen/ops/empty_strided.h>
 #include <ATen/record_function.h>
+#include <c10/util/strides.h>
 
 #include "autograd/chain_node.h"
 #include "autograd/twin.h"
@@ -16,15 +18,19 @@
 namespace postops {
 namespace {
 
-using cpu::kMoments;
+// A chain needs memory for a block. Each block costs a GPU some launches.
+constexpr int64_t kGpuBlocks = 8;
 
-// A chain, or PyTorch's reductions, need memory for a block. Each block costs a GPU some launches.
-constexpr int64_t kComposedBlocks = 8;
-
-at::Tensor all_rows(const at::Tensor& tensor) { return tensor; }
+// Those of a contiguous tensor, except that each row starts at an aligned address.
+at::DimVector padded_strides(const at::Tensor& logits) {
+  at::DimVector sizes(logits.sizes());
+  sizes.back() = aligned_row(sizes.back(), logits.scalar_type());
+  return c10::contiguous_strides(sizes);
+}
 
 bool suits_blocks(const at::Tensor& logits, int64_t class_dim) {
-  return logits.is_contiguous() || logits.movedim(class_dim, -1).is_contiguous();
+  return logits.is_contiguous() || logits.movedim(class_dim, -1).is_contiguous() ||
+         (class_dim == logits.dim() - 1 && logits.strides().equals(padded_strides(logits)));
 }
 
 // A view of the shape [outer, classes, inner].
@@ -50,9 +56,9 @@ template <class Function>
 void for_each_block(const at::Tensor& whole, bool needs_memory, Function function) {
   const int64_t outer = whole.size(0), inner = whole.size(2);
   const int64_t elements = !needs_memory ? whole.numel()
-                           : has_softmax_kernels(whole.device())
-                               ? std::min(cpu::kLogitsInABlock, whole.numel() / 4)
-                               : whole.numel() / kComposedBlocks;
+                           : on_gpu(whole.device())
+                               ? whole.numel() / kGpuBlocks
+                               : std::min(cpu::kLogitsInABlock, whole.numel() / 4);
   const int64_t rows = at::ceil_div(std::max<int64_t>(elements, 1), whole.size(1));
   const int64_t images = std::max<int64_t>(rows / inner, 1), width = std::min(rows, inner);
   for (int64_t o = 0; o < outer; o += images) {
@@ -62,9 +68,10 @@ void for_each_block(const at::Tensor& whole, bool needs_memory, Function functio
   }
 }
 
-// Returns the loss and the rows' moments.
+// Returns the loss and the rows' moments. `copy` is as for measure_softmax().
 std::pair<at::Tensor, at::Tensor> measure(const at::Tensor& logits, int64_t class_dim,
-                                          const ChainBuilder& steps, const Criterion& criterion) {
+                                          const ChainBuilder& steps, const Criterion& criterion,
+                                          const at::Tensor& copy = {}) {
   RECORD_USER_SCOPE("torch_postops::cross_entropy");
   const BelowAutograd below;
   const NoAutocast no_autocast;
@@ -73,24 +80,26 @@ std::pair<at::Tensor, at::Tensor> measure(const at::Tensor& logits, int64_t clas
   const Targets targets(criterion, whole.size(1), chain.computed());
   const at::Tensor moments =
       at::empty({kMoments, criterion.target.numel()}, logits.options().dtype(chain.computed()));
-  const bool needs_memory = !chain.is_empty() || !has_softmax_kernels(logits.device());
-  for_each_block(whole, needs_memory, [&](const Rows& rows) {
+  for_each_block(whole, !chain.is_empty(), [&](const Rows& rows) {
     chain.measure(rows.of_logits(whole), {rows.of_numbers(targets.labels()), targets.smoothing()},
-                  rows.of_numbers(moments));
+                  rows.of_numbers(moments), copy.defined() ? as_one_block(copy, class_dim) : copy);
   });
-  return {targets.reduced(targets.losses(moments, all_rows)), moments};
+  const at::Tensor losses = at::empty({moments.size(1)}, moments.options());
+  targets.put_losses(moments, {}, losses);
+  return {targets.reduced(losses), moments};
 }
 
 // What the node saves, in this order. The chain's operands follow.
 enum Saved { kLogits, kTarget, kClassWeight, kKeptMoments, kFirstOperand };
 
-// The inputs are the logits and the operands.
+// The inputs are the logits and the operands. Given a `source`, forward fills the logits from that.
 struct CrossEntropy : torch::autograd::Function<CrossEntropy> {
   static at::Tensor forward(AutogradContext* ctx, const at::Tensor& logits, at::TensorList operands,
                             int64_t class_dim, const ChainBuilder* chain,
-                            const Criterion* criterion) {
+                            const Criterion* criterion, const at::Tensor* source) {
     ctx->set_materialize_grads(false);
-    const auto [loss, moments] = measure(logits, class_dim, *chain, *criterion);
+    const auto [loss, moments] = source ? measure(*source, class_dim, *chain, *criterion, logits)
+                                        : measure(logits, class_dim, *chain, *criterion);
     variable_list saved{logits, criterion->target, criterion->class_weight,
                         moments.narrow(0, 0, 2).clone()};
     saved.insert(saved.end(), operands.begin(), operands.end());
@@ -104,7 +113,7 @@ struct CrossEntropy : torch::autograd::Function<CrossEntropy> {
 
   static variable_list backward(AutogradContext* ctx, const variable_list& output_grads) {
     const variable_list saved = ctx->get_saved_variables();
-    if (!output_grads[0].defined()) return variable_list(saved.size() - kFirstOperand + 4);
+    if (!output_grads[0].defined()) return variable_list(saved.size() - kFirstOperand + 5);
     const bool may_overwrite = is_left_to_this_node(saved[kLogits]);
     const at::TensorList operands = at::TensorList(saved).slice(kFirstOperand);
     const at::DimVector codes = ctx->saved_data["codes"].toDimVector();
@@ -130,7 +139,7 @@ struct CrossEntropy : torch::autograd::Function<CrossEntropy> {
       inputs.insert(inputs.end(), operands.begin(), operands.end());
       grads = plain_loss_gradients(loss, std::move(inputs), wanted, output_grads[0]);
     }
-    grads.resize(grads.size() + 3);  // for the other arguments
+    grads.resize(grads.size() + 4);  // for the other arguments
     return grads;
   }
 
@@ -176,8 +185,8 @@ struct CrossEntropy : torch::autograd::Function<CrossEntropy> {
     const at::Tensor whole = as_one_block(logits, class_dim),
                      whole_grad = as_one_block(grad, class_dim);
     const Targets targets(criterion, whole.size(1), chain.computed());
-    const at::Tensor slopes = targets.slopes(saved[kKeptMoments].to(chain.computed()),
-                                             targets.row_gradients(loss_grad), all_rows);
+    const at::Tensor slopes =
+        targets.slopes(saved[kKeptMoments].to(chain.computed()).contiguous(), {}, loss_grad);
     for_each_block(whole, !chain.is_empty(), [&](const Rows& rows) {
       const at::Tensor spare = rows.of_logits(whole_grad);
       const at::Tensor block = chain.differentiate(
@@ -191,19 +200,41 @@ struct CrossEntropy : torch::autograd::Function<CrossEntropy> {
   }
 };
 
+// Room for a GPU's copy of the logits, which will hold their gradient.
+at::Tensor unfilled_twin_of(const at::Tensor& logits, bool is_padded) {
+  const at::Tensor twin =
+      is_padded ? at::empty_strided(logits.sizes(), padded_strides(logits), logits.options())
+                : fresh_like(logits);
+  share_place_in_graph(twin, logits);
+  return twin;
+}
+
 }  // namespace
 
-at::Tensor loss_of_logits(const at::Tensor& given, int64_t class_dim, bool is_new,
+at::Tensor loss_of_logits(const at::Tensor& given, int64_t class_dim, LogitsOrigin origin,
                           const ChainBuilder& chain, const Criterion& criterion) {
-  const bool is_recorded = needs_grad(given, chain.operands);
+  const bool is_copy = !suits_blocks(given, class_dim);
+  const at::Tensor logits = is_copy ? given.contiguous() : given;
+  if (!needs_grad(given, chain.operands)) return measure(logits, class_dim, chain, criterion).first;
+
   // PyTorch does not keep the logits or the operands, so the program is free to change them.
-  const at::Tensor logits = !suits_blocks(given, class_dim) ? given.contiguous()
-                            : is_recorded                   ? lazy_twin_of(given, is_new)
-                                                            : given;
-  if (!is_recorded) return measure(logits, class_dim, chain, criterion).first;
   variable_list operands;
   for (const at::Tensor& operand : chain.operands) operands.push_back(twin_of(operand));
-  return CrossEntropy::apply(logits, at::TensorList(operands), class_dim, &chain, &criterion);
+  const auto keeping = [&](const at::Tensor& kept, const at::Tensor* source = nullptr) {
+    return CrossEntropy::apply(kept, at::TensorList(operands), class_dim, &chain, &criterion,
+                               source);
+  };
+  if (is_copy) return keeping(logits);
+  if (!on_gpu(logits.device())) return keeping(lazy_twin_of(logits, origin.is_new));
+
+  // PyTorch would make a GPU's copy-on-write copy on the default stream, so this one is made now.
+  const bool kernel_copies = chain.codes.empty() && !operators_are_watched();
+  const bool is_padded = kernel_copies && origin.is_product && class_dim == logits.dim() - 1 &&
+                         logits.is_contiguous() &&
+                         logits.size(-1) != aligned_row(logits.size(-1), logits.scalar_type());
+  if (origin.is_private && !is_padded) return keeping(alias_of(logits));
+  return kernel_copies ? keeping(unfilled_twin_of(logits, is_padded), &logits)
+                       : keeping(twin_of(logits));
 }
 
 }  // namespace postops

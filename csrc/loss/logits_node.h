@@ -1,4 +1,4 @@
-// Cross-entropy of logits that exist. It keeps them as they are, with two numbers for each row, and
+// Cross-entropy of logits that exist. It keeps them or a copy, with two numbers for each row, and
 // backward writes their gradient over them unless somebody else still holds them.
 #pragma once
 
@@ -7,9 +7,16 @@
 
 namespace postops {
 
+// What the graph knows about the logits.
+struct LogitsOrigin {
+  bool is_new;      // It made their memory, so no raw pointer to that can exist yet.
+  bool is_private;  // Besides, only the loss reads them.
+  bool is_product;  // A matrix product made them, and its backward takes a gradient of any strides.
+};
+
 // The criterion has a target for each row, in the order of the logits' other dimensions. The chain
-// is from chain_for_blocks(). `is_new` tells that no raw pointer to the logits can exist yet.
-at::Tensor loss_of_logits(const at::Tensor& logits, int64_t class_dim, bool is_new,
+// is from chain_for_blocks().
+at::Tensor loss_of_logits(const at::Tensor& logits, int64_t class_dim, LogitsOrigin origin,
                           const ChainBuilder& chain, const Criterion& criterion);
 
 }  // namespace postops

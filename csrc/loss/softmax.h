@@ -1,16 +1,18 @@
 // The softmax of a block of logits, which has the shape [outer, classes, inner].
-//
-// The CPU has kernels for it. Any other engine uses PyTorch's reductions with its chains, and takes
-// all the classes in one block.
+// On a GPU, a block has all the classes.
 #pragma once
 
+#include <ATen/ceil_div.h>
 #include <ATen/core/Tensor.h>
 
-#include "cpu/loss/softmax_pass.h"
+#include "engine/softmax_pass.h"
 
 namespace postops {
 
-bool has_softmax_kernels(at::Device device);
+// The elements from one row to the next that a GPU's matrix products need for their full speed.
+inline int64_t aligned_row(int64_t classes, at::ScalarType dtype) {
+  return at::round_up<int64_t>(classes, 16 / c10::elementSize(dtype));
+}
 
 struct BlockTargets {
   at::Tensor labels;     // of the block's rows, contiguous, and -1 for an ignored one
@@ -18,11 +20,12 @@ struct BlockTargets {
   int64_t first_class = 0;
 };
 
-// `moments` has a contiguous line for each cpu::Moment, in the logits' computed type.
+// `moments` has a contiguous line for each Moment, in the logits' computed type. A GPU also fills
+// `copy`, if that is defined, with the rows that are not ignored.
 void measure_softmax(const at::Tensor& logits, const BlockTargets& targets,
-                     const at::Tensor& moments);
+                     const at::Tensor& moments, const at::Tensor& copy = {});
 
-// `slopes` likewise has one for each cpu::Slope. `grad` may be the logits.
+// `slopes` likewise has one for each SlopeLine. `grad` may be the logits.
 void differentiate_softmax(const at::Tensor& logits, const BlockTargets& targets,
                            const at::Tensor& slopes, const at::Tensor& grad);
 

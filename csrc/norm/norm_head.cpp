@@ -9,7 +9,8 @@
 #include <limits>
 
 #include "autograd/twin.h"
-#include "norm/composed.h"
+#include "chain/builder.h"
+#include "norm/gpu.h"
 #include "norm/norm_node.h"
 #include "norm/operators.h"
 #include "plan/allocation.h"
@@ -68,7 +69,10 @@ class NormHead final : public Head {
   }
 
   bool accepts() override {
-    if (on_gpu(input_.device())) return gpu_takes() && (!switches.norms_must_pay || gpu_gains());
+    if (on_gpu(input_.device())) {
+      return gpu_takes() &&
+             (!switches.norms_must_pay || !is_trained() || gpu::suits_training(norm_, input_));
+    }
     const auto shape = NormShape::of(norm_, input_);
     // Our node differentiates through the batch's statistics.
     if (!shape || !run::takes(running_, norm_, input_) || (!measures_ && is_trained()))
@@ -114,7 +118,10 @@ class NormHead final : public Head {
     const bool eager_drops_weight = norm_.kind == NormKind::rms && !input_.requires_grad();
     copy_parameters(normalises_again || eager_drops_weight,
                     normalises_again || norm_.kind != NormKind::layer);
-    Normalised done = differentiable_norm(norm_, output, chain, input_, running_);
+    const bool casts = lowered_ && demand.is_read_once && chain.operands.empty() &&
+                       chain.steps.size() < kMostStepsBeforeACast;
+    Normalised done = casts ? differentiable_and_cast(chain, plan)
+                            : differentiable_norm(norm_, output, chain, input_, running_);
     statistics_ = std::move(done.statistics), norm_ = std::move(done.norm);
     return done.result;
   }
@@ -171,6 +178,8 @@ class NormHead final : public Head {
   static constexpr size_t kArgumentCount = kIsWrittenOut + 1;
 
  private:
+  static constexpr size_t kMostStepsBeforeACast = kMaxPassSteps - gpu::kOwnSteps;
+
   static const SavePlan& nothing_saved() {
     static const SavePlan plan({}, {{0}, 0, false});
     return plan;
@@ -225,24 +234,23 @@ class NormHead final : public Head {
   bool gpu_takes() const {
     // Of PyTorch's own on a GPU, only a batch norm takes parameters wider than its input.
     const bool may_mix = norm_.kind == NormKind::batch || norm_.widens || is_written_out_;
-    return measures_ && composed::takes(norm_, input_) && run::takes(running_, norm_, input_) &&
+    return measures_ && gpu::takes(norm_, input_) && run::takes(running_, norm_, input_) &&
            (may_mix ||
             (have_one_dtype(norm_.weight, input_) && have_one_dtype(norm_.bias, input_)));
   }
 
-  bool gpu_gains() const {
-    if (is_trained() && !composed::suits_training(norm_, input_)) return false;
-    const bool saves_a_pass = !demand.steps.empty() || norm_.widens;
-    if (!norm_.has_rows()) return saves_a_pass || demand.has_recipe;
-    // ATen measures and normalises rows in one launch, where we need three. Those pay only if
-    // backward has to normalise again.
-    const bool reads_values =
-        std::any_of(demand.steps.begin(), demand.steps.end(), [](const Step& step) {
-          return step.traits().grad_reads & kValue ||
-                 (step.operand != kNone && step.traits().operand_grad_reads & kValue);
-        });
-    return (demand.has_recipe && (saves_a_pass || demand.lowered)) ||
-           (reads_values && is_trained());
+  // Runs the chain as one that ends with the cast, so that its gradient arrives in 16 bits.
+  Normalised differentiable_and_cast(const PlannedChain& chain, const SavePlan& plan) const {
+    ChainBuilder cast;
+    cast.append(chain.encoded, {});
+    if (!gives_dtype(chain.steps)) cast.append(Code::to_float32, 0, 0);
+    cast.codes[cast.codes.size() - kCodesPerStep] =
+        int64_t(*lowered_ == at::kHalf ? Code::to_float16 : Code::to_bfloat16);
+    const Chain steps = cast.decoded();
+    const SavePlan saves(steps, chain.saves ? plan.criteria : SaveCriteria{{1}, 0, false});
+    return differentiable_norm(norm_, {{}, /*copies_parameters=*/true},
+                               {steps, cast.encoded(), {}, &saves, false, chain.masks}, input_,
+                               running_);
   }
 
   // The node and the recipe share the copies.

@@ -109,11 +109,13 @@ variable_list backward_on_kernels(const SavedHead& head, SavedForward& forward, 
       computed.bits == 0 ? gradients_of_head(head, forward.geometry.order, grad)
                          : private_calls::norm_backward(head.norm, forward, encoded, head.input,
                                                         head.statistics, grad, {computed.bits | 1});
-  const auto parameters = results.end() - head.norm.weight.defined() - head.norm.bias.defined();
+  const int count = head.norm.weight.defined() + head.norm.bias.defined();
+  const auto parameters = results.end() - (head.norm.is_frozen ? 0 : count);
   variable_list grads = shared.spread({results.begin() + !computed.input(), parameters}, grad,
                                       1 + forward.geometry.operands.size());
   grads[0] = results[0];
   grads.insert(grads.end(), parameters, results.end());
+  if (head.norm.is_frozen) grads.resize(grads.size() + count);
   return grads;
 }
 
@@ -165,6 +167,10 @@ struct FusedNorm : torch::autograd::Function<FusedNorm> {
     if (!grad.defined() && !reaches_snapshot) {
       grads.resize(first_parameter + head.norm.weight.defined() + head.norm.bias.defined());
     } else if (suits_kernels && !reaches_snapshot && !at::GradMode::is_enabled()) {
+      const size_t parameters = head.norm.weight.defined() + head.norm.bias.defined();
+      head.norm.is_frozen =
+          parameters == 0 || (!ctx->needs_input_grad(first_parameter) &&
+                              !ctx->needs_input_grad(first_parameter + parameters - 1));
       grads = backward_on_kernels(head, forward, state.encoded(), grad, wanted);
     } else {
       std::optional<PlainNorm> plain;

@@ -7,7 +7,7 @@
 #include <torch/library.h>
 
 #include "chain/checks.h"
-#include "norm/composed.h"
+#include "norm/gpu.h"
 #include "plan/allocation.h"
 #include "plan/find_operator.h"
 #include "pytorch/internals.h"
@@ -22,7 +22,7 @@ using Optional = const std::optional<at::Tensor>&;
 std::optional<NormShape> checked_shape(const char* op, const Norm& norm, const Chain& chain,
                                        const at::Tensor& input) {
   const std::optional<NormShape> shape = NormShape::of(norm, input);
-  TORCH_CHECK_VALUE(shape || composed::takes(norm, input), op,
+  TORCH_CHECK_VALUE(shape || gpu::takes(norm, input), op,
                     ": the kernels do not take this input, weight and bias. In backward, "
                     "an unpack hook must restore the dtype, shape and device that were packed");
   TORCH_CHECK_VALUE(can_host(norm, chain, input), op, ": the kernels do not take this chain");
@@ -31,8 +31,8 @@ std::optional<NormShape> checked_shape(const char* op, const Norm& norm, const C
 
 at::Tensor checked_statistics(const char* op, const at::Tensor& statistics, const Norm& norm,
                               const std::optional<NormShape>& shape, const at::Tensor& input) {
-  const std::array<int64_t, 2> sizes = shape ? std::array<int64_t, 2>{2, shape->statistics}
-                                             : composed::statistics_shape(norm, input);
+  const std::array<int64_t, 2> sizes =
+      shape ? std::array<int64_t, 2>{2, shape->statistics} : gpu::statistics_shape(norm, input);
   const at::ScalarType dtype = statistics_dtype(input);
   TORCH_CHECK_VALUE(statistics.device() == input.device() && statistics.layout() == at::kStrided &&
                         statistics.scalar_type() == dtype && statistics.sizes().equals(sizes),
@@ -53,7 +53,7 @@ Tensors checked_forward(const Norm& norm, const NormOutput& output, const Chain&
       kOp, ": this result cannot be stored in 16 bits");
   if (statistics.defined()) statistics = checked_statistics(kOp, statistics, norm, shape, input);
   return shape ? run::norm(norm, *shape, chain, plan, input, operands, statistics, running)
-               : composed::norm(norm, output, chain, plan, input, operands, statistics, running);
+               : gpu::norm(norm, output, chain, plan, input, operands, statistics, running);
 }
 
 Tensors norm_operator(const at::Tensor& input, at::IntArrayRef codes, at::ArrayRef<double> numbers,
@@ -88,18 +88,21 @@ Tensors checked_backward(const Norm& norm, const SavedForward& forward, const at
                         is_dense_in_order(input, forward.geometry.order),
                     kOp, ": the input must need a gradient, and be as forward's result was");
   const at::Tensor statistics = checked_statistics(kOp, given, norm, shape, input);
-  return shape ? run::norm_backward(norm, *shape, forward, input, statistics, grad, wanted)
-               : composed::norm_backward(norm, forward, input, statistics, grad, wanted);
+  if (!shape) return gpu::norm_backward(norm, forward, input, statistics, grad, wanted);
+  Tensors grads = run::norm_backward(norm, *shape, forward, input, statistics, grad, wanted);
+  if (norm.is_frozen) grads.resize(grads.size() - norm.weight.defined() - norm.bias.defined());
+  return grads;
 }
 
 Tensors backward_operator(const at::Tensor& grad, at::IntArrayRef codes,
                           at::ArrayRef<double> numbers, at::TensorList saved, int64_t criteria,
                           at::IntArrayRef geometry, int64_t wanted, int64_t kind, int64_t size,
                           const at::Tensor& input, Optional weight, Optional bias,
-                          const at::Tensor& statistics, bool widens) {
+                          const at::Tensor& statistics, bool widens, bool is_frozen) {
   const SavedForward forward =
       SavedForward::checked(grad, {codes, numbers}, saved, criteria, geometry, {wanted});
-  const Norm norm{NormKind(kind), size, 0, or_undefined(weight), or_undefined(bias), widens};
+  const Norm norm{NormKind(kind),     size,   0,        or_undefined(weight),
+                  or_undefined(bias), widens, is_frozen};
   return checked_backward(norm, forward, input, statistics, grad, {wanted});
 }
 
@@ -111,7 +114,7 @@ bool can_host(const Norm& norm, const Chain& chain, const at::Tensor& input) {
   const bool has_dtype = input.scalar_type() == at::kDouble
                              ? !converts(chain)
                              : chain.empty() || !norm.widens || gives_dtype(chain);
-  return has_dtype && composed::has_room(norm, chain);
+  return has_dtype && gpu::has_room(chain);
 }
 
 bool can_lower(const Norm& norm, const Chain& chain, const SavePlan& plan,
@@ -153,10 +156,11 @@ Tensors private_calls::norm_backward(const Norm& norm, const SavedForward& forwa
   }
   static const auto op =
       find<Tensors, int64_t, at::IntArrayRef, int64_t, int64_t, int64_t, const at::Tensor&,
-           Optional, Optional, const at::Tensor&, bool>("torch_postops::_norm_backward");
+           Optional, Optional, const at::Tensor&, bool, bool>("torch_postops::_norm_backward");
   return op.call(grad, encoded.codes, encoded.numbers, forward.saved, forward.plan.criteria.pack(),
                  forward.geometry.pack(), wanted.bits, int64_t(norm.kind), norm.size, input,
-                 if_defined(norm.weight), if_defined(norm.bias), statistics, norm.widens);
+                 if_defined(norm.weight), if_defined(norm.bias), statistics, norm.widens,
+                 norm.is_frozen);
 }
 
 TORCH_LIBRARY_FRAGMENT(torch_postops, m) {
@@ -168,7 +172,7 @@ TORCH_LIBRARY_FRAGMENT(torch_postops, m) {
   m.def(
       "_norm_backward(Tensor grad, int[] codes, float[] numbers, Tensor[] saved, int request, "
       "int[] geometry, int wanted, int kind, int size, Tensor input, Tensor? weight, Tensor? bias, "
-      "Tensor statistics, bool widens) -> Tensor[]");
+      "Tensor statistics, bool widens, bool is_frozen=False) -> Tensor[]");
 }
 
 static void register_norms(torch::Library& library) {

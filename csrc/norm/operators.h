@@ -1,4 +1,4 @@
-// The functions of run.h, or of composed.h on a GPU, on a checked chain. They check the rest, and
+// The functions of run.h, or of gpu.h on a GPU, on a checked chain. They check the rest, and
 // go through the private operators where a dispatch mode, a tracer or the profiler is watching.
 #pragma once
 

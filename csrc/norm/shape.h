@@ -16,7 +16,8 @@ struct Norm {
   int64_t size;  // the number of groups, or of the last dimensions that are normalised
   double eps;
   at::Tensor weight, bias;
-  bool widens = false;  // a 16-bit input to float32, as autocast has it do on a GPU
+  bool widens = false;     // a 16-bit input to float32, as autocast has it do on a GPU
+  bool is_frozen = false;  // Backward gives no gradients of the weight and the bias.
 
   bool has_rows() const { return kind == NormKind::layer || kind == NormKind::rms; }
   at::ScalarType dtype_for(const at::Tensor& input) const {

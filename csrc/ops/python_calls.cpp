@@ -11,6 +11,7 @@
 #include "product/product_head.h"
 #include "pytorch/internals.h"
 #include "recipe/saving.h"
+#include "rotary/rotary.h"
 
 namespace postops {
 namespace {
@@ -115,6 +116,7 @@ py::object prepare_call(const py::kwargs& members) {
   read("eager_drops_input", d.rules.eager_drops_input);
   read("eager_keeps_input_for", d.rules.eager_keeps_input_for);
   read("lowered", d.rules.lowered);
+  read("is_read_once", d.rules.is_read_once);
   read("offers_recipe", d.rules.offers_recipe);
   read("kept_anyway", d.rules.kept_anyway);
   read("recipe_share", d.rules.recipe_share);
@@ -134,6 +136,20 @@ py::object prepare_call(const py::kwargs& members) {
   END_HANDLE_TH_ERRORS_PYBIND
 }
 
+// It gives None where a tensor is unusual.
+py::object rotate_entry(py::handle given_x, py::handle given_cos, py::handle given_sin,
+                        std::optional<at::ScalarType> lowered) {
+  HANDLE_TH_ERRORS
+  at::Tensor x, cos, sin, result;
+  if (read_tensor(given_x.ptr(), x) && read_tensor(given_cos.ptr(), cos) &&
+      read_tensor(given_sin.ptr(), sin)) {
+    const py::gil_scoped_release no_gil;
+    result = rotate(x, cos, sin, lowered);
+  }
+  return py::cast(result);
+  END_HANDLE_TH_ERRORS_PYBIND
+}
+
 }  // namespace
 
 void add_call_entries(py::module_& module) {
@@ -147,12 +163,14 @@ void add_call_entries(py::module_& module) {
   module.def("set_functions_replaced", [](py::handle call, bool are_replaced) {
     BoxedCall::in(call.ptr())->functions_are_replaced = are_replaced;
   });
+  module.def("rotate", rotate_entry);
   module.attr("NORM") = Boxed<const HeadKind*>::of(&kNormHead);
   module.attr("PRODUCT") = Boxed<const HeadKind*>::of(&kProductHead);
   py::class_<Switches>(module, "Switches")
       .def_readwrite("norms_must_pay", &Switches::norms_must_pay)
       .def_readwrite("products_must_pay", &Switches::products_must_pay)
       .def_readwrite("losses_must_pay", &Switches::losses_must_pay)
+      .def_readwrite("gpu_chunk_rows", &Switches::gpu_chunk_rows)
       .def_readwrite("least_recipe_bytes", &Switches::least_recipe_bytes);
   module.attr("switches") = py::cast(&switches, py::return_value_policy::reference);
 }

@@ -42,11 +42,13 @@ py::object with_call(const py::dict& members, Run run) {
   END_HANDLE_TH_ERRORS_PYBIND
 }
 
-py::object of_logits(const py::dict& members, py::handle given, int64_t class_dim, bool is_new) {
+py::object of_logits(const py::dict& members, py::handle given, int64_t class_dim, bool is_new,
+                     bool is_private, bool is_product) {
   at::Tensor logits;
   if (!read_tensor(given.ptr(), logits)) return py::none();
-  return with_call(members,
-                   [&](const LossCall& call) { return call.of_logits(logits, class_dim, is_new); });
+  return with_call(members, [&](const LossCall& call) {
+    return call.of_logits(logits, class_dim, {is_new, is_private, is_product});
+  });
 }
 
 py::object of_product(const py::dict& members, py::handle given_input, py::handle given_weight,

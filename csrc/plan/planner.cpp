@@ -50,20 +50,6 @@ void plan_roundings(const Chain& chain, at::ScalarType input, Program& program) 
   }
 }
 
-Instruction instruction_of(const Step& step, at::ScalarType dtype) {
-  Instruction instruction;
-  instruction.code = step.code;
-  instruction.saturate = step.saturate;
-  instruction.a = parameter_of(step.first, dtype);
-  instruction.b = parameter_of(step.second, dtype);
-  if ((step.code == Code::clamp || step.code == Code::hardtanh) &&
-      std::isunordered(step.first.real, step.second.real)) {
-    instruction.code = Code::clamp_min;
-    instruction.a = parameter_of({NAN, std::nullopt}, dtype);
-  }
-  return instruction;
-}
-
 // Unlike `to`, this leaves an expanded tensor expanded.
 at::Tensor converted(const at::Tensor& tensor, at::ScalarType dtype) {
   at::DimVector sizes(tensor.sizes());
@@ -107,6 +93,20 @@ DType dtype_of(at::ScalarType type) {
     default:
       TORCH_INTERNAL_ASSERT(false, "unchecked dtype ", type);
   }
+}
+
+Instruction instruction_of(const Step& step, at::ScalarType dtype) {
+  Instruction instruction;
+  instruction.code = step.code;
+  instruction.saturate = step.saturate;
+  instruction.a = parameter_of(step.first, dtype);
+  instruction.b = parameter_of(step.second, dtype);
+  if ((step.code == Code::clamp || step.code == Code::hardtanh) &&
+      std::isunordered(step.first.real, step.second.real)) {
+    instruction.code = Code::clamp_min;
+    instruction.a = parameter_of({NAN, std::nullopt}, dtype);
+  }
+  return instruction;
 }
 
 Planner::Planner(const Chain& chain, const at::Tensor& source, at::ScalarType input,
@@ -258,7 +258,7 @@ int8_t Planner::read_bits(const at::Tensor& plane) {
   return add_view(mask, dense, /*written=*/false, /*summed=*/false);
 }
 
-void Planner::prepend(const Chain& steps, at::TensorList operands, bool reads_operands) {
+void Planner::prepend(const Chain& steps, at::TensorList operands) {
   Program& program = pass_.program;
   const int count = steps.size();
   TORCH_INTERNAL_ASSERT(program.count + count <= kMaxPassSteps);
@@ -269,7 +269,7 @@ void Planner::prepend(const Chain& steps, at::TensorList operands, bool reads_op
   program.first += count, program.count += count;
   for (int k = 0; k < count; ++k) {
     program.steps[k] = instruction_of(steps[k], dtype_);
-    if (!reads_operands || steps[k].operand == kNone) continue;
+    if (steps[k].operand == kNone) continue;
     const at::Tensor& operand = operands[steps[k].operand];
     bind_operand(k, operand, place(operand, source_.dim(), steps[k].dim));
   }

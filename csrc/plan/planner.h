@@ -8,6 +8,9 @@ namespace postops {
 
 DType dtype_of(at::ScalarType type);
 
+// The step with its numbers, for a chain on this dtype. It has no views or roundings yet.
+Instruction instruction_of(const Step& step, at::ScalarType dtype);
+
 class Planner {
  public:
   // Elements are numbered by `order`. `source` gives the shape and device, and is not empty.
@@ -31,7 +34,7 @@ class Planner {
   void make_room_for(const at::Tensor& tensor);
   // Puts steps before those that are bound. Backward stops short of them, and recomputes through
   // them from the snapshot that stood for the chain's input.
-  void prepend(const Chain& steps, at::TensorList operands, bool reads_operands);
+  void prepend(const Chain& steps, at::TensorList operands);
 
   void run_forward();
   void run_backward();

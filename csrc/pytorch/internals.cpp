@@ -5,19 +5,13 @@
 #include <ATen/PythonTorchFunctionTLS.h>
 #include <ATen/SDPBackend.h>
 #include <ATen/TensorSubclassLikeUtils.h>
-#include <ATen/ops/_fused_rms_norm_backward.h>
 #include <ATen/ops/_fused_sdp_choice.h>
 #include <ATen/ops/_lazy_clone.h>
 #include <ATen/ops/_safe_softmax.h>
 #include <ATen/ops/_unsafe_view.h>
 #include <ATen/record_function.h>
 #include <c10/core/impl/COW.h>
-#include <c10/core/impl/COWDeleter.h>
 #include <torch/csrc/utils/pybind.h>
-
-namespace c10::impl::cow {
-struct COWReference;
-}
 
 namespace postops {
 namespace {
@@ -45,24 +39,6 @@ namespace cow = c10::impl::cow;
 bool is_pytorchs_memory(const at::Storage& storage) {
   return storage.resizable() && (cow::has_simple_data_ptr(*storage.unsafeGetStorageImpl()) ||
                                  cow::is_cow_data_ptr(storage.data_ptr()));
-}
-
-// The number of copies that share memory has no getter. An explicit instantiation may name it.
-using Sharers = std::atomic<int64_t> cow::COWDeleterContext::*;
-Sharers sharers_member();
-template <Sharers kMember>
-struct SharersAccess {
-  friend Sharers sharers_member() { return kMember; }
-};
-template struct SharersAccess<&cow::COWDeleterContext::refcount_>;
-
-// Where PyTorch defines this type, as 2.16 does, a pointer leads to its context through one.
-template <class Reference>
-auto shared_context(Reference* reference) -> decltype(reference->ctx) {
-  return reference->ctx;
-}
-[[maybe_unused]] cow::COWDeleterContext* shared_context(void* context) {
-  return static_cast<cow::COWDeleterContext*>(context);
 }
 
 }  // namespace
@@ -113,12 +89,7 @@ at::Tensor copy_on_write(const at::Tensor& tensor) {
 
 bool has_memory_to_itself(const at::Tensor& tensor) {
   const at::Storage& storage = tensor.storage();
-  if (!is_pytorchs_memory(storage) || storage.use_count() != size_t(1 + tensor.is_view()))
-    return false;
-  const c10::DataPtr& data = storage.data_ptr();
-  return !cow::is_cow_data_ptr(data) ||
-         shared_context(static_cast<cow::COWReference*>(data.get_context()))->*sharers_member() ==
-             1;
+  return is_pytorchs_memory(storage) && storage.use_count() == size_t(1 + tensor.is_view());
 }
 
 size_t storage_bytes_needed(const at::Tensor& tensor) {
@@ -128,13 +99,6 @@ size_t storage_bytes_needed(const at::Tensor& tensor) {
 
 at::Tensor empty_on_cpu(at::IntArrayRef shape, at::IntArrayRef strides, at::ScalarType dtype) {
   return at::detail::empty_strided_cpu(shape, strides, dtype);
-}
-
-std::tuple<at::Tensor, at::Tensor> rms_norm_backward(const at::Tensor& grad, const at::Tensor& rows,
-                                                     const at::Tensor& inverse_deviation,
-                                                     const std::optional<at::Tensor>& weight) {
-  return at::_fused_rms_norm_backward(grad, rows, {rows.size(1)}, inverse_deviation, weight,
-                                      {true, weight.has_value()});
 }
 
 bool attention_is_unfused(const at::Tensor& query, const at::Tensor& key, const at::Tensor& value,

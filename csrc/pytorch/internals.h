@@ -64,18 +64,13 @@ at::Tensor untracked_view(const at::Tensor& contiguous, at::IntArrayRef sizes);
 // new memory. Undefined where PyTorch does not own the memory.
 at::Tensor copy_on_write(const at::Tensor& tensor);
 
-// Whether no other tensor, array or copy can see this tensor's memory, apart from its own base.
+// Whether no other tensor or array would see a write to this tensor, apart from its own base.
 bool has_memory_to_itself(const at::Tensor& tensor);
 
 size_t storage_bytes_needed(const at::Tensor& tensor);
 
 // A trip through the dispatcher would be a tenth of a small call.
 at::Tensor empty_on_cpu(at::IntArrayRef shape, at::IntArrayRef strides, at::ScalarType dtype);
-
-// The gradients of contiguous rows and of the weight, by the kernel that CUDA has for them.
-std::tuple<at::Tensor, at::Tensor> rms_norm_backward(const at::Tensor& grad, const at::Tensor& rows,
-                                                     const at::Tensor& inverse_deviation,
-                                                     const std::optional<at::Tensor>& weight);
 
 // Attention.
 
@@ -120,6 +115,8 @@ bool float32_is_lowered(bool for_convolutions);
 size_t saved_tensor_hook_count();
 inline bool has_saved_tensor_hooks() { return saved_tensor_hook_count() > 0; }
 bool saved_tensor_hooks_are_free();  // They are allowed, and none are set.
+// Whether the innermost hooks are others than PyTorch's checkpoints and `save_on_cpu`.
+bool saved_tensors_may_change();
 void push_saved_tensor_hooks(PyObject* pack, PyObject* unpack);  // with the GIL held
 void pop_saved_tensor_hooks();
 bool set_saved_tensor_hooks_aside(bool are_aside);  // It returns the earlier setting.

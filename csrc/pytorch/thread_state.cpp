@@ -60,6 +60,15 @@ bool saved_tensor_hooks_are_free() {
          !in_func_transform();
 }
 
+bool saved_tensors_may_change() {
+  const auto hooks = at::SavedTensorDefaultHooks::get_hooks();
+  if (!hooks) return false;
+  const pybind11::gil_scoped_acquire gil;
+  const pybind11::handle pack = hooks->first.ptr(getPyInterpreter());
+  const std::string module = pybind11::str(pybind11::getattr(pack, "__module__", pybind11::none()));
+  return module != "torch.utils.checkpoint" && module != "torch.autograd.graph";
+}
+
 void push_saved_tensor_hooks(PyObject* pack, PyObject* unpack) {
   at::SavedTensorDefaultHooks::lazy_initialize();
   at::SavedTensorDefaultHooks::push_hooks({Py_NewRef(pack), getPyInterpreter()},

@@ -12,9 +12,15 @@
 #define __launch_bounds__(...)
 #define blockIdx simulation::block_index
 #define threadIdx simulation::thread_index
+#define blockDim simulation::block_size
+#define gridDim simulation::grid_size
+#define __syncthreads simulation::barrier
 
 #define POSTOPS_ON_ACCESS(address, written) \
   simulation::check_access(address, sizeof(*address), alignof(decltype(*address)), written)
+
+#define POSTOPS_ASSERT(condition) \
+  if (!(condition)) simulation::stop_thread("an assertion failed: " #condition)
 
 #define POSTOPS_ON_TILE(elements) simulation::elements_visited += elements
 
@@ -25,8 +31,13 @@ void cudaLaunchKernel(void (*kernel)(Arguments), unsigned blocks, unsigned threa
                        [&] { kernel(*static_cast<Arguments*>(arguments[0])); });
 }
 
-inline uint32_t __shfl_xor_sync(unsigned /*all lanes*/, uint32_t value, int lane_mask) {
-  return simulation::exchange(value, lane_mask);
+template <class T>
+T __shfl_xor_sync(unsigned /*all lanes*/, T value, int lane_mask) {
+  uint64_t bits = 0;
+  memcpy(&bits, &value, sizeof(T));
+  bits = simulation::exchange(bits, lane_mask);
+  memcpy(&value, &bits, sizeof(T));
+  return value;
 }
 inline uint32_t __umulhi(uint32_t x, uint32_t y) { return uint64_t(x) * y >> 32; }
 inline uint64_t __umul64hi(uint64_t x, uint64_t y) { return __uint128_t(x) * y >> 64; }

@@ -7,6 +7,7 @@ import torch
 import torch.nn.functional as F
 from support import assert_equal, channels_last, peak_bytes, randn, switches
 from support.backend_support import check, logged, through_backend
+from support.gpu import on_a_late_stream
 from support.losses import assert_as_accurate, random_options, random_target
 from torch import nn
 from torch.utils.checkpoint import checkpoint
@@ -487,3 +488,39 @@ def test_explain_lists_the_loss():
     report = tp.explain(returning_logits, *language_inputs("cpu", length=150, classes=2000))
     assert [entry.operators for entry in report.fused] == [("cross_entropy",)]
     assert report.fused[0].source.startswith(__file__)
+
+
+@everywhere
+def test_a_hook_that_compresses_is_as_accurate_as_in_eager(device):
+    """GPT-2's logits lie near -100, where bfloat16 has steps of a half."""
+    logits, target = randn(64, 50, device=device) - 100, torch.randint(50, (64,)).to(device)
+
+    def gradient(function):
+        leaf = logits.clone().requires_grad_()
+        with torch.autograd.graph.saved_tensors_hooks(
+            lambda t: (t.bfloat16() if t.is_floating_point() else t, t.dtype),
+            lambda packed: packed[0].to(packed[1]),
+        ):
+            loss = function(leaf * 1, target)
+        return torch.autograd.grad(loss, leaf)[0]
+
+    ours = through_backend(lambda z, target: F.cross_entropy(z, target))
+    torch.testing.assert_close(gradient(ours), gradient(F.cross_entropy))
+
+
+@everywhere
+def test_a_gpus_returned_logits_are_an_ordinary_tensor(gpu):
+    """PyTorch would copy copy-on-write memory on the default stream."""
+    x, weight = randn(8, 4, device=gpu), randn(51, 4, device=gpu, grad=True)
+    target = torch.arange(8, device=gpu)
+
+    def function(x):
+        logits = F.linear(x, weight)
+        return F.cross_entropy(logits, target), logits
+
+    with on_a_late_stream(gpu):
+        loss, logits = through_backend(function)(x)
+        assert not torch._C._is_cow_tensor(logits)
+        logits.detach().zero_()
+        found = torch.autograd.grad(loss, weight)
+    torch.testing.assert_close(found, torch.autograd.grad(function(x)[0], weight))

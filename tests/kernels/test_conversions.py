@@ -99,8 +99,11 @@ def test_fake_quantize_is_pytorchs(device, rng):
 
 def test_fake_quantize_in_float64_has_a_float32_scale(device):
     x = randn(50, 4, device=device, dtype=torch.float64)
-    scale, zero_point = torch.full([4], 0.1).to(device), torch.full([4], 3).int().to(device)
-    expected = torch.fake_quantize_per_channel_affine(x, scale, zero_point, 1, -9, 9)
+    scale, zero_point = torch.full([4], 0.1), torch.full([4], 3).int()
+    # PyTorch's CUDA kernel also rounds the result to float32.
+    expected = torch.fake_quantize_per_channel_affine(x.cpu(), scale, zero_point, 1, -9, 9).to(
+        device
+    )
     assert_equal(tp.fused_postops(x, [steps.fake_quantize(0.1, 3, -9, 9)]), expected)
 
 

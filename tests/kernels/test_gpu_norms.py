@@ -1,5 +1,7 @@
 """What is particular to normalisations on a GPU: autocast's dtypes, and faults that others had."""
 
+import math
+
 import pytest
 import torch
 import torch.nn.functional as F
@@ -8,6 +10,7 @@ from support.formulas import Call
 from support.norms import KINDS, Case, assert_near, random_case
 
 import torch_postops as tp
+from simulated_cuda.counting import counting
 from torch_postops import steps
 
 pytestmark = [pytest.mark.kernel, pytest.mark.usefixtures("own_norms_everywhere")]
@@ -112,3 +115,84 @@ def test_a_mean_of_10000_does_not_cancel(gpu, kind, layout):
     )
     torch.testing.assert_close(found[0].double(), exact[0], rtol=0, atol=3e-3)
     torch.testing.assert_close(found[1], exact[1], rtol=1e-3, atol=0)
+
+
+def check_case(case):
+    wanted = [t.requires_grad_() for t in case.tensors()]
+    y, exact, grad = case.fused(), case.exact(), case.upstream()
+    assert_near(y, exact, y.dtype, case)
+    pairs = zip(*(torch.autograd.grad(z, wanted, grad.to(z)) for z in (y, exact)), strict=True)
+    for tensor, (found, expected) in zip(wanted, pairs, strict=True):
+        scale = 1 + (y.numel() / tensor.numel()) ** 0.5 / 4
+        assert_near(found / scale, expected / scale, y.dtype, case)
+
+
+def noise_at(offset, shape, device, dtype):
+    """It starts so many elements past an aligned address."""
+    return randn(math.prod(shape) + offset, device=device, dtype=dtype)[offset:].view(shape)
+
+
+# Several rows for a warp, for a block and for each team; and rows that no block can hold.
+@pytest.mark.parametrize(
+    "shape", [(700, 12), (70, 197), (19, 768), (9, 3000), (10, 8200), (3, 16391)], ids=str
+)
+@pytest.mark.parametrize(
+    ("dtype", "offset"), [(torch.bfloat16, 0), (torch.float32, 1), (torch.float64, 0)], ids=str
+)
+@pytest.mark.parametrize("kind", ["layer", "rms", "written rms"])
+def test_rows_of_any_length_and_alignment(gpu, kind, shape, dtype, offset):
+    x = noise_at(offset, shape, gpu, dtype)
+    weight, bias = (noise_at(offset, shape[1:], gpu, dtype) for _ in range(2))
+    if kind == "written rms":
+        check_case(Case("rms", x, shape[1:], chain=[Call("mul", weight)]))
+    else:
+        check_case(Case(kind, x, shape[1:], weight, bias if kind == "layer" else None))
+
+
+# Planes in several pieces, short planes side by side, and columns in several parts and tiles.
+@pytest.mark.parametrize(
+    "shape",
+    [(2, 2, 70, 68), (3, 6, 13, 17), (40, 18, 7, 7), (9, 264, 4, 4), (70, 72, 3, 3)],
+    ids=str,
+)
+@each_layout
+@pytest.mark.parametrize("chain", ["", "silu", "add relu"])
+@pytest.mark.parametrize("kind", ["batch", "group"])
+def test_channels_of_any_shape(gpu, kind, chain, layout, shape):
+    x, skip = (layout(randn(*shape, device=gpu)) for _ in range(2))
+    calls = [Call("add", skip) if name == "add" else Call(name) for name in chain.split()]
+    weight, bias = (randn(shape[1], device=gpu) for _ in range(2))
+    check_case(Case(kind, x, 2, weight, bias, calls))
+
+
+@pytest.mark.parametrize("kind", KINDS)
+@each_layout
+def test_a_first_element_far_from_the_others(gpu, kind, layout):
+    x = randn(4, 4, 32, 32, device=gpu)
+    x[0, :, 0, 0] = 1e4
+    x = x if kind in ("layer", "rms") else layout(x)
+    case = Case(kind, x, 2 if kind == "group" else [32, 32])
+    torch.testing.assert_close(case.fused().double(), case.exact(), rtol=2e-5, atol=2e-6)
+
+
+@pytest.mark.parametrize("kind", KINDS[:3])
+def test_a_constant_becomes_exactly_zero(gpu, kind):
+    x = torch.full((5, 6, 7, 197), 1234.567, device=gpu)
+    assert not Case(kind, x, 2 if kind == "group" else [197], eps=1e-12).fused().any()
+
+
+def test_both_ways_to_normalise_rows_give_the_same_bits(gpu):
+    x, weight, bias = randn(9, 200, device=gpu), randn(200, device=gpu), randn(200, device=gpu)
+    by_a_pass = tp.layer_norm(x, [200], weight, bias, post_ops=[steps.mul(1)])
+    assert_equal(tp.layer_norm(x, [200], weight, bias), by_a_pass)
+
+
+@pytest.mark.parametrize(("kind", "launches"), [("layer", 1), ("rms", 1), ("batch", 3)])
+def test_frozen_parameters_cost_no_launch(simulator, kind, launches):
+    x, weight = randn(64, 32, device="cpu", grad=True), randn(32, device="cpu")
+    case = Case(kind, x, [32], weight, None if kind == "rms" else weight + 1)
+    y, grad = case.fused(), randn(64, 32, device="cpu")
+    with counting() as counts:
+        found = torch.autograd.grad(y, x, grad)
+    assert counts.launches == launches
+    assert_near(*found, *torch.autograd.grad(case.exact(), x, grad.double()), x.dtype)

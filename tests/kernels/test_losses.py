@@ -35,8 +35,11 @@ def test_random_linear_losses(device, rng):
 
 @pytest.mark.share_of_cases(0.1)
 def test_several_chunks_and_blocks(backend, device, rng):
-    rows, classes = (2 * CHUNK + 5, 2 * BLOCK + 9) if backend == "cpu" else (1100, 40)
-    with switches.own_products_everywhere() if rng.random() < 0.5 else thread_count(3):
+    rows, classes = (2 * CHUNK + 5, 2 * BLOCK + 9) if backend == "cpu" else (1100, 43)
+    with (
+        switches.own_products_everywhere() if rng.random() < 0.5 else thread_count(3),
+        switches.gpu_chunks_of(400),
+    ):
         check(LinearCase(rng, device, rng.choice(FLOATS), (rows,), classes, 9))
 
 
@@ -108,7 +111,8 @@ def test_every_target_is_ignored(device, reduction):
 def test_chunks_add_up_in_float32(device, rows):
     x = torch.ones(rows, 1, device=device, dtype=torch.bfloat16)
     weight, target = zero_weight(device, x.dtype), torch.zeros(rows, dtype=torch.int64)
-    tp.linear_cross_entropy(x, weight, target.to(device), reduction="sum").backward()
+    with switches.gpu_chunks_of(72):
+        tp.linear_cross_entropy(x, weight, target.to(device), reduction="sum").backward()
     assert weight.grad.flatten().tolist() == [-rows / 2, rows / 2]
 
 
@@ -176,9 +180,33 @@ def test_a_target_outside_the_classes(backend, device, label):
         lambda: tp.linear_cross_entropy(x, torch.ones(5, 5), target),
         lambda: through_logits(x, target),
     ):
-        # On the simulated grid, ATen's `gather` raises where a GPU's would assert.
-        error, message = (
-            (IndexError, f"Target {label} is") if backend == "cpu" else (RuntimeError, "")
-        )
-        with pytest.raises(error, match=f"{message} out of bounds"):
+        # The simulated grid raises where a GPU's kernel would assert.
+        error = IndexError if backend == "cpu" else RuntimeError
+        message = f"Target {label} is out of" if backend == "cpu" else "target_is_within_"
+        with pytest.raises(error, match=f"{message} ?bounds"):
             function()
+
+
+@pytest.mark.parametrize("classes", [1000, 50257])
+@pytest.mark.parametrize("returns_logits", [False, True])
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32], ids=str)
+def test_rows_that_are_long_or_not_aligned(device, classes, returns_logits, dtype):
+    """The logits rise along a row, so every thread keeps meeting larger ones."""
+    x, weight = randn(2, 3, 8, device=device, dtype=dtype), randn(classes, 8, device=device)
+    bias = torch.linspace(-20, 20, classes, device=device)
+    target = torch.tensor([[0, classes - 1, -100], [classes - 2, 1, classes // 2]], device=device)
+
+    def function(x, weight, bias):
+        logits = F.linear(x, weight, bias)
+        wide = logits.flatten(0, 1).to(torch.promote_types(x.dtype, torch.float32))
+        return F.cross_entropy(wide, target.flatten()), logits if returns_logits else None
+
+    def results(function, wide):
+        leaves = [t.detach().to(dtype).to(wide).requires_grad_() for t in (x, weight, bias)]
+        loss = function(*leaves)[0]
+        return loss.detach(), *torch.autograd.grad(loss, leaves)
+
+    with logged() as log:
+        found = results(through_backend(function), dtype)
+    assert log.operators[-1].endswith("cross_entropy")
+    assert_as_accurate(found, results(function, dtype), results(function, torch.float64))

@@ -86,7 +86,7 @@ def test_the_version_is_the_distributions():
             "csrc",
             r'#include "(\w+)/',
             "pytorch engine cpu cuda chain plan composite recipe autograd head norm product loss "
-            "call ops",
+            "rotary call ops",
         ),
         ("csrc/cpu", r'#include "cpu/(\w+)/', "chain norm product loss"),
         (

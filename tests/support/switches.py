@@ -33,3 +33,8 @@ def own_norms_everywhere():
 def own_losses_everywhere():
     """The same for the backend's cross-entropy."""
     return _switched("losses_must_pay", False)
+
+
+def gpu_chunks_of(rows):
+    """A context in which a GPU's loss takes so many rows at a time."""
+    return _switched("gpu_chunk_rows", rows)

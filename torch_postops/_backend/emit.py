@@ -98,6 +98,7 @@ class Emitter:
             recipe_share=holding.share if holding else 0.0,
             needs_recipe=fusion.needs_recipe,
             lowered=fusion.lowered,
+            is_read_once=fusion.is_read_once,
             fast_dropout=self._options.fast_dropout,
             ranges=[(description.place_of(number), *bounds) for number, bounds in fusion.ranges],
         )

@@ -38,7 +38,7 @@ class LossCall:
     def __init__(self, loss: Loss, rows: Node | None, options: Options) -> None:
         self.refusal: str | None = None  # why the last call ran unfused
         self._functions_are_replaced = False
-        self._class_dim, self._is_new = loss.class_dim, loss.is_new
+        self._class_dim, self._origin = loss.class_dim, loss.origin
         self._dtype, self._own_products = example(loss.node).dtype, options.products
 
         # The arguments start with the logits, or with the tensors of their linear layer.
@@ -76,7 +76,7 @@ class LossCall:
             if loss is None:
                 logits = self._multiply(input, weight, bias)
         if loss is None and may_fuse:
-            loss = _C.loss_of_logits(members, logits, self._class_dim, self._is_new)
+            loss = _C.loss_of_logits(members, logits, self._class_dim, *self._origin)
         if loss is not None:
             self.refusal = None
             return loss.to(self._dtype)

@@ -28,6 +28,7 @@ from torch_postops._backend.plan.hosting import find_products
 from torch_postops._backend.plan.losses import Loss
 from torch_postops._backend.plan.recomputation import Recomputation, plan_recomputation
 from torch_postops._backend.plan.rewriting import rewrite, thread_writes
+from torch_postops._backend.plan.rotations import Rotation, RotationCall
 from torch_postops._backend.plan.search import Search
 from torch_postops._backend.prepared import PreparedCall
 from torch_postops._backend.report import Entry, Report, open_report, rows, source_line
@@ -53,7 +54,7 @@ def reporting() -> Iterator[Report]:
 
 class FusedGraph:
     def __init__(self, module: GraphModule, inputs: Sequence[object], options: Options) -> None:
-        self._fused: list[tuple[Entry, PreparedCall | LossCall]] = []
+        self._fused: list[tuple[Entry, PreparedCall | LossCall | RotationCall]] = []
         self._products: list[tuple[Entry, PreparedCall]] = []
         self._labels: dict[Node, Entry] = {}
         self._module, self._watch = module, Watch()
@@ -100,11 +101,16 @@ class FusedGraph:
         sensitive = find_rounding_sensitive(module, bodies, use_of_outputs)
         search = Search(module.graph, sensitive, options)
         self._left += search.left
-        groups: list[Fusion | Loss] = [*search.fusions, *search.losses]
+        groups: list[Fusion | Loss | Rotation] = [
+            *search.fusions,
+            *search.losses,
+            *search.rotations,
+        ]
         spellings = [set(filter(None, map(spelling_of, group.nodes))) for group in groups]
-        calls: dict[Node, PreparedCall | LossCall] = {
+        calls: dict[Node, PreparedCall | LossCall | RotationCall] = {
             loss.node: emit_loss(loss, options) for loss in search.losses
         }
+        calls |= {rotation.nodes[-1]: RotationCall(rotation) for rotation in search.rotations}
         for fusion in search.fusions:
             rewrite(fusion)
         products = find_products(module.graph) if options.products else {}

@@ -36,6 +36,7 @@ class Description:
             **{"codes": [], "numbers": [], "operand_places": [], "number_places": []},
             **{"expected_arguments": {}, "expected_product": None, "ranges": []},
             **{"recipe_places": [], "fast_dropout": False, "recipe_share": 0.0, "lowered": None},
+            "is_read_once": False,
         }
 
     def set(self, **members: Any) -> None:

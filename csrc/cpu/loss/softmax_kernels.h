@@ -7,9 +7,9 @@
 #include <limits>
 
 #include "cpu/chain/runs.h"
-#include "cpu/loss/softmax_pass.h"
 #include "cpu/math.h"
 #include "cpu/norm/lines.h"
+#include "engine/softmax_pass.h"
 
 namespace postops::cpu {
 namespace {
@@ -86,7 +86,7 @@ class Softmax {
     return static_cast<const Stored*>(pass_.logits) + offset_of(row, pass_.strides);
   }
   Stored* grad_of(int64_t row) const {
-    return static_cast<Stored*>(pass_.grad) + offset_of(row, pass_.grad_strides);
+    return static_cast<Stored*>(pass_.written) + offset_of(row, pass_.written_strides);
   }
   T& number(int line, int64_t row) const {
     return static_cast<T*>(pass_.numbers)[line * pass_.numbers_stride + row];
@@ -200,7 +200,7 @@ class Softmax {
   void differentiate_columns(int64_t row, int64_t count) const {
     const bool is_planar = pass_.inner > 1;
     const int64_t apart = is_planar ? 1 : pass_.strides.outer;
-    const int64_t grad_apart = is_planar ? 1 : pass_.grad_strides.outer;
+    const int64_t grad_apart = is_planar ? 1 : pass_.written_strides.outer;
     T slopes[kSlopes][kSoftmaxColumns] = {}, picked[kSoftmaxColumns];
     const Stored* x = logits_of(row);
     Stored* grad = grad_of(row);
@@ -216,7 +216,7 @@ class Softmax {
         const V logits = load(x + c * pass_.strides.classes + i * apart, count - i, apart);
         const V grads = gradient(logits, of(kShift), of(kSoftmaxScale), less, of(kIncoming));
         // An ignored row gets zeros, whatever its logits.
-        store(grad + c * pass_.grad_strides.classes + i * grad_apart, count - i, grad_apart,
+        store(grad + c * pass_.written_strides.classes + i * grad_apart, count - i, grad_apart,
               select(of(kIncoming) != 0, grads, V(0)));
       }
     }
@@ -224,7 +224,7 @@ class Softmax {
       const int64_t label = own_label(row + i);
       if (label < 0) continue;
       const T less = slopes[kHit][i] + (smoothing_ ? smoothing_[label] : 0);
-      store(grad + label * pass_.grad_strides.classes + i * grad_apart, 1, 1,
+      store(grad + label * pass_.written_strides.classes + i * grad_apart, 1, 1,
             gradient(picked[i], slopes[kShift][i], slopes[kSoftmaxScale][i], less,
                      slopes[kIncoming][i]));
     }

@@ -65,7 +65,7 @@ def match_call(node: Node, call: Call) -> Iterator[Link | str]:
             yield built
             continue
         head, chain = (built, ()) if isinstance(built, Norm) else (None, tuple(built))
-        pays_alone = _pays_alone(pattern, call, example(value), node)
+        pays_alone = _pays_alone(pattern, call, example(value), node, is_norm=head is not None)
         yield Link(call.name, value, (node,), chain, pays_alone, pattern.standard_layout, head)
 
 
@@ -83,19 +83,19 @@ def _casts_a_copy(node: Node) -> bool:
     return any(t.dtype in halves and same_sizes(t.shape, result.shape) for t in tensors)
 
 
-def _pays_alone(pattern: Pattern, call: Call, value: Tensor, node: Node) -> bool:
+def _pays_alone(pattern: Pattern, call: Call, value: Tensor, node: Node, is_norm: bool) -> bool:
     if not on_gpu(value):
         is_faster = pattern.use == "alone" or (
             pattern.use == "alone32" and not is_cpu_float64(value)
         )
         return is_faster or (not operator_of(call).is_cast and _casts_a_copy(node))
+    if is_norm:
+        return True
     # PyTorch's own step is one launch too, so ours has to move fewer bytes.
-    if call.name == "group_norm":
-        return is_tensor(node) and example(node).dtype != value.dtype  # Autocast widens it.
     saves_bits = call.name == "leaky_relu" or operator_of(call).quantizes
     copies_input = call.inplace and call.name in ("silu", "mish", "hardswish")
     # In evaluation mode, it keeps its input only if its own weight is trained.
-    drops_input = call.name == "batch_norm" and call.argument(5, "training", False) is False
+    drops_input = call.name == "batch_norm"
     return value.requires_grad and (saves_bits or copies_input or drops_input)
 
 

@@ -27,7 +27,9 @@ class Fusion:
     buffers: Buffers
     ranges: Sequence[tuple[Node, Range]]  # of the numbers that change from call to call
     needs_recipe: bool  # Without one, it would gain nothing.
-    lowered: torch.dtype | None  # as in csrc/call/rules.h
+    # These two are as in csrc/call/rules.h.
+    lowered: torch.dtype | None
+    is_read_once: bool
 
 
 @dataclass(eq=False)

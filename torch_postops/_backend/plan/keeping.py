@@ -13,6 +13,7 @@ from torch_postops._backend.graph.operators import Keeps, Operator, operator_of
 from torch_postops._backend.match.chain_steps import tensor_operands
 from torch_postops._backend.plan.fusion import Fused, Fusion
 from torch_postops._backend.plan.lowering import SharedCasts
+from torch_postops._backend.plan.rotations import RotationCall
 
 
 class Copy(NamedTuple):
@@ -29,6 +30,7 @@ class Keeping:
         self._shared_casts = shared_casts
         heads = {n: n.target.fusion.head for n in graph.nodes if isinstance(n.target, Fused)}
         written = {n: [h.running_mean, h.running_var] if h else [] for n, h in heads.items()}
+        written |= {n: [] for n in graph.nodes if isinstance(n.target, RotationCall)}
         self.values = find_values(graph, written)
         self.needed: set[Value] = set()
         self.kept_by_its_maker: set[Value] = set()

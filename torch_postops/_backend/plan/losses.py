@@ -33,6 +33,8 @@ from torch_postops._backend.report import Entry, source_line
 from torch_postops._functional.losses import REDUCTIONS
 from torch_postops._platform.extension import _C
 
+_PRODUCTS = ("linear", "matmul", "mm", "addmm")
+
 
 class Stage(NamedTuple):
     """A node between the logits and the loss."""
@@ -53,13 +55,21 @@ class Linear(NamedTuple):
     is_transposed: bool  # The weight has a column for each class.
 
 
+class Origin(NamedTuple):
+    """What is known about the logits. csrc/loss/logits_node.h explains these."""
+
+    is_new: bool
+    is_private: bool
+    is_product: bool
+
+
 @dataclass(frozen=True)
 class Loss:
     node: Node
     criterion: Criterion
     logits: Node
     class_dim: int
-    is_new: bool  # The graph made the logits' memory.
+    origin: Origin
     linear: Linear | None  # It makes the logits, and nothing else reads them.
     stages: tuple[Stage, ...]
     steps: tuple[ChainStep, ...]
@@ -104,13 +114,14 @@ def plan_loss(node: Node, effects: Effects) -> Loss | str:
         value, reader, class_dim = stage.source, value, stage.source_class_dim
     if needs_softmax:
         return "its input is not a log_softmax that nothing else reads"
-    linear = None
-    if _is_only_for(value, reader, node, effects):
-        linear = _as_linear(value, effects.calls[value], class_dim, criterion, node)
+    is_new, is_private = effects.has_own_memory(value), _is_only_for(value, reader, node, effects)
+    producer = effects.calls[value]
+    linear = _as_linear(value, producer, class_dim, criterion, node) if is_private else None
+    origin = Origin(is_new, is_new and is_private, bool(producer and producer.name in _PRODUCTS))
     names = ["linear"] * bool(linear) + [stage.name for stage in stages if stage.name]
     entry = Entry((*names, call.name), source_line(node))
-    is_new, chain = effects.has_own_memory(value), _chain_of(stages)
-    return Loss(node, criterion, value, class_dim, is_new, linear, tuple(stages), chain, entry)
+    chain = _chain_of(stages)
+    return Loss(node, criterion, value, class_dim, origin, linear, tuple(stages), chain, entry)
 
 
 def _as_stage(node: Node, class_dim: int, needs_softmax: bool, effects: Effects) -> Stage | None:

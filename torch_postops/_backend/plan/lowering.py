@@ -39,8 +39,7 @@ def lowered_dtype(
     if effects.lends_its_dtype(node) or effects.is_reshaped(node):
         return None
     # The gradients of a view's readers would be added in 16 bits.
-    uses = (x for reader in readers for x in pytorch.tree_leaves((reader.args, reader.kwargs)))
-    if is_view and sum(x is node for x in uses) > 1:
+    if is_view and readers and not is_read_once(node, effects):
         return None
     if any(reader in gone for reader in readers):
         return None
@@ -51,6 +50,12 @@ def lowered_dtype(
         for reader in readers
     }
     return dtypes.pop() if len(dtypes) == 1 else None
+
+
+def is_read_once(node: Node, effects: Effects) -> bool:
+    readers = effects.readers(node)
+    uses = (x for reader in readers for x in pytorch.tree_leaves((reader.args, reader.kwargs)))
+    return sum(x is node for x in uses) == 1
 
 
 def _shared_casts_of(node: Node, effects: Effects, gone: Collection[Node]) -> Iterator[SharedCast]:

@@ -195,7 +195,7 @@ def _why_not_result(link: Link, value: Tensor, result: Tensor) -> str | None:
 
 def _may_cast(link: Link, value: Tensor, result: Tensor) -> bool:
     """Between the dtypes that share float32 arithmetic. Only a cast itself may narrow."""
-    if len(link.nodes) > 1 or torch.float64 in (value.dtype, result.dtype):
+    if torch.float64 in (value.dtype, result.dtype):
         return False
     if link.head is not None and not on_gpu(value):
         return False

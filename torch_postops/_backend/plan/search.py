@@ -15,7 +15,7 @@ from torch_postops._backend.analysis.readers import (
 )
 from torch_postops._backend.analysis.values import is_small
 from torch_postops._backend.graph.calls import example, on_gpu, replaced_call, same_sizes
-from torch_postops._backend.match.chain_steps import fits_one_pass, tensor_operands
+from torch_postops._backend.match.chain_steps import ChainStep, fits_one_pass, tensor_operands
 from torch_postops._backend.match.links import Link
 from torch_postops._backend.match.losses import is_loss
 from torch_postops._backend.match.matching import (
@@ -30,12 +30,13 @@ from torch_postops._backend.options import Options
 from torch_postops._backend.plan import buffers, safety
 from torch_postops._backend.plan.fusion import Fusion
 from torch_postops._backend.plan.losses import Loss, plan_loss
-from torch_postops._backend.plan.lowering import find_shared_casts, lowered_dtype
+from torch_postops._backend.plan.lowering import find_shared_casts, is_read_once, lowered_dtype
+from torch_postops._backend.plan.rotations import find_rotations
 from torch_postops._backend.report import Entry, source_line
 
 
 class Search:
-    """One graph's `losses`, `fusions` and `shared_casts`, and the candidates that are `left`."""
+    """One graph's `losses`, `rotations`, `fusions` and `shared_casts`, and what is `left`."""
 
     def __init__(self, graph: Graph, sensitive: Mapping[Node, str], options: Options) -> None:
         self._options = options
@@ -44,9 +45,11 @@ class Search:
         self._sensitive = sensitive
         self._cuts: dict[Node, str] = {}  # why a chain ends just before or after a node
         self.left: list[Entry] = []
-        self._of_losses: set[Node] = set()
+        self._taken: set[Node] = set()  # by losses and rotations
         self.losses = list(self._find_losses())
-        self.shared_casts = find_shared_casts(self._effects, self._of_losses)
+        self.rotations = list(find_rotations(self._effects, self._taken))
+        self._taken.update(node for rotation in self.rotations for node in rotation.nodes)
+        self.shared_casts = find_shared_casts(self._effects, self._taken)
         chains = (part for links in self._grow() for part in self._cut_for_a_recipe(links))
         self.fusions = [fusion for links in chains if (fusion := self._plan(links))]
 
@@ -59,7 +62,7 @@ class Search:
                 continue
             # Even a loss that is too small keeps its nodes from the chains. A checkpoint may
             # recompute it through a graph for any size, which would run those nodes as they are.
-            self._of_losses.update(loss.nodes)
+            self._taken.update(loss.nodes)
             if loss.may_pay:
                 yield loss
             else:
@@ -110,9 +113,9 @@ class Search:
         formulas = {
             node: link
             for node, link in found.items()
-            if self._of_losses.isdisjoint(link.nodes) and not self._why_not(link)
+            if self._taken.isdisjoint(link.nodes) and not self._why_not(link)
         }
-        covered = {node for link in formulas.values() for node in link.nodes} | self._of_losses
+        covered = {node for link in formulas.values() for node in link.nodes} | self._taken
         for node, call in self._effects.calls.items():
             if node in formulas:
                 yield [formulas[node]]
@@ -179,9 +182,12 @@ class Search:
         entry = Entry(tuple(names), source_line(first.nodes[-1]))
         plan = buffers.plan(links, chain, effects)
         ranges = [pair for link in links for pair in ranges_of(link) if isinstance(pair[0], Node)]
-        lowered = lowered_dtype(nodes[-1], effects, self._of_losses) if first.head else None
-        members = chain, takes_bias, entry, plan, ranges, needs_recipe, lowered
-        return Fusion(first.value, nodes, first.head, *members)
+        lowered = lowered_dtype(nodes[-1], effects, self._taken)
+        has_one_reader = is_read_once(nodes[-1], effects)
+        if not first.head and has_one_reader and lowered == example(first.value).dtype:
+            chain = _without_widening(chain)
+        members = chain, takes_bias, entry, plan, ranges, needs_recipe
+        return Fusion(first.value, nodes, first.head, *members, lowered, has_one_reader)
 
     def _saves_only_masks(self, links: Sequence[Link]) -> bool:
         """Where eager keeps a tensor that no later layer wants."""
@@ -202,3 +208,12 @@ class Search:
 
     def _leave(self, name: str, node: Node, reason: str) -> None:
         self.left.append(Entry((name,), source_line(node), reason))
+
+
+def _without_widening(chain: tuple[ChainStep, ...]) -> tuple[ChainStep, ...]:
+    """For a chain that ends with a cast to float32, which its only reader undoes."""
+    before = chain[:-1]
+    if len(before) != 1 or tensor_operands(before) or chain[-1].rounding:
+        return chain
+    # A derivative that is taken from the result would get the rounded one.
+    return chain if len(before) in saved_by_chain(before, True, 0).snapshots else before

@@ -1,9 +1,9 @@
-// A block of logits, as the CPU kernels of the loss see it. Plain data, free of ATen.
+// A block of logits, as the kernels of the loss see it. Plain data, free of ATen.
 #pragma once
 
 #include "engine/dtype.h"
 
-namespace postops::cpu {
+namespace postops {
 
 // What is measured of a row. `x` is a logit, and `largest` is never below the lowest finite number.
 enum Moment {
@@ -15,7 +15,7 @@ enum Moment {
 };
 
 // A logit's gradient is (softmax_scale * exp(x - shift) - smoothing - hit at the label) * incoming.
-enum Slope { kShift, kSoftmaxScale, kHit, kIncoming, kSlopes };
+enum SlopeLine { kShift, kSoftmaxScale, kHit, kIncoming, kSlopes };
 
 // Of a tensor with the shape [outer, classes, inner], whose last long dimension has a stride of 1.
 struct LogitStrides {
@@ -30,21 +30,16 @@ struct SoftmaxPass {
   LogitStrides strides;
 
   const int64_t* labels;  // negative for a row that is ignored
-  int64_t first_class;    // the label of the block's first class
+  int64_t first_class;    // the label of the block's first class; 0 on a GPU
 
   // These two have the computed type.
   const void* smoothing;  // for each class, or null
-  void* numbers;          // a line for each Moment or Slope, with an element for each row
+  void* numbers;          // a line for each Moment or SlopeLine, with an element for each row
   int64_t numbers_stride;
 
-  void* grad = nullptr;  // It may be the logits.
-  LogitStrides grad_strides = {};
+  // The gradient, which may take the logits' place. While measuring, a GPU may write a copy here.
+  void* written = nullptr;
+  LogitStrides written_strides = {};
 };
 
-// Each runs some rows on the calling thread.
-struct SoftmaxKernels {
-  void (*measure)(const SoftmaxPass& pass, int64_t begin, int64_t end);
-  void (*differentiate)(const SoftmaxPass& pass, int64_t begin, int64_t end);
-};
-
-}  // namespace postops::cpu
+}  // namespace postops

@@ -1,0 +1,9 @@
+#pragma once
+
+#include "engine/gpu_work.h"
+
+namespace simulation {
+
+void run_work(const postops::GpuWork& work);
+
+}  // namespace simulation
