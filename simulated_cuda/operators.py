@@ -44,7 +44,6 @@ def _register(library: torch.library.Library) -> None:
         for key in ("AutogradCPU", "CPU"):
             library.impl(name, function, key)
     for name, function in [
-        ("batch_norm_update_stats", _measure_channels),
         ("native_batch_norm_backward", _batch_norm_backward),
         ("native_layer_norm_backward", _layer_norm_backward),
         ("_fused_rms_norm", _rms_norm),
@@ -125,14 +124,6 @@ def _require(condition: bool) -> None:
 
 def _computed(tensor: Tensor) -> torch.dtype:
     return torch.promote_types(tensor.dtype, torch.float32)
-
-
-def _measure_channels(
-    input: Tensor, running_mean: Tensor | None, running_var: Tensor | None, momentum: float
-) -> tuple[Tensor, Tensor]:
-    _require(running_mean is None and running_var is None)
-    variance, mean = torch.var_mean(input.double(), [0, *range(2, input.dim())], correction=0)
-    return mean.to(_computed(input)), variance.to(_computed(input))
 
 
 def _rms_norm(

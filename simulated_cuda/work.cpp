@@ -65,10 +65,20 @@ const char* describe(const CellForward& work, Launch& launch) {
   return "cell statistics";
 }
 
+const char* describe(const CellResult& work, Launch& launch) {
+  const CellNorm& norm = work.norm;
+  reads(launch, {norm.input, work.residual}, numel_of(norm));
+  writes(launch, {work.result}, numel_of(norm));
+  launch.writes(work.activation.mask, numel_of(norm) / 8);
+  reads(launch, {norm.bias}, norm.channels);
+  launch.reads(norm.table, table_bytes(norm));
+  return "cell norm";
+}
+
 const char* describe(const CellBackward& work, Launch& launch) {
   const CellNorm& norm = work.norm;
   reads(launch, {norm.input, work.grad}, numel_of(norm), /*trips=*/2);
-  launch.reads(work.mask, (numel_of(norm) + 7) / 8, /*trips=*/2);
+  launch.reads(work.activation.mask, (numel_of(norm) + 7) / 8, /*trips=*/2);
   writes(launch, {work.input_grad, work.activation_grad}, numel_of(norm));
   reads(launch, {norm.weight, norm.bias}, norm.channels);
   writes(launch, {work.weight_grad, work.bias_grad}, norm.channels);

@@ -1,10 +1,12 @@
-"""Builds for this machine's GPU, runs the most telling tests, and times three models.
+"""Builds for this machine's GPU, runs the most telling tests, and times some models and layers.
 
-It needs Python with PyTorch, pytest and pytest-xdist, and the CUDA toolkit. It needs no network and
-no make. Each part writes its own file as it goes, so a run that is cut short keeps what it has.
+It needs the CUDA toolkit, and Python with PyTorch, pytest, pytest-xdist and Transformers. It needs
+no network and no make. Each part writes its own file as it goes, so a run that is cut short keeps
+what it has.
 """
 
 import argparse
+import importlib.util
 import os
 import signal
 import subprocess
@@ -17,12 +19,13 @@ from pathlib import Path
 ROOT = Path(__file__).parents[1]
 
 FIRST_TESTS = [
-    "tests/backend/test_gpu_steps.py",
+    *(f"tests/backend/test_{name}.py" for name in ("gpu_steps", "gpu_rotations", "backend_losses")),
     *(
         f"tests/kernels/test_{name}.py"
         for name in ("cuda", "gpu_norms", "norms", "masks", "losses")
     ),
 ]
+TIMED = ["smollm", "gpt2", "unet", "rms", "batch_norm", "loss"]
 ONE_THREAD = {"OMP_NUM_THREADS": "1", "TORCHINDUCTOR_COMPILE_THREADS": "1"}
 SECONDS_TO_REPORT = 15  # for a part that is interrupted
 
@@ -38,9 +41,23 @@ class Part:
 def parts(device: str, jobs: int) -> list[Part]:
     """The most telling first. They take turns, so that nothing disturbs the timings."""
     native = {"POSTOPS_NATIVE": "1", "TORCH_CUDA_ARCH_LIST": "native"}
-    pytest = ["-m", "pytest", "--backend", device, "--quick", "-n", str(jobs), "-v", "--tb=short"]
-    others = ["tests/kernels", "tests/backend", "tests/autograd", "--continue-on-collection-errors"]
+    pytest = [
+        "-m",
+        "pytest",
+        "--backend",
+        device,
+        "--cases",
+        "25",
+        "-n",
+        str(jobs),
+        "-v",
+        "--tb=short",
+    ]
+    others = ["tests/kernels", "tests/backend", "tests/autograd", "--quick"]
+    others.append("--continue-on-collection-errors")
     others += [f"--ignore={path}" for path in FIRST_TESTS]
+    peers = ["liger"] if device == "cuda" and importlib.util.find_spec("liger_kernel") else []
+    benchmark = ["-m", "benchmarks.gpu", "--device", device, "--only", *TIMED, "--beside", *peers]
     return [
         Part(
             "build.log",
@@ -50,7 +67,7 @@ def parts(device: str, jobs: int) -> list[Part]:
         ),
         Part("self-check.log", ["-m", "torch_postops"], 0.2),
         Part("first-tests.log", [*pytest, *FIRST_TESTS], 0.4, ONE_THREAD),
-        Part("models.md", ["-m", "benchmarks.steps.plain", "--device", device], 0.8),
+        Part("timings.md", benchmark, 0.8),
         Part("other-tests.log", [*pytest, *others], 1, ONE_THREAD),
     ]
 

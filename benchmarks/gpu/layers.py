@@ -60,7 +60,7 @@ def _liger(name: str, *arguments: object) -> Tensor:
 
 
 def _rows(count: int, width: int, vectors: int, shrink: int) -> tuple[list[Tensor], Batch]:
-    return [_noise(count // shrink**2, width), *(_noise(width) for _ in range(vectors))], {}
+    return [_noise(max(count // shrink**2, 1), width), *(_noise(width) for _ in range(vectors))], {}
 
 
 def _written_rms(x: Tensor, weight: Tensor) -> Tensor:
@@ -85,6 +85,10 @@ LAYER_NORM_GELU = Forms(
 BATCH_NORM = Forms(
     lambda x, w, b: F.relu(F.batch_norm(x, None, None, w, b, True), inplace=True),
     by_hand=lambda x, w, b: tp.batch_norm(x, None, None, w, b, True, post_ops=[steps.relu()]),
+)
+LONE_BATCH_NORM = Forms(
+    lambda x, w, b: F.batch_norm(x, None, None, w, b, True),
+    by_hand=lambda x, w, b: tp.batch_norm(x, None, None, w, b, True),
 )
 GROUP_NORM = Forms(
     lambda x, w, b: F.silu(F.group_norm(x, 32, w, b)),
@@ -154,6 +158,14 @@ def _layers() -> dict[str, list[Work]]:
             for s in maps
             for layout in ("", ", channels-last")
         ],
+        "small": [
+            _work(f"Layer norm, {_size(256, 256)}", LAYER_NORM, partial(_rows, 256, 256, 2)),
+            _work(
+                f"Batch norm, {_size(8, 32, 14, 14)}",
+                LONE_BATCH_NORM,
+                partial(_images, (8, 32, 14, 14), False, torch.float32),
+            ),
+        ],
         "group_norm": [
             _work(
                 f"Group norm, SiLU, {_size(32, 320, 64, 64)}{layout}",
@@ -165,7 +177,7 @@ def _layers() -> dict[str, list[Work]]:
         "swiglu": [_work(f"SwiGLU, {_size(8192, 8192)}", SWIGLU, partial(_gated, 8192, 8192))],
         "loss": [
             _work(f"Cross-entropy, {_size(*s)}", CROSS_ENTROPY, partial(_logits, *s))
-            for s in [(4096, 128256), (8192, 50257), (65536, 1000)]
+            for s in [(4096, 128256), (8192, 50257), (65536, 1000), (17000, 1000)]
         ],
         "linear_loss": [
             _work(f"Linear, cross-entropy, {_size(*s)}", LINEAR_CROSS_ENTROPY, partial(_head, *s))

@@ -175,15 +175,14 @@ FUSIONS = [
     _fusion("Bias, SiLU", lambda x, conv: F.silu(conv(x)), lambda: nn.Conv2d(16, 16, 1)),
     _fusion("Linear, GELU", lambda x, linear: F.gelu(linear(x)), lambda: nn.Linear(32, 32)),
     _fusion("PReLU, add", lambda x, prelu: prelu(x) + x.flip(0), lambda: nn.PReLU(16)),
-    _fusion("Batch norm", lambda x, norm: norm(x), lambda: nn.BatchNorm2d(16)),
+    # Its backward has one more launch, and is measured to be faster even so.
+    replace(
+        _fusion("Batch norm", lambda x, norm: norm(x), lambda: nn.BatchNorm2d(16)), launches=None
+    ),
     _fusion("Batch norm, SiLU", lambda x, norm: F.silu(norm(x)), lambda: nn.BatchNorm2d(16)),
     _fusion("Frozen batch norm, ReLU", lambda x, norm: F.relu(norm(x)), _frozen_batch_norm),
     _fusion("Group norm, SiLU", lambda x, norm: F.silu(norm(x)), lambda: nn.GroupNorm(4, 16)),
-    # It spends a launch on keeping half as much.
-    replace(
-        _fusion("Layer norm, GELU", lambda x, norm: F.gelu(norm(x)), lambda: nn.LayerNorm(32)),
-        launches=None,
-    ),
+    _fusion("Layer norm, GELU", lambda x, norm: F.gelu(norm(x)), lambda: nn.LayerNorm(32)),
     _fusion("Layer norm, ReLU", lambda x, norm: F.relu(norm(x)), lambda: nn.LayerNorm(32)),
     _fusion("RMS norm, add", lambda x, norm: norm(x) + x.flip(0), lambda: nn.RMSNorm(32)),
     _fusion(

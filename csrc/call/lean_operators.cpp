@@ -75,13 +75,6 @@ at::Tensor additive_mask(const at::Tensor& mask, at::ScalarType dtype) {
   return at::where(mask, at::scalar_tensor(0, options), at::scalar_tensor(-INFINITY, options));
 }
 
-// As autocast casts the arguments of a product.
-at::Tensor lowered(const at::Tensor& tensor) {
-  const auto dtype = autocast_dtype(tensor.device());
-  const bool is_cast = dtype && tensor.is_floating_point() && tensor.scalar_type() != at::kDouble;
-  return is_cast ? cast_by_autocast(tensor, *dtype) : tensor;
-}
-
 // As PyTorch's separate operators compute them. Each factor takes the root of the scale.
 at::Tensor attention_weights(const at::Tensor& query, const at::Tensor& key,
                              std::optional<at::Tensor> mask, bool is_causal,
@@ -144,9 +137,10 @@ at::Tensor lean_attention(const at::Tensor& given_query, const at::Tensor& given
                           const at::Tensor& given_value,
                           const std::optional<at::Tensor>& given_mask, double dropout_p,
                           bool is_causal, std::optional<double> scale, bool enable_gqa) {
-  const at::Tensor query = lowered(given_query), key = lowered(given_key),
-                   value = lowered(given_value);
-  std::optional<at::Tensor> mask = given_mask ? std::optional(lowered(*given_mask)) : std::nullopt;
+  const at::Tensor query = as_autocast_gives(given_query), key = as_autocast_gives(given_key),
+                   value = as_autocast_gives(given_value);
+  std::optional<at::Tensor> mask =
+      given_mask ? std::optional(as_autocast_gives(*given_mask)) : std::nullopt;
   const at::ScalarType dtype = query.scalar_type();
   const auto suits = [&](const at::Tensor& t) {
     return is_usual(t) && !on_gpu(t.device()) && t.dim() == 4 && t.numel() > 0 &&
@@ -183,6 +177,8 @@ std::pair<at::Tensor, RecipePointer> copy_with_recipe(const at::Tensor& tensor,
   const bool copies =
       tensor.scalar_type() != kind.dtype || (kind.is_contiguous && !tensor.is_contiguous());
   if (!copies || !is_usual(tensor) || is_trainable(tensor)) return {tensor, nullptr};
+  // On a GPU, the number that hides a score depends on the kernel that attention chooses.
+  if (tensor.scalar_type() == at::kBool && on_gpu(tensor.device())) return {tensor, nullptr};
   std::optional<Ingredients> ingredients;
   if (holding && is_worth_a_recipe(tensor.numel() * c10::elementSize(kind.dtype))) {
     // Like the view that PyTorch keeps of a weight, an alias ignores an assignment to `.data`.

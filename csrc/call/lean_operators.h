@@ -23,8 +23,8 @@ struct CopyKind {
 };
 
 // The copy that an operator would make of its argument, and keep: in another dtype, contiguous, or
-// of a boolean mask as the numbers that attention adds. Where it gets no recipe and is not shared,
-// this gives the argument, and the operator makes its own copy.
+// on the CPU of a boolean mask as the numbers that attention adds. Where it gets no recipe and is
+// not shared, this gives the argument, and the operator makes its own copy.
 std::pair<at::Tensor, RecipePointer> copy_with_recipe(const at::Tensor& tensor,
                                                       const CopyKind& kind,
                                                       const std::optional<Holding>& holding,

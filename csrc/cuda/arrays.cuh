@@ -77,6 +77,8 @@ struct Packs {
 
   POSTOPS_INLINE bool has(int u) const { return u < present; }
   POSTOPS_INLINE int64_t at(int u) const { return first + u * step; }
+  // For a thread that takes U packs at a time, and counts all that are left as present.
+  POSTOPS_INLINE Packs next() const { return {at(U), step, present - U}; }
   POSTOPS_INLINE Packs moved(int64_t by) const { return {first + by, step, present}; }
 
   // Those that start at `first` and stay below `end`.

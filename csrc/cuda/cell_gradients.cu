@@ -2,24 +2,9 @@
 //
 // With g the gradient of the norm's result and d the distance from the mean, the first trip sums g
 // and g * d for each cell. The second writes g * scale + d * slope + offset.
-#include "cuda/cell_walk.cuh"
-#include "cuda/interpreter.cuh"
+#include "cuda/cell_activation.cuh"
 
 namespace postops::cuda {
-
-// What the interpreter needs of a tile, in order to take a gradient through one activation.
-struct ActivationTile {
-  using Bits = uint32_t;
-  template <class F>
-  static constexpr bool kTakes =
-      suits_cell_kernels(F::kBinary, F::kHalves, F::kFromOutput, F::kMaskBits, F::kRole);
-
-  static POSTOPS_INLINE bool get_bit(Bits bits, int i) { return bits & (1u << i); }
-  POSTOPS_INLINE Bits load_mask(int) const { return bits; }
-
-  Bits bits;
-};
-
 namespace {
 
 struct CellBackwardWithSlopes : CellBackward {
@@ -27,65 +12,46 @@ struct CellBackwardWithSlopes : CellBackward {
 };
 
 template <class T>
-constexpr int kGradientValues = 64 / sizeof(T);
+constexpr int kGradientValues = 32 / sizeof(T);
 template <class T>
-constexpr int kGradientBlocks = sizeof(T) == 4 ? 2 : 1;
+constexpr int kGradientBlocks = sizeof(T) == 4 ? 4 : 1;
+
+template <int N, int U>
+POSTOPS_INLINE uint32_t read_mask(const uint8_t* mask, const Packs<N, U>& packs) {
+  uint32_t bytes[U] = {}, bits = 0;
+  POSTOPS_UNROLL
+  for (int u = 0; u < U; ++u) {
+    if (packs.has(u)) bytes[u] = read(mask + (packs.at(u) >> 3));
+  }
+  POSTOPS_UNROLL
+  for (int u = 0; u < U; ++u) bits |= (bytes[u] >> (packs.at(u) & 7) & ((1u << N) - 1)) << u * N;
+  return bits;
+}
 
 // Both trips compute g again, which costs less than storing it.
-template <class T, int N>
-class CellGradients {
- public:
-  static constexpr int U = kGradientValues<T> / N;
-  using V = Lane<T>;
-
-  POSTOPS_INLINE CellGradients(const CellBackward& work, const CellShare<N>& share) : work_(work) {
-    const CellNorm& norm = work.norm;
+template <class T, int N, int U>
+POSTOPS_INLINE void read_packs(const CellBackward& work, const Normaliser<T, N>& normaliser,
+                               const Packs<N, U>& packs, Lane<T> (&d)[N * U], Lane<T> (&g)[N * U]) {
+  const CellActivation& activation = work.activation;
+  const Fetched<T, N, U> input(work.norm.input, packs), grad(work.grad, packs);
+  // Memory would otherwise stand idle while the thread computes.
+  if (N > 1) prefetch<T>(work.norm.input, packs.next()), prefetch<T>(work.grad, packs.next());
+  ActivationTile tile{activation.mask ? read_mask(activation.mask, packs) : 0};
+  input.unpack(d), grad.unpack(g);
+  POSTOPS_UNROLL
+  for (int i = 0; i < N * U; ++i) d[i] = normaliser.centred(i, d[i]);
+  if (!activation.exists) return;
+  Lane<T> values[N * U] = {};
+  if (activation.mask) {
+    differentiate</*kValues=*/false, /*kTensorOperand=*/false>(activation.step, tile, values, g);
+  } else {
     POSTOPS_UNROLL
-    for (int j = 0; j < N; ++j) {
-      mean_[j] = read(table_entry<T>(norm, kCellMean, share.cell(j)));
-      scale[j] = read(table_entry<T>(norm, kCellScale, share.cell(j)));
-      bias_[j] = norm.bias.data ? read_element<T>(norm.bias, share.channel(j)) : 0;
-    }
+    for (int i = 0; i < N * U; ++i) values[i] = normaliser.from_centred(i, d[i]);
+    round_values(activation.step.value_rounding, values);
+    differentiate</*kValues=*/true, /*kTensorOperand=*/false>(activation.step, tile, values, g);
   }
-
-  POSTOPS_INLINE void read_packs(const Packs<N, U>& packs, V (&d)[N * U], V (&g)[N * U]) const {
-    const Fetched<T, N, U> input(work_.norm.input, packs), grad(work_.grad, packs);
-    // Few threads fit a multiprocessor, so memory would stand idle while they compute.
-    if constexpr (N > 1) {
-      const Packs<N, U> next{packs.at(U), packs.step, packs.present - U};
-      prefetch<T>(work_.norm.input, next), prefetch<T>(work_.grad, next);
-    }
-    ActivationTile tile{work_.mask ? read_mask(packs) : 0};
-    input.unpack(d), grad.unpack(g);
-    POSTOPS_UNROLL
-    for (int i = 0; i < N * U; ++i) d[i] = d[i] - mean_[i % N];
-    if (!work_.has_activation) return;
-    V normalised[N * U];
-    POSTOPS_UNROLL
-    for (int i = 0; i < N * U; ++i) normalised[i] = d[i] * scale[i % N] + bias_[i % N];
-    round_values(work_.activation.value_rounding, normalised);
-    differentiate</*kValues=*/true, /*kTensorOperand=*/false>(work_.activation, tile, normalised,
-                                                              g);
-    round_values(work_.activation.grad_rounding, g);
-  }
-
-  V scale[N];
-
- private:
-  POSTOPS_INLINE uint32_t read_mask(const Packs<N, U>& packs) const {
-    uint32_t bytes[U] = {}, bits = 0;
-    POSTOPS_UNROLL
-    for (int u = 0; u < U; ++u) {
-      if (packs.has(u)) bytes[u] = read(work_.mask + (packs.at(u) >> 3));
-    }
-    POSTOPS_UNROLL
-    for (int u = 0; u < U; ++u) bits |= (bytes[u] >> (packs.at(u) & 7) & ((1u << N) - 1)) << u * N;
-    return bits;
-  }
-
-  const CellBackward& work_;
-  V mean_[N], bias_[N];
-};
+  round_values(activation.step.grad_rounding, g);
+}
 
 template <class T, int N>
 __global__ void __launch_bounds__(CellWalk::kThreads, kGradientBlocks<T>)
@@ -95,10 +61,10 @@ __global__ void __launch_bounds__(CellWalk::kThreads, kGradientBlocks<T>)
   const CellShare<N> share(arguments.work.norm, arguments.walk, /*starts_at_end=*/true);
   V plain[N] = {}, along[N] = {};
   if (!share.is_empty()) {
-    const CellGradients<T, N> gradients(arguments.work, share);
+    const Normaliser<T, N> normaliser(arguments.work.norm, share);
     V d[N * U], g[N * U];
     share.template for_each<U>([&](const Packs<N, U>& packs) {
-      gradients.read_packs(packs, d, g);
+      read_packs(arguments.work, normaliser, packs, d, g);
       packs.for_each([&](int i) {
         plain[i % N] = plain[i % N] + g[i], along[i % N] = fma(g[i], d[i], along[i % N]);
       });
@@ -154,7 +120,7 @@ __global__ void __launch_bounds__(CellWalk::kThreads, kGradientBlocks<T>)
   const CellBackwardWithSlopes& work = arguments.work;
   const CellShare<N> share(work.norm, arguments.walk, /*starts_at_end=*/false);
   if (share.is_empty()) return;
-  const CellGradients<T, N> gradients(work, share);
+  const Normaliser<T, N> normaliser(work.norm, share);
   V slope[N], offset[N];
   POSTOPS_UNROLL
   for (int j = 0; j < N; ++j) {
@@ -165,11 +131,11 @@ __global__ void __launch_bounds__(CellWalk::kThreads, kGradientBlocks<T>)
   }
   V d[N * U], g[N * U];
   share.template for_each<U>([&](const Packs<N, U>& packs) {
-    gradients.read_packs(packs, d, g);
+    read_packs(work, normaliser, packs, d, g);
     if (work.activation_grad.data) store<T>(work.activation_grad, packs, g);
     POSTOPS_UNROLL
     for (int i = 0; i < N * U; ++i) {
-      g[i] = fma(g[i], gradients.scale[i % N], fma(d[i], slope[i % N], offset[i % N]));
+      g[i] = fma(g[i], normaliser.scale(i), fma(d[i], slope[i % N], offset[i % N]));
     }
     store<T>(work.input_grad, packs, g);
   });

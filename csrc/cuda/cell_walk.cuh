@@ -24,15 +24,16 @@ struct CellWalk {
   int64_t length;  // of a plane's piece, or the rows of a part
   int64_t tiles;   // the blocks that lie side by side in a row
   int64_t blocks;
-  SumPair* partials;
+  SumPair* partials = nullptr;
 
-  CellWalk(const CellNorm& norm, bool are_aligned, const Queue& queue) {
-    constexpr int64_t kShortestPlane = 64, kRowsForColumns = 16;
-    is_along_planes =
-        norm.plane >= kShortestPlane || (norm.plane > norm.rows && norm.rows < kRowsForColumns);
-    const int64_t line = is_along_planes ? norm.plane : norm.channels * norm.plane;
-    pack = are_aligned && line % kWidePack == 0 ? kWidePack : 1;
-    is_along_planes ? cut_planes(norm) : cut_columns(norm, line / pack);
+  CellWalk(const CellNorm& norm, int pack_size)
+      : is_along_planes(norm.is_walked_along_planes()), pack(pack_size) {
+    is_along_planes ? cut_planes(norm) : cut_columns(norm, norm.line() / pack);
+  }
+
+  // For a kernel that leaves partial sums.
+  CellWalk(const CellNorm& norm, bool are_aligned, const Queue& queue)
+      : CellWalk(norm, are_aligned && norm.line() % kWidePack == 0 ? kWidePack : 1) {
     const int64_t count = norm.images * parts * norm.channels * pieces;
     partials = static_cast<SumPair*>(queue.scratch(count * sizeof(SumPair)));
   }
@@ -42,8 +43,8 @@ struct CellWalk {
  private:
   // A thread needs the first to earn back finding its place. With more than the second, the last
   // blocks would leave most of the GPU idle.
-  static constexpr int64_t kFewestValues = 32, kMostValues = 256;
-  static constexpr int64_t kBlocksToFillGpu = 16 * kMultiprocessors;
+  static constexpr int64_t kFewestValues = 32, kMostValues = 512;
+  static constexpr int64_t kBlocksToFillGpu = 4 * kMultiprocessors;
 
   static int64_t values_for_a_thread(const CellNorm& norm) {
     const int64_t numel = norm.images * norm.rows * norm.channels * norm.plane;
@@ -165,6 +166,7 @@ POSTOPS_INLINE SumPair add_up_partials(const CellNorm& norm, const CellWalk& wal
                                        int64_t channels, Term term) {
   const int64_t run = channels * walk.pieces, count = images * walk.parts * run;
   double sums[2] = {};
+#pragma unroll 4
   for (int64_t i = team.lane; i < count; i += team.lanes) {
     const int64_t slab = run == 1 ? i : i / run, rest = i - slab * run;
     const int64_t first = ((first_image * walk.parts + slab) * norm.channels + first_channel);

@@ -6,8 +6,8 @@ namespace postops::cuda {
 namespace {
 
 // The values of one array that a thread holds.
-template <class T>
-constexpr int kForwardValues = 128 / sizeof(T);
+template <class T, int N>
+constexpr int kForwardValues = (N > 1 ? 128 : 64) / sizeof(T);
 template <class T>
 constexpr int kBackwardValues = 64 / sizeof(T);
 
@@ -55,9 +55,9 @@ class Row {
 };
 
 template <class T, int N>
-__global__ void __launch_bounds__(kMostTeamThreads, sizeof(T) == 4 && N > 1 ? 2 : 1)
+__global__ void __launch_bounds__(kMostTeamThreads, sizeof(T) == 4 ? 2 : 1)
     row_forward_kernel(const __grid_constant__ Shared<RowForward> arguments) {
-  constexpr int U = kForwardValues<T> / N;
+  constexpr int U = kForwardValues<T, N> / N;
   using V = Lane<T>;
   const RowForward& work = arguments.work;
   const RowNorm& norm = work.norm;
@@ -143,7 +143,7 @@ __global__ void __launch_bounds__(kMostTeamThreads, 1)
   for (int64_t number = team.number; number - team.level < norm.rows; number += rows_at_once) {
     const Row<T, N, U> row(norm, team, number);
     const T mean = row.mean(), inverse_deviation = row.inverse_deviation();
-    V x[N * U], g[N * U];
+    V x[N * U], g[N * U], rounded[N * U];
     const auto read_sweep = [&](const Packs<N, U>& packs) {
       const Fetched<T, N, U> input(norm.input, packs.moved(row.start));
       const Fetched<T, N, U> grad(work.grad, packs.moved(row.start));
@@ -166,12 +166,18 @@ __global__ void __launch_bounds__(kMostTeamThreads, 1)
     row.for_each_sweep([&](const Packs<N, U>& packs) {
       read_sweep(packs);
       if (work.weight_partials) {
-        POSTOPS_UNROLL
-        for (int i = 0; i < N * U; i += 2) {
-          V pair[] = {x[i], x[i + 1]};
-          round_values(norm.rounding, pair);
-          weight_sums[i] = fma(g[i], pair[0], V(weight_sums[i])).native;
-          weight_sums[i + 1] = fma(g[i + 1], pair[1], V(weight_sums[i + 1])).native;
+        const auto add_products = [&](const auto& values) {
+          POSTOPS_UNROLL
+          for (int i = 0; i < N * U; ++i)
+            weight_sums[i] = fma(g[i], values[i], V(weight_sums[i])).native;
+        };
+        if (kHasBias || norm.rounding == Rounding::none) {
+          add_products(x);
+        } else {
+          POSTOPS_UNROLL
+          for (int i = 0; i < N * U; ++i) rounded[i] = x[i];
+          round_values(norm.rounding, rounded);
+          add_products(rounded);
         }
       }
       if (kHasBias) packs.for_each([&](int i) { bias_sums[i] += g[i].native; });
@@ -247,7 +253,7 @@ void launch(const RowForward& work, const Queue& queue) {
       norm.width % kWidePack == 0 && are_aligned({norm.input, norm.weight, work.bias, work.result});
   with_kernel_types(norm.input.dtype, is_wide, [&](auto number, auto pack) {
     using T = decltype(number);
-    const Teams teams = Teams::sharing(divide_up(norm.width, kForwardValues<T>), 128);
+    const Teams teams = Teams::sharing(divide_up(norm.width, kForwardValues<T, pack()>), 128);
     launch(row_forward_kernel<T, pack()>, {work, teams}, blocks_of(teams, norm.rows), queue);
   });
 }

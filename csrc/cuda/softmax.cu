@@ -14,6 +14,7 @@
 namespace postops::cuda {
 namespace {
 
+constexpr int kSoftmaxThreads = 256;
 template <class T>
 constexpr int kSoftmaxValues = 128 / sizeof(T);
 template <class T>
@@ -112,7 +113,7 @@ class SoftmaxRow {
 };
 
 template <class T>
-__global__ void __launch_bounds__(kMostTeamThreads, sizeof(T) == 4 ? 2 : 1)
+__global__ void __launch_bounds__(kSoftmaxThreads, sizeof(T) == 4 ? 3 : 1)
     softmax_moments_kernel(const __grid_constant__ Shared<SoftmaxMoments> arguments) {
   using V = Lane<T>;
   const SoftmaxPass& pass = arguments.work.pass;
@@ -154,7 +155,7 @@ __global__ void __launch_bounds__(kMostTeamThreads, sizeof(T) == 4 ? 2 : 1)
 }
 
 template <class T>
-__global__ void __launch_bounds__(kMostTeamThreads, sizeof(T) == 4 ? 2 : 1)
+__global__ void __launch_bounds__(kSoftmaxThreads, sizeof(T) == 4 ? 3 : 1)
     softmax_gradient_kernel(const __grid_constant__ Shared<SoftmaxGradient> arguments) {
   using V = Lane<T>;
   const SoftmaxPass& pass = arguments.work.pass;
@@ -190,7 +191,7 @@ void launch_softmax(void (*for_float)(Shared<Work>), void (*for_double)(Shared<W
   const SoftmaxPass& pass = work.pass;
   // Where the classes lie apart, neighbouring threads should have neighbouring rows, as long as
   // there are enough rows to fill the GPU.
-  const int most_lanes = pass.inner == 1                                    ? kMostTeamThreads
+  const int most_lanes = pass.inner == 1                                    ? kSoftmaxThreads
                          : work.rows >= kMultiprocessors * kMostTeamThreads ? 1
                                                                             : 4;
   const Teams teams =

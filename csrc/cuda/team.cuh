@@ -112,9 +112,9 @@ POSTOPS_INLINE void add_up_teams(const Teams& teams, const T (&values)[kCount], 
   }
   __syncthreads();
   for (int column = threadIdx.x; column < columns; column += blockDim.x) {
-    T total = table[column];
+    double total = table[column];  // There may be hundreds of teams.
     for (int level = 1; level < teams.count; ++level) total += table[level * columns + column];
-    emit(column, total);
+    emit(column, T(total));
   }
   __syncthreads();
 }

@@ -18,6 +18,7 @@ struct Queue {
 void launch(const RowForward& work, const Queue& queue);
 void launch(const RowBackward& work, const Queue& queue);
 void launch(const CellForward& work, const Queue& queue);
+void launch(const CellResult& work, const Queue& queue);
 void launch(const CellBackward& work, const Queue& queue);
 void launch(const SoftmaxMoments& work, const Queue& queue);
 void launch(const SoftmaxGradient& work, const Queue& queue);

@@ -21,7 +21,8 @@ struct SoftmaxGradient {
   int64_t rows;
 };
 
-using GpuWork = std::variant<RowForward, RowBackward, CellForward, CellBackward, SoftmaxMoments,
-                             SoftmaxGradient, RowLabels, RowLosses, RowSlopes, Rotation>;
+using GpuWork =
+    std::variant<RowForward, RowBackward, CellForward, CellResult, CellBackward, SoftmaxMoments,
+                 SoftmaxGradient, RowLabels, RowLosses, RowSlopes, Rotation>;
 
 }  // namespace postops

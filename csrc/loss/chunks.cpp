@@ -11,6 +11,7 @@
 
 #include "cpu/thresholds.h"
 #include "head/head.h"
+#include "loss/aligned_products.h"
 #include "loss/logit_chain.h"
 #include "product/run.h"
 #include "pytorch/internals.h"
@@ -93,8 +94,9 @@ class Chunks {
       block_classes_ = std::min(at::round_up<int64_t>(evenly(classes_, most), 64), classes_);
     }
     // Without gradients, every block can use the same memory.
-    memory_ = at::empty({chunk_rows_ * row_stride(is_trained_ ? classes_ : block_classes_)},
-                        weight_.options());
+    memory_ =
+        at::empty({chunk_rows_ * aligned_row(weight_, is_trained_ ? classes_ : block_classes_)},
+                  weight_.options());
     if (targets_.smoothing().defined() && block_classes_ < classes_) {
       std::vector<at::Tensor> sums = targets_.smoothing().split(block_classes_);
       for (at::Tensor& sum : sums) sum = sum.sum();
@@ -105,10 +107,6 @@ class Chunks {
     const auto shape = ProductShape::of_linear(input, weight_, {}, /*weight_is_transposed=*/false);
     has_own_products_ =
         shape && (!switches.products_must_pay || shape->pays(input, weight_, is_trained_));
-  }
-
-  int64_t row_stride(int64_t classes) const {
-    return is_on_cpu_ ? classes : aligned_row(classes, loss_.dtype);
   }
 
   at::Tensor chunk_of(const at::Tensor& all) const {
@@ -126,6 +124,15 @@ class Chunks {
     at::Tensor classes_of(const at::Tensor& all) const {
       return all.defined() ? all.narrow(0, targets.first_class, logits.size(1)) : all;
     }
+
+    // Calls function(part) for the classes of each product.
+    template <class Function>
+    void for_each_product(Function function) const {
+      const int64_t most = aligned_classes(logits, logits.size(1));
+      if (most == logits.size(1)) return function(*this);
+      function(Block{logits.slice(1, 0, most), {{}, {}, targets.first_class}});
+      function(Block{logits.slice(1, most), {{}, {}, targets.first_class + most}});
+    }
   };
 
   template <class Function>
@@ -133,9 +140,9 @@ class Chunks {
     const int64_t rows = labels.numel();
     for (int64_t first = 0; first < classes_; first += block_classes_) {
       const int64_t count = std::min(block_classes_, classes_ - first);
-      Block block{
-          memory_.as_strided({rows, count}, {row_stride(count), 1}, is_trained_ ? first * rows : 0),
-          {labels, {}, first}};
+      Block block{memory_.as_strided({rows, count}, {aligned_row(weight_, count), 1},
+                                     is_trained_ ? first * rows : 0),
+                  {labels, {}, first}};
       block.targets.smoothing = block.classes_of(targets_.smoothing());
       function(block);
     }
@@ -146,8 +153,10 @@ class Chunks {
         at::empty({at::ceil_div(classes_, block_classes_), kMoments, labels.numel()},
                   input.options().dtype(chain_.computed()));
     for_each_block(labels, [&](const Block& block) {
-      multiply(block.logits, input, block.classes_of(weight_).t(), /*adds=*/false,
-               block.classes_of(bias_));
+      block.for_each_product([&](const Block& part) {
+        multiply(part.logits, input, part.classes_of(weight_).t(), /*adds=*/false,
+                 part.classes_of(bias_));
+      });
       chain_.measure(block.logits.unsqueeze(2), block.targets,
                      parts[block.targets.first_class / block_classes_]);
     });
@@ -155,7 +164,7 @@ class Chunks {
   }
 
   void differentiate(const at::Tensor& input, const at::Tensor& labels, const at::Tensor& slopes) {
-    const auto& [of_input, of_weight, of_bias] = grads_;
+    const at::Tensor &of_input = grads_[kInput], &of_bias = grads_[kLinearBias];
     at::Tensor of_chunk;
     if (of_input.defined()) {
       of_chunk = is_on_cpu_ ? of_input.new_empty(input.sizes()) : chunk_of(of_input);
@@ -164,11 +173,15 @@ class Chunks {
       const at::Tensor logits = block.logits.unsqueeze(2);
       const at::Tensor grad =
           chain_.differentiate(logits, block.targets, slopes, logits).squeeze(2);
-      if (of_chunk.defined()) {
-        multiply(of_chunk, grad, block.classes_of(weight_), /*adds=*/block.targets.first_class > 0);
-      }
-      if (of_weight.defined())
-        multiply(block.classes_of(of_weight), grad.t(), input, /*adds=*/first_row_ > 0);
+      Block{grad, block.targets}.for_each_product([&](const Block& part) {
+        if (of_chunk.defined()) {
+          multiply(of_chunk, part.logits, part.classes_of(weight_),
+                   /*adds=*/part.targets.first_class > 0);
+        }
+        if (const at::Tensor& total = grads_[kLinearWeight]; total.defined()) {
+          multiply(part.classes_of(total), part.logits.t(), input, /*adds=*/first_row_ > 0);
+        }
+      });
       if (of_bias.defined())
         block.classes_of(of_bias).add_(grad.sum(0, false, of_bias.scalar_type()));
     });

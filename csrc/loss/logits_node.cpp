@@ -10,6 +10,7 @@
 #include "autograd/twin.h"
 #include "chain/checks.h"
 #include "cpu/thresholds.h"
+#include "loss/aligned_products.h"
 #include "loss/logit_chain.h"
 #include "loss/plain_gradients.h"
 #include "plan/allocation.h"
@@ -24,7 +25,7 @@ constexpr int64_t kGpuBlocks = 8;
 // Those of a contiguous tensor, except that each row starts at an aligned address.
 at::DimVector padded_strides(const at::Tensor& logits) {
   at::DimVector sizes(logits.sizes());
-  sizes.back() = aligned_row(sizes.back(), logits.scalar_type());
+  sizes.back() = aligned_row(logits, sizes.back());
   return c10::contiguous_strides(sizes);
 }
 
@@ -231,7 +232,7 @@ at::Tensor loss_of_logits(const at::Tensor& given, int64_t class_dim, LogitsOrig
   const bool kernel_copies = chain.codes.empty() && !operators_are_watched();
   const bool is_padded = kernel_copies && origin.is_product && class_dim == logits.dim() - 1 &&
                          logits.is_contiguous() &&
-                         logits.size(-1) != aligned_row(logits.size(-1), logits.scalar_type());
+                         logits.size(-1) != aligned_row(logits, logits.size(-1));
   if (origin.is_private && !is_padded) return keeping(alias_of(logits));
   return kernel_copies ? keeping(unfilled_twin_of(logits, is_padded), &logits)
                        : keeping(twin_of(logits));

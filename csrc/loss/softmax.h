@@ -2,17 +2,11 @@
 // On a GPU, a block has all the classes.
 #pragma once
 
-#include <ATen/ceil_div.h>
 #include <ATen/core/Tensor.h>
 
 #include "engine/softmax_pass.h"
 
 namespace postops {
-
-// The elements from one row to the next that a GPU's matrix products need for their full speed.
-inline int64_t aligned_row(int64_t classes, at::ScalarType dtype) {
-  return at::round_up<int64_t>(classes, 16 / c10::elementSize(dtype));
-}
 
 struct BlockTargets {
   at::Tensor labels;     // of the block's rows, contiguous, and -1 for an ignored one

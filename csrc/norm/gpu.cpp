@@ -122,7 +122,7 @@ std::optional<RowWeight> whole_chain_of_rows(const Norm& norm, c10::ArrayRef<Ste
   return is_weight ? std::optional(RowWeight{operand, steps[0].rounding, true}) : std::nullopt;
 }
 
-// The backward of a batch or group norm takes no steps, an activation, or a residual and then an
+// The kernels of a batch or group norm take no steps, an activation, or a residual and then an
 // activation that reads only mask bits.
 bool is_whole_chain_of_channels(c10::ArrayRef<Step> steps, const Geometry& geometry,
                                 const at::Tensor& input) {
@@ -138,6 +138,38 @@ bool is_whole_chain_of_channels(c10::ArrayRef<Step> steps, const Geometry& geome
   return !(last.grad_reads & kValue) && add.rounding == steps[1].rounding &&
          placement.varies == place(input, input.dim()).varies &&
          computed_type(dtype) == computed_type(input.scalar_type());
+}
+
+// For such steps. `masks` is contiguous or undefined.
+CellActivation activation_of(c10::ArrayRef<Step> steps, const at::Tensor& input,
+                             const at::Tensor& masks) {
+  if (steps.empty()) return {};
+  Instruction step = instruction_of(steps.back(), input.scalar_type());
+  step.value_rounding = step.grad_rounding = steps.back().rounding;
+  if (masks.defined()) step.mask = 0;
+  return {true, step, static_cast<uint8_t*>(source(masks).data)};
+}
+
+// Nothing where its kernel does not take the chain or the tensors. `written` is the result, and
+// then what backward needs.
+std::optional<CellResult> result_of_channels(const CellNorm& norm, const Chain& chain,
+                                             const at::Tensor& input, at::TensorList operands,
+                                             at::TensorList written) {
+  const at::Tensor& out = written[0];
+  const c10::ArrayRef<Step> steps = without_cast(chain, out.scalar_type());
+  const Geometry geometry = Geometry::of(chain, input, out, operands);
+  const auto is_in_packs = [&](const at::Tensor& tensor) {
+    return tensor.sizes() == input.sizes() && is_dense_in_order(tensor, geometry.order) &&
+           reinterpret_cast<uintptr_t>(tensor.const_data_ptr()) % 16 == 0;
+  };
+  if (input.scalar_type() == at::kDouble || norm.line() % CellResult::kPack != 0 ||
+      !is_whole_chain_of_channels(steps, geometry, input) || !is_in_packs(input) ||
+      !std::all_of(operands.begin(), operands.end(), is_in_packs)) {
+    return std::nullopt;
+  }
+  return CellResult{norm,
+                    activation_of(steps, input, written.size() > 1 ? written[1] : at::Tensor()),
+                    operands.empty() ? Array{} : source(operands[0]), target(out)};
 }
 
 // The gradients of the chain's input and operands, by a pass that may normalise again.
@@ -227,7 +259,12 @@ std::vector<at::Tensor> norm(const Norm& norm, const NormOutput& output, const C
                                            running.momentum, target(weight_copy), target(bias_copy),
                                            target(running.mean), target(running.variance)});
   }
-  if (!whole) {
+  const auto of_channels = norm.has_rows() ? std::nullopt
+                                           : result_of_channels(cells.as_channels(statistics),
+                                                                chain, input, operands, written);
+  if (of_channels) {
+    run_on_gpu(input.device(), *of_channels);
+  } else if (!whole) {
     const at::DimVector order = memory_order(out);
     Planner planner(chain, input, input.scalar_type(), order);
     planner.make_room_for(out);
@@ -269,19 +306,13 @@ std::vector<at::Tensor> norm_backward(const Norm& norm, SavedForward forward,
                            source(arriving), target(grads[0]),
                            target(weight->is_operand ? of_operand : of_weight), target(of_bias)});
   } else {
-    const bool has_activation = is_whole && !steps.empty();
-    Instruction activation{};
-    at::Tensor mask;
-    if (has_activation) {
-      activation = instruction_of(steps.back(), input.scalar_type());
-      activation.value_rounding = activation.grad_rounding = steps.back().rounding;
-      if (forward.plan.mask_planes > 0) mask = forward.saved[0].contiguous();
-    }
-    run_on_gpu(
-        input.device(),
-        CellBackward{cells.as_channels(statistics), has_activation, activation,
-                     static_cast<const uint8_t*>(source(mask).data), source(arriving),
-                     target(grads[0]), target(of_weight), target(of_bias), target(of_operand)});
+    const bool has_masks = is_whole && forward.plan.mask_planes > 0;
+    const at::Tensor masks = has_masks ? forward.saved[0].contiguous() : at::Tensor();
+    run_on_gpu(input.device(),
+               CellBackward{cells.as_channels(statistics),
+                            is_whole ? activation_of(steps, input, masks) : CellActivation{},
+                            source(arriving), target(grads[0]), target(of_weight), target(of_bias),
+                            target(of_operand)});
   }
   append_defined(grads, {of_weight, of_bias});
   return grads;

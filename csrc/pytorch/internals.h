@@ -109,6 +109,13 @@ bool autocast_has_rule(const char* name, at::Device device);
 // The copy that autocast would use. It makes one of a weight only once in a block.
 at::Tensor cast_by_autocast(const at::Tensor& tensor, at::ScalarType dtype);
 
+// An argument of a product, cast if autocast would cast it.
+inline at::Tensor as_autocast_gives(const at::Tensor& tensor) {
+  const auto dtype = autocast_dtype(tensor.device());
+  const bool is_cast = dtype && tensor.is_floating_point() && tensor.scalar_type() != at::kDouble;
+  return is_cast ? cast_by_autocast(tensor, *dtype) : tensor;
+}
+
 // Whether the user lets the CPU's products round float32 to fewer bits.
 bool float32_is_lowered(bool for_convolutions);
 

@@ -1,11 +1,10 @@
 """Seeded random programs mean the same through the backend. A failure prints its program."""
 
 import contextlib
-import re
 
 import pytest
 import torch
-from support import aliasing_programs, assert_equal, assert_relu_bits, on_gpu, switches
+from support import aliasing_programs, assert_equal, assert_relu_bits, switches
 from support.backend_support import check, logged
 from support.layer_programs import random_16_bit_arithmetic, random_layers
 from support.program_runs import Reference, Runner, UnsuitableError
@@ -51,9 +50,6 @@ def test_values_gradients_and_peak(device, rng):
     if device.type == "cpu":
         # Masks and statistics are ours alone. One more value, even of 16 bits, is twice this.
         allowance = program.inputs(batch)[0].numel()
-        # ATen's backward of rows takes one dtype, so a 16-bit input gets a float32 copy beside it.
-        if on_gpu(device) and program.autocast and re.search("layer_norm|rms", program.source):
-            allowance *= 3
         assert ours.peak_bytes(batch) <= Runner(program, device).peak_bytes(batch) + allowance
 
 

@@ -97,6 +97,32 @@ def test_a_gpu_keeps_as_little_as_the_cpu(simulator_library, name, autocast):
     assert kept(simulated_cuda.gpu()) <= allowance * kept(contextlib.nullcontext())
 
 
+def step_counts(function, *leaves):
+    compiled = through_backend(function)
+    grad = torch.ones_like(compiled(*leaves))
+    with counting() as counts:
+        torch.autograd.grad(compiled(*leaves), leaves, grad)
+    return counts
+
+
+@pytest.mark.usefixtures("own_losses_everywhere")
+def test_the_loss_on_returned_logits_is_a_few_launches(simulator):
+    logits = randn(16, 5001, device="cpu", dtype=torch.bfloat16, grad=True)
+    counts = step_counts(lambda z: F.cross_entropy(z.float(), torch.arange(16)), logits)
+    assert counts.launches - counts.by_kernel["aten::arange"][0] <= 12
+    assert round(counts.bytes / logits.numel()) <= 8
+
+
+def test_a_recomputed_rms_norm_is_a_few_launches(simulator):
+    x, weight = (
+        randn(rows, 64, device="cpu", dtype=torch.bfloat16, grad=True) for rows in (2048, 64)
+    )
+    norm = plain_models.WrittenRmsNorm(64).bfloat16()
+    counts = step_counts(lambda x, _, weight: norm(x) @ weight, x, norm.weight, weight)
+    assert counts.launches - counts.by_kernel["aten::mm"][0] <= 5
+    assert round(counts.bytes / x.numel()) <= 14
+
+
 def launches_of(function):
     with counting() as counts:
         result = function()

@@ -1,14 +1,16 @@
 """Whole training steps on a GPU: their memory, and that they are good citizens there."""
 
 import copy
+import math
 
 import pytest
 import torch
 import torch.nn.functional as F
 from support import assert_equal, randn
-from support.backend_support import through_backend
+from support.backend_support import logged, through_backend
 from support.gpu import captured, on_a_late_stream, synchronisation_forbidden
 
+import torch_postops as tp
 from benchmarks.agreement import check_agreement, exact_convolutions
 from benchmarks.allocations import footprint
 from benchmarks.models.measure import gradient_tolerance
@@ -26,12 +28,12 @@ def _repeatable_convolutions():
 
 
 class Step:
-    def __init__(self, name, device, dtype=torch.bfloat16, options=None):
+    def __init__(self, name, device, dtype=torch.bfloat16, options=None, compile=through_backend):
         """Without options, it is eager's. Without a dtype, it is in float32."""
         torch.manual_seed(0)
         model, batch = MODELS[name](True)
         self.model = copy.deepcopy(model).to(device)
-        self.call = self.model if options is None else through_backend(self.model, options=options)
+        self.call = self.model if options is None else compile(self.model, options=options)
         self.batch = {key: tensor.to(device) for key, tensor in batch.items()}
         self.device, self.dtype = device, dtype
 
@@ -138,11 +140,11 @@ def test_nothing_synchronises(gpu, name, fast_dropout):
 
 @each_model
 @pytest.mark.usefixtures("recomputation_everywhere")
-def test_a_step_on_a_side_stream(gpu, name):
-    step = Step(name, gpu, options={})
+def test_a_step_on_a_side_stream(cuda, name):
+    step = Step(name, cuda, options={})
     expected, batch = step.seeded(), step.batch
     step.batch = {key: torch.zeros_like(tensor) for key, tensor in batch.items()}
-    with on_a_late_stream(gpu):
+    with on_a_late_stream(cuda):
         for key, tensor in batch.items():
             step.batch[key].copy_(tensor)
         found = step.seeded()
@@ -150,10 +152,11 @@ def test_a_step_on_a_side_stream(gpu, name):
 
 
 @pytest.mark.parametrize("name", ["ResNet-50", "Llama"])
+@pytest.mark.parametrize("compile", [through_backend, tp.compile], ids=["whole", "in parts"])
 @pytest.mark.usefixtures("recomputation_everywhere")
-def test_a_graph_captures_a_whole_step(gpu, name):
-    step = Step(name, gpu, options={})
-    replay = captured(step, gpu)
+def test_a_graph_captures_a_whole_step(cuda, name, compile):
+    step = Step(name, cuda, options={}, compile=compile)
+    replay = captured(step)
     for _ in range(2):
         for tensor in step.batch.values():
             tensor.copy_(tensor.roll(1, -1))
@@ -162,10 +165,43 @@ def test_a_graph_captures_a_whole_step(gpu, name):
 
 @pytest.mark.parametrize("fast_dropout", [False, True])
 @pytest.mark.usefixtures("recomputation_everywhere")
-def test_each_replay_of_a_graph_draws_the_masks_of_its_seed(gpu, fast_dropout):
-    step = Step("BERT", gpu, options={"fast_dropout": fast_dropout})
-    replay = captured(step, gpu)
+def test_each_replay_of_a_graph_draws_the_masks_of_its_seed(cuda, fast_dropout):
+    step = Step("BERT", cuda, options={"fast_dropout": fast_dropout})
+    replay = captured(step)
     torch.manual_seed(1)
     first, second = replay(), replay()
     assert first[0] != second[0]
     check_agreement(first, step.seeded())
+
+
+@each_half
+@pytest.mark.usefixtures("recomputation_everywhere")
+def test_attention_with_a_row_that_is_wholly_masked(gpu, dtype):
+    """Some of PyTorch's kernels hide a score with a finite number."""
+    x = randn(2, 4, 128, 64, device=gpu, dtype=dtype, grad=True)
+    shown = torch.ones(128, 128, dtype=torch.bool, device=gpu).tril(-1)
+
+    def attend(x):
+        return F.scaled_dot_product_attention(x, x * 2, x * 3, shown.clone())
+
+    assert_equal(through_backend(attend)(x), attend(x))
+
+
+@pytest.mark.usefixtures("recomputation_everywhere")
+def test_a_written_gelu_that_autocast_widens_is_one_step(gpu):
+    x, weight = randn(64, 32, device=gpu, grad=True), randn(32, 32, device=gpu, grad=True)
+
+    def mlp(x):
+        h = x @ weight
+        inner = math.sqrt(2 / math.pi) * (h + 0.044715 * torch.pow(h, 3.0))
+        return (0.5 * h * (1.0 + torch.tanh(inner))) @ weight
+
+    def results(function, autocast):
+        with torch.autocast(gpu.type, torch.bfloat16, autocast):
+            y = function(x)
+        return [y.detach(), *torch.autograd.grad(y.float().square().sum(), [x, weight])]
+
+    with logged() as log:
+        found = results(through_backend(mlp), True)
+    assert log.operators == ["gelu_tanh"]
+    check_agreement(found, results(mlp, False), results(mlp, True))

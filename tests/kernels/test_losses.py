@@ -6,7 +6,7 @@ import random
 import pytest
 import torch
 import torch.nn.functional as F
-from support import FLOATS, assert_equal, each_dtype, randn, switches, thread_count
+from support import FLOATS, assert_equal, each_dtype, randn, small_integers, switches, thread_count
 from support.backend_support import logged, through_backend
 from support.losses import LinearCase, assert_as_accurate, random_options, random_target
 
@@ -210,3 +210,32 @@ def test_rows_that_are_long_or_not_aligned(device, classes, returns_logits, dtyp
         found = results(through_backend(function), dtype)
     assert log.operators[-1].endswith("cross_entropy")
     assert_as_accurate(found, results(function, dtype), results(function, torch.float64))
+
+
+@pytest.mark.parametrize("classes", range(17, 25))
+@pytest.mark.parametrize("way", ["plain", "frozen", "no bias", "second derivative"])
+def test_a_head_of_any_size_gives_exact_logits(gpu, classes, way):
+    x, weight, bias = (
+        small_integers(*shape, device=gpu, dtype=torch.bfloat16, grad=True)
+        for shape in [(3, 7, 8), (classes, 8), (classes,)]
+    )
+    weight.requires_grad_(way != "frozen")
+    bias = None if way == "no bias" else bias
+    leaves = [t for t in (x, weight, bias) if t is not None and t.requires_grad]
+    target = torch.arange(21, device=gpu) % classes
+    direction = torch.randint(-1, 2, (3, 7, classes)).to(x)
+
+    def model(x):
+        logits = F.linear(x, weight, bias)
+        return F.cross_entropy(logits.float().flatten(0, 1), target), logits
+
+    def results(function):
+        logits = function(x)[1]
+        grads = torch.autograd.grad(
+            logits, leaves, direction, create_graph=way.startswith("second")
+        )
+        if way.startswith("second"):
+            grads = torch.autograd.grad(grads[0].sum(), weight)
+        return logits.stride(), logits.detach(), grads
+
+    assert_equal(results(through_backend(model)), results(model))

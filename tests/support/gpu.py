@@ -34,10 +34,8 @@ def on_a_late_stream(device):
     torch.cuda.synchronize()
 
 
-def captured(function, device):
+def captured(function):
     """Gives a function that replays this one's kernels, and returns copies of its results."""
-    if device.type != "cuda":
-        return function
     stream, graph = torch.cuda.Stream(), torch.cuda.CUDAGraph()
     torch.cuda.synchronize()
     with torch.cuda.stream(stream):

@@ -1,12 +1,23 @@
-"""Finds PyTorch's operators that have a form which keeps less (csrc/call/lean_operators.h)."""
+"""Finds PyTorch's operators that have a form of ours with the same arguments.
+
+Most of those keep less (csrc/call/lean_operators.h). A loss's linear layer is faster on a GPU.
+"""
 
 from collections.abc import Callable
 from typing import Any
 
+import torch
+from torch import Tensor
 from torch.fx import Node
 
 from torch_postops._backend.analysis.values import is_small
-from torch_postops._backend.graph.calls import example, is_dense_example, on_gpu, read_call
+from torch_postops._backend.graph.calls import (
+    example,
+    is_dense_example,
+    on_gpu,
+    read_call,
+    same_sizes,
+)
 from torch_postops._platform.extension import _C
 
 LeanCall = tuple[Callable[..., Any], tuple[Any, ...]]
@@ -23,6 +34,20 @@ def lean_call_for(node: Node) -> LeanCall | None:
         return _FORMS[call.name](*call.args, **call.kwargs)
     except TypeError:
         return None
+
+
+def has_unaligned_classes(logits: Node) -> bool:
+    """Whether a linear layer makes them, with products that a GPU runs slowly."""
+    call, tensor = read_call(logits), example(logits)
+    if call is None or call.name != "linear" or not on_gpu(tensor) or tensor.itemsize != 2:
+        return False
+    return not same_sizes([tensor.shape[-1] % 8], [0])
+
+
+def linear_for_loss(input: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
+    """csrc/loss/aligned_products.h explains it."""
+    logits = _C.linear_for_loss(input, weight, bias)
+    return torch.nn.functional.linear(input, weight, bias) if logits is None else logits
 
 
 def _max_pool2d(

@@ -46,6 +46,7 @@ class Search:
         self._cuts: dict[Node, str] = {}  # why a chain ends just before or after a node
         self.left: list[Entry] = []
         self._taken: set[Node] = set()  # by losses and rotations
+        self.logits: set[Node] = set()  # of every loss, whatever its size
         self.losses = list(self._find_losses())
         self.rotations = list(find_rotations(self._effects, self._taken))
         self._taken.update(node for rotation in self.rotations for node in rotation.nodes)
@@ -63,6 +64,7 @@ class Search:
             # Even a loss that is too small keeps its nodes from the chains. A checkpoint may
             # recompute it through a graph for any size, which would run those nodes as they are.
             self._taken.update(loss.nodes)
+            self.logits.add(loss.logits)
             if loss.may_pay:
                 yield loss
             else:
@@ -174,7 +176,7 @@ class Search:
         draws_better = self._options.fast_dropout or not on_gpu(example(first.value))
         needs_recipe = len(names) == 1 and not (first.pays_alone or (first.draws and draws_better))
         needs_recipe = needs_recipe and not self._saves_only_masks(links)
-        if needs_recipe and not self._may_get_recipe(first, nodes[-1]):
+        if needs_recipe and not self._may_get_recipe(links):
             cut = self._cuts.get(nodes[-1]) or self._cuts.get(nodes[0])
             reason = "alone, it would gain nothing" + (f", and {cut}" if cut else "")
             self._leave(first.name, nodes[0], reason)
@@ -197,11 +199,14 @@ class Search:
         is_kinked = chain[0].name not in ("add", "sub", "sub_reverse", "mul", "div")
         return is_kinked and not saved_by_chain(chain, True, 0).snapshots
 
-    def _may_get_recipe(self, link: Link, result: Node) -> bool:
+    def _may_get_recipe(self, links: Sequence[Link]) -> bool:
+        link, result = links[0], links[-1].nodes[-1]
         # These keep their input, from which the next layer can have the result again.
         operand = example(link.steps[0].first) if link.name == "mul" else None
         keeps_input = link.head is not None or getattr(operand, "requires_grad", False)
         keeps_input |= link.draws  # Others may keep its input.
+        # PyTorch's own operator could get no recipe through a node such as `dropout(p=0)`.
+        keeps_input |= len(links) > 1 and bool(saved_by_chain(steps_of(links), True, 0).tensors & 1)
         is_shortcut = link.name == "batch_norm" and is_only_added(result)
         is_wanted = is_kept_later(result) or (is_shortcut and example(result).requires_grad)
         return keeps_input and is_wanted and self._options.recompute and not is_small(result)
