@@ -137,6 +137,8 @@ LAYERS = {
     "fused_number_scales": (_fused_number_scales, _number_scales),
     "fused_fake_quantize": (_fused_fake_quantize, _fake_quantize),
     "fused_half": (lambda values: _fused_fake_quantize(values).half(), _fake_quantize),
+    # Saved by version 0.3.0, which leaves the scales in float32.
+    "fused_bfloat16": (lambda values: _fused_fake_quantize(values).bfloat16(), _fake_quantize),
 }
 # Of the layers that take anything but float32.
 INPUT_DTYPES = {
@@ -144,6 +146,7 @@ INPUT_DTYPES = {
     "fused_requantize": (torch.int8,),
     "fused_number_scales": (torch.int8,),
     "fused_half": (torch.float16,),
+    "fused_bfloat16": (torch.bfloat16,),
 }
 
 if __name__ == "__main__":
