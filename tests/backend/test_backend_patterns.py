@@ -224,3 +224,15 @@ def test_a_lone_step_is_fused_only_if_that_pays(device):
     log = check(lambda x: (x.relu(), x + 1, F.leaky_relu(x)), [randn(9, device=device, grad=True)])
     assert log.operators == ["leaky_relu"]
     assert sum("would gain nothing" in reason for reason in log.reasons) == 2
+
+
+@pytest.mark.parametrize(
+    "tail",
+    ["h * torch.tanh(F.softplus(h))", "h * F.relu6(h + 3).div(6)", "h + h.sigmoid().mul(2)"],
+)
+@pytest.mark.parametrize("product", ["F.linear(x, w)", "F.conv1d(x, w[..., None], w[0])"])
+@pytest.mark.usefixtures("own_products_everywhere")
+def test_a_chain_that_reads_a_products_result_again(device, product, tail):
+    function = eval(f"lambda x, w: (h := {product}, {tail})[1]")
+    leaves = [randn(*shape, device=device, grad=True) for shape in [(2, 32, 32), (32, 32)]]
+    assert check(function, leaves, tolerance={"rtol": 1e-4, "atol": 1e-4}).operators

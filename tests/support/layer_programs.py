@@ -1,8 +1,8 @@
 """Seeded random modules, with the sizes and dtypes that reach our products and recomputation.
 
 A module takes two tensors of one shape, and every value in it has that shape. In a line, `{v}` is
-mostly the latest value, `{o}` any value, `{n}` a number and `{c}` the number of channels. Any other
-field becomes a new parameter or buffer: see `_Writer.new_tensor`.
+mostly the latest value, `{o}` any value but often a recent one, `{n}` a number and `{c}` the number
+of channels. Any other field becomes a new parameter or buffer: see `_Writer.new_tensor`.
 """
 
 import math
@@ -93,6 +93,8 @@ SMOOTH = [
     *("F.dropout({v}, 0.1)", "{v} * {n}", "{n} - {v}", "{v} + {o}", "{o} - {v}", "{v} * {o}"),
     *("{v} + {channel}", "{v} * {channel}", "{v} * {scalar}", "{v}.masked_fill({mask}, {n})"),
     *("{v}.add_({o})", "{v}.mul_({n})", "F.silu({v}, inplace=True)"),
+    # These read their input twice.
+    *("{v} * torch.tanh(F.softplus({v}))", "F.gelu({v}) + {v}", "{v} - {v}.tanh() * {n}"),
     # No rounding can move these across their kinks.
     *("F.relu({v}.tanh() + {sides})", "F.leaky_relu({v}.tanh() - {sides}, 0.3)"),
 ]
@@ -176,7 +178,8 @@ class _Writer:
     def add(self, templates):
         rng, program, template = self.rng, self.program, self.rng.choice(templates)
         v = self.latest if rng.random() < 0.85 else rng.choice(list(self.values))
-        fields = {"v": v, "o": rng.choice(list(self.values)), "c": program.channels}
+        others = list(self.values)[rng.choice([0, -2]) :]
+        fields = {"v": v, "o": rng.choice(others), "c": program.channels}
         code, tensors = "", dict(program.tensors)
         for text, kind, _, _ in string.Formatter().parse(template):
             code += text

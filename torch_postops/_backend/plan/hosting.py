@@ -11,6 +11,7 @@ import torch
 from torch.fx import Graph, Node
 
 from torch_postops._backend.graph.calls import example, is_dense_example, on_gpu, read_call
+from torch_postops._backend.match.chain_steps import Derived, tensor_operands
 from torch_postops._backend.plan.fusion import Fused
 from torch_postops._functional.product_call import Form, Product
 
@@ -55,4 +56,7 @@ def _chain_after(product: Node) -> Node | None:
     target: Any = node.target
     if not isinstance(target, Fused) or target.fusion.head or list(product.users) != [node]:
         return None
-    return node if node.args[0] is product else None
+    # Inside the call, the product's result never exists as a whole, so no step can read it again.
+    operands = tensor_operands(target.fusion.steps)
+    read = (x for op in operands for x in (op.args if isinstance(op, Derived) else [op]))
+    return node if node.args[0] is product and all(x is not product for x in read) else None
