@@ -69,10 +69,6 @@ def replacement_of_data(name):
     return lambda tensors: setattr(tensors[name], "data", tensors[name].data * -3 + 1)
 
 
-def is_frozen_weight(tensor):
-    return isinstance(tensor, torch.nn.Parameter) and not tensor.requires_grad
-
-
 def allows(runner, write):
     try:
         runner.observe([SMALL_BATCH], write)
@@ -92,11 +88,9 @@ def test_writes_between_forward_and_backward(device, rng):
 
     reachable = program.tensors | reference.eager
     names = [n for n, t in reachable.items() if t.is_floating_point() and "gradient" not in n]
-    if program.autocast:  # Backward casts a frozen weight again, so a write to it raises.
-        names = [n for n in names if not is_frozen_weight(program.tensors.get(n))]
     allowed = [name for name in names if allows(eager, tracked_write(name))]
     writes = {f"a tracked write to {allowed}": tracked_write(*allowed)}
-    for name in (name for name, tensor in program.tensors.items() if tensor.requires_grad):
+    for name in dict(eager.module.named_parameters()):
         writes[f"a write to {name}.data"] = write_through_data(name)
         writes[f"an assignment to {name}.data"] = replacement_of_data(name)
     for description, write in writes.items():

@@ -1,5 +1,6 @@
 """What is kept is chosen over the whole graph, and PyTorch's cheap operators are recomputed too."""
 
+import copy
 import gc
 import itertools
 import threading
@@ -383,20 +384,18 @@ def test_one_boolean_mask_serves_every_layer():
     assert kept_bytes(lambda: compiled(x)) < 1.5 * 256 * 256
 
 
-def test_autocasts_copy_of_a_frozen_weight_is_not_kept():
-    layer, x = nn.Linear(256, 256).requires_grad_(False), torch.randn(4, 256, requires_grad=True)
-    compiled = torch.autocast("cpu")(through_backend(lambda x: layer(x).sum()))
-    assert_equal(
-        *(
-            torch.autograd.grad(f(x), x)
-            for f in (compiled, torch.autocast("cpu")(lambda x: layer(x).sum()))
-        )
-    )
-    assert kept_bytes(lambda: compiled(x)) < 100
-    loss = compiled(x)
-    layer.weight.add_(1)
-    with pytest.raises(RuntimeError, match="modified by an inplace operation"):
-        loss.backward()
+@pytest.mark.parametrize("written", [lambda weight: weight, lambda weight: weight.data])
+def test_a_frozen_weight_that_is_written_under_autocast_before_backward(written):
+    def gradient(wrap):
+        layer = copy.deepcopy(original)
+        with torch.autocast("cpu"):
+            loss = wrap(layer)(x).sum()
+        written(layer.weight).add_(1)
+        return torch.autograd.grad(loss, x)
+
+    original = nn.Linear(256, 256).requires_grad_(False)
+    x = torch.randn(4, 256, requires_grad=True)
+    assert_equal(gradient(tp.compile), gradient(lambda layer: layer))
 
 
 def test_the_copy_that_matmul_makes_is_recomputed():

@@ -297,7 +297,7 @@ def data_parallel_loss(wrap, way, fused, mesh):
 
 
 class FrozenBlock(torch.nn.Module):
-    """Under autocast, its frozen weight is cast again in backward. Its `cat` is recomputed."""
+    """It has a frozen weight for autocast to cast, and a `cat` that is recomputed."""
 
     def __init__(self):
         super().__init__()

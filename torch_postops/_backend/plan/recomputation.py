@@ -48,7 +48,6 @@ class _Way(NamedTuple):
     tensors: Sequence[Node | None]
     slowness: float = 1
     own: int = 0  # those of a chain's tensors that its own node keeps
-    reads_frozen_weight: bool = False
 
 
 def plan_recomputation(graph: Graph, shared_casts: SharedCasts) -> Recomputation:
@@ -133,11 +132,9 @@ def _can_run_again(node: Node) -> bool:
 
 
 def _way_to_copy(copy: Copy, keeping: Keeping) -> _Way | None:
-    source = keeping.values[copy.argument]
-    is_weight = pytorch.is_parameter(source.node)
-    if is_weight and example(source.node).requires_grad:
-        return None
-    return _Way([copy.argument], reads_frozen_weight=is_weight and not source.is_written)
+    # Even a frozen weight may be written without a trace, as when an adapter is merged into it.
+    is_weight = pytorch.is_parameter(keeping.values[copy.argument].node)
+    return None if is_weight else _Way([copy.argument])
 
 
 def _bytes_of(copy: Copy) -> int:
@@ -163,7 +160,7 @@ def _must_be_copied(value: Value, way: _Way, bit: int) -> bool:
     """
     tensor = example(value.node)
     is_trained_leaf = value.node.op == "placeholder" and tensor.is_leaf and tensor.requires_grad
-    return not way.reads_frozen_weight and (is_trained_leaf or not way.own >> bit & 1)
+    return is_trained_leaf or not way.own >> bit & 1
 
 
 def _choice(nbytes: int, way: _Way | None, keeping: Keeping) -> cut.Choice[Value | Copy]:
@@ -187,9 +184,9 @@ def _holding(way: _Way, nbytes: int, computed: set[Value | Copy], keeping: Keepi
     for bit, tensor in enumerate(way.tensors):
         if tensor is None or (value := keeping.values.get(tensor)) is None:
             continue
-        if _may_change(value) and not way.reads_frozen_weight:
+        if _may_change(value):
             exposed |= 1 << bit
-        elif way.reads_frozen_weight or value in keeping.needed:
+        elif value in keeping.needed:
             kept |= 1 << bit  # by its readers, even if a call makes no recipe for it
         elif value not in computed:
             held.add(value)
