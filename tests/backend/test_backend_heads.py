@@ -46,8 +46,9 @@ def test_modules(make, layout):
     torch.testing.assert_close(twin.state_dict(), norm.state_dict())
 
 
+@pytest.mark.filterwarnings("ignore:torch_postops. a function runs in eager")
 def test_one_value_for_each_channel_is_refused(device):
-    with pytest.raises(Exception, match="more than 1 value per channel"):
+    with pytest.raises(ValueError, match="more than 1 value per channel"):
         through_backend(nn.BatchNorm1d(3).to(device), fullgraph=False)(randn(1, 3, device=device))
 
 

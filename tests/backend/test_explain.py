@@ -84,9 +84,11 @@ def test_a_model_that_is_already_compiled(compiler):
     in_place.compile(backend=compiler)
     by_hand = Block()
     by_hand.forward = torch.compile(by_hand.forward, backend=compiler)
-    for model in (wrapped, in_place, by_hand):
+    for model in (wrapped, in_place, by_hand.forward):
         model(x)
         assert len(tp.explain(model, x).fused) == 1
+    # Inside a model, a function stays with the backend that it was compiled for.
+    assert len(tp.explain(by_hand, x).fused) == (compiler == "postops")
 
 
 def test_other_compiled_functions_stay_as_they_were():

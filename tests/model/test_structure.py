@@ -80,6 +80,13 @@ def test_a_few_blocks_in_a_large_model_stay_in_its_graph():
     assert parts(model) == {"others": "."}
 
 
+def test_blocks_that_each_have_a_rate_of_their_own_stay_in_one_graph():
+    model = repeat(Block)
+    for depth, block in enumerate(model):
+        block.drop_rate = depth / 10
+    assert parts(model) == {"others": "."}
+
+
 def test_an_index_differs_in_every_block_of_a_kind():
     model = nn.Sequential(*(Block(i, width) for i, width in enumerate([8, 8, 8, 16, 16])))
     assert read_structure(model).index_names() == {"index"}

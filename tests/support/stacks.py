@@ -1,9 +1,12 @@
 """Small models of repeated blocks, in the ways in which people write them."""
 
+import pytest
 import torch
 import torch.nn.functional as F
 from torch import nn
 from torch.utils.checkpoint import checkpoint
+
+import torch_postops as tp
 
 WIDTH, CLASSES = 32, 100
 
@@ -113,3 +116,11 @@ STACKS = [Nested, Flat, Sequence, Builtin, Wrapper]
 
 def tokens(batch=4, length=8):
     return torch.randint(CLASSES, (batch, length))
+
+
+def through_the_backend(model):
+    model.compile(backend="postops")
+    return model
+
+
+each_way = pytest.mark.parametrize("compile", [tp.compile, through_the_backend])

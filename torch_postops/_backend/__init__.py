@@ -25,7 +25,8 @@ from torch.fx import GraphModule
 
 from torch_postops._backend.options import Options
 from torch_postops._backend.pipeline import FusedGraph
-from torch_postops._backend.tracing.retracing import require_a_faithful_trace
+from torch_postops._backend.report import note_left_to_eager
+from torch_postops._platform.dynamo import frames
 
 
 def postops(
@@ -36,5 +37,12 @@ def postops(
     options: Mapping[str, object] | None = None,
 ) -> Callable[..., Any]:
     """The backend, which Dynamo finds by the `torch_dynamo_backends` entry point."""
-    require_a_faithful_trace()
-    return FusedGraph(module, example_inputs, Options.read(mode, options or {})).run
+    trace, chosen = frames.require_a_trusted_trace(), Options.read(mode, options or {})
+    if trace is None:
+        return FusedGraph(module, example_inputs, chosen, module, is_all_of_it=True).run
+    with trace.leaving_failures_to_eager():
+        is_all_of_it = trace.is_all_of_a_pure_function
+        return FusedGraph(module, example_inputs, chosen, trace.code, is_all_of_it).run
+
+
+frames.take_over_traces(postops, on_refusal=note_left_to_eager)

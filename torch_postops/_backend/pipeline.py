@@ -15,10 +15,11 @@ from torch.nn import Parameter
 from torch_postops._backend.accounting import Accountant, open_ledger
 from torch_postops._backend.analysis.whole_numbers import find_rounding_sensitive
 from torch_postops._backend.emit import Emitter
-from torch_postops._backend.graph.bodies import Bodies, find_bodies
+from torch_postops._backend.graph.bodies import Bodies, copy_for_later, find_bodies
 from torch_postops._backend.graph.calls import read_call, spelling_of
 from torch_postops._backend.graph.replacements import Watch
 from torch_postops._backend.graph.strides import correct_examples
+from torch_postops._backend.graph.targets import bind_targets
 from torch_postops._backend.loss_call import LossCall, emit_loss
 from torch_postops._backend.match.matching import is_candidate
 from torch_postops._backend.options import Options
@@ -31,13 +32,12 @@ from torch_postops._backend.plan.rewriting import rewrite, thread_writes
 from torch_postops._backend.plan.search import Search
 from torch_postops._backend.prepared import PreparedCall
 from torch_postops._backend.report import Entry, Report, open_report, rows, source_line
-from torch_postops._backend.tracing import blocks, checkpoints
-from torch_postops._platform import pytorch
+from torch_postops._backend.tracing import blocks, checkpoints, second_runs
+from torch_postops._platform import checkpoint_runs, pytorch
 
 _log = logging.getLogger("torch_postops")
 
-# Where DDP splits a graph, all inputs are fake, and each chain looks at its real ones.
-_PLAIN_TYPES = (Tensor, Parameter, pytorch.FakeTensor)
+_PLAIN_TYPES = (Tensor, Parameter)
 
 
 @contextlib.contextmanager
@@ -52,14 +52,27 @@ def reporting() -> Iterator[Report]:
 
 
 class FusedGraph:
-    def __init__(self, module: GraphModule, inputs: Sequence[object], options: Options) -> None:
+    """`function` is what was traced. `is_all_of_it` says that it does nothing but this graph."""
+
+    def __init__(
+        self,
+        module: GraphModule,
+        inputs: Sequence[object],
+        options: Options,
+        function: object,
+        is_all_of_it: bool,
+    ) -> None:
+        module = copy_for_later(module)()  # Dynamo's own would keep its tracer alive.
+        self._function, self._is_all_of_it = function, is_all_of_it
         self._fused: list[tuple[Entry, PreparedCall | LossCall]] = []
         self._products: list[tuple[Entry, PreparedCall]] = []
         self._labels: dict[Node, Entry] = {}
         self._module, self._watch = module, Watch()
         self._left: list[Entry] = []
-        bodies = find_bodies(module, inputs)
+        bodies = find_bodies(module)
         checkpoints.restore(module, bodies)
+        build_unfused = copy_for_later(module)
+        self._unfused = functools.cache(lambda: _finished(build_unfused()))
         types = {type(x) for x in inputs if isinstance(x, Tensor)}.difference(_PLAIN_TYPES)
         if types:
             names = ", ".join(sorted(subclass.__name__ for subclass in types))
@@ -67,14 +80,13 @@ class FusedGraph:
             self._leave(module, reason)
         else:
             self._fuse(module, bodies, options, use_of_outputs=None)
-        for graph in module.modules():
-            if isinstance(graph, GraphModule):
-                blocks.end_on_exceptions(graph)
-                pytorch.hide_from_global_hooks(graph)
-        self._forward = module.forward
+        self._forward = _finished(module).forward
         self._tell(has_subclass=bool(types))
 
     def run(self, *inputs: Any) -> Any:
+        run = checkpoint_runs.current()
+        if run and not second_runs.may_fuse(run, self._function, self._is_all_of_it):
+            return self._run_unfused(inputs)
         self._watch.check()
         if (ledger := open_ledger.get()) is None:
             outputs = self._forward(*inputs)
@@ -87,6 +99,11 @@ class FusedGraph:
             report.left.extend(self._left)
             report._products.extend(e for e, call in self._products if call.head_was_on_our_kernels)
         return outputs
+
+    def _run_unfused(self, inputs: Sequence[Any]) -> Any:
+        if (report := open_report.get()) is not None:
+            report.left.extend(replace(e, reason=second_runs.MAY_DIFFER) for e, _ in self._fused)
+        return self._unfused().forward(*inputs)
 
     def _fuse(
         self,
@@ -120,7 +137,6 @@ class FusedGraph:
             call = calls[group.nodes[-1]]
             self._fused.append((group.entry, call))
             self._watch.add(spelled, call.set_functions_replaced)
-        module.recompile()
         for node, body in bodies.items():
             if checkpoint := next(filter(checkpoints.is_checkpoint, node.users), None):
                 self._fuse_checkpoint(checkpoint, node, body, options, sensitive.get(checkpoint))
@@ -154,6 +170,16 @@ class FusedGraph:
         reasons = {str(entry.reason) for entry in self._left}
         if reasons and not self._fused and (has_subclass or safety.are_about_devices(reasons)):
             _warn_once(min(reasons))
+
+
+def _finished(module: GraphModule) -> GraphModule:
+    for graph in module.modules():
+        if isinstance(graph, GraphModule):
+            blocks.end_on_exceptions(graph)
+            bind_targets(graph.graph)
+            graph.recompile()
+            pytorch.hide_from_global_hooks(graph)
+    return module
 
 
 @functools.cache

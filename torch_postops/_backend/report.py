@@ -7,15 +7,13 @@ from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator, Sequence
 from contextvars import ContextVar
 from dataclasses import dataclass, field, replace
-from pathlib import Path
 
 from torch.fx import Node
 
-from torch_postops._backend.graph.replacements import PYTORCH_FOLDER
+from torch_postops._platform.pytorch import NOT_THE_PROGRAM
 
 _log = logging.getLogger("torch_postops")
 
-_NOT_THE_USERS = (PYTORCH_FOLDER, str(Path(__file__).parents[1]) + os.sep)
 _FRAME = re.compile(r'^  File "(.*)", line (\d+)', re.MULTILINE)
 _MOST_ROWS = 10  # of each list of tensors
 _GRAPH_BREAKS = "Code that Dynamo could not trace is not listed: see TORCH_LOGS=graph_breaks."
@@ -74,7 +72,7 @@ def source_line(node: Node) -> str:
 
 def _users_line(stack_trace: str) -> str:
     frames = _FRAME.findall(stack_trace)
-    lines = [f"{path}:{line}" for path, line in frames if not path.startswith(_NOT_THE_USERS)]
+    lines = [f"{path}:{line}" for path, line in frames if not path.startswith(NOT_THE_PROGRAM)]
     return lines[-1] if lines else ""
 
 

@@ -3,5 +3,4 @@
 entry      the public function
 structure  finds the repeated blocks, and the code around them that is worth compiling
 regions    runs each of those parts
-tails      cuts a `forward` after its loop over the blocks
 """

@@ -24,12 +24,13 @@ def compile(model: Model, options: Mapping[str, object] | None = None) -> Model:
         raise TypeError(f"compile: options must be a dict or None, got {type(options).__name__}")
     # These import Dynamo, which is slow.
     from torch_postops._backend.options import Options
-    from torch_postops._model.regions import CompiledModel, region_of
+    from torch_postops._model.regions import install_regions, region_of
 
     plan = read_structure(model), Options.read(None, options or {})
     earlier = region_of(model)
-    if earlier is None or (earlier.model.structure, earlier.model.options) != plan:
-        for module in filter(region_of, model.modules()):
-            pytorch.set_compiled_call(module, None)
-        CompiledModel(*plan).install()
+    if earlier is None or not earlier.model.follows(*plan):
+        for module in model.modules():
+            if module is model or region_of(module):
+                pytorch.set_compiled_call(module, None)
+        install_regions(*plan)
     return model

@@ -55,7 +55,7 @@ def read_structure(model: nn.Module) -> Structure:
         x for row in rows if not any(map(_needs_its_neighbour, row)) for x in row
     )
     size = functools.cache(lambda module: sum(1 for _ in module.modules()))
-    kinds = {_kind(block): block for block in blocks}
+    kinds = {(_kind(block), _rates(block)): block for block in blocks}
     saved = sum(map(size, blocks)) - sum(map(size, kinds.values()))
     if saved < _LEAST_SAVING * size(model):
         return Structure(has_repeats=bool(rows), others=[model])
@@ -165,3 +165,8 @@ def _kind(module: nn.Module) -> Hashable:
     weights = module.named_parameters()
     shapes = ((name, () if nn.parameter.is_lazy(x) else x.shape) for name, x in weights)
     return id(type(module)), *shapes
+
+
+def _rates(block: nn.Module) -> Hashable:
+    """Blocks that differ in such a constant, as with stochastic depth, are each traced anyway."""
+    return tuple(x for part in block.modules() for x in vars(part).values() if type(x) is float)

@@ -4,10 +4,13 @@ Tested on 2.11, 2.14 and 2.16. Dynamo is slow to import, so only the functions t
 """
 
 import contextlib
+import functools
 import inspect
+import os
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
-from types import CodeType
+from pathlib import Path
+from types import CodeType, FunctionType
 from typing import Any
 from unittest import mock
 
@@ -21,13 +24,22 @@ from torch._prims_common import (
     suggest_memory_format,
 )
 from torch._subclasses import FakeTensor, FakeTensorMode
-from torch.fx import GraphModule, Node
+from torch.fx import Graph, GraphModule, Node
 from torch.fx._lazy_graph_module import _LazyGraphModule
 from torch.fx._symbolic_trace import is_fx_symbolic_tracing
 from torch.utils._python_dispatch import _disable_current_modes, _get_current_dispatch_mode_stack
 from torch.utils._pytree import tree_leaves, tree_map_only
 
 __all__ = ["FakeTensor", "FakeTensorMode", "is_exporting", "tree_leaves", "tree_map_only"]
+
+FOLDER = os.path.dirname(torch.__file__) + os.sep
+NOT_THE_PROGRAM = (FOLDER, str(Path(__file__).parents[1]) + os.sep)  # PyTorch's files, and ours
+
+
+def is_in_pytorch(function: object) -> bool:
+    """By the name of its module."""
+    return str(getattr(function, "__module__", "")).partition(".")[0] == "torch"
+
 
 # The state of the running thread.
 
@@ -162,6 +174,12 @@ def set_example_value(node: Node, value: Any) -> None:
     node.meta["example_value"] = value
 
 
+def forget_real_inputs(graph: Graph) -> None:
+    """Dynamo's placeholders refer to the tensors of the call that it traced."""
+    for node in graph.find_nodes(op="placeholder"):
+        node.meta.pop("grapharg", None)
+
+
 def is_module_state(placeholder: Node) -> bool:
     """Whether it is a parameter or a buffer. Inside a body, only its name tells."""
     return "_parameters_" in placeholder.name or "_buffers_" in placeholder.name
@@ -214,13 +232,6 @@ def hide_from_global_hooks(graph: GraphModule) -> None:
     set_compiled_call(graph, graph.forward)
 
 
-def has_hooks(module: torch.nn.Module) -> bool:
-    own = module._forward_hooks, module._forward_pre_hooks
-    of_backward = module._backward_hooks, module._backward_pre_hooks
-    has_global_hooks: Callable[[], object] = torch.nn.modules.module._has_any_global_hook
-    return any([*own, *of_backward, has_global_hooks()])
-
-
 def saved_without_hooks(node: Any) -> list[Tensor]:
     """What one of autograd's nodes holds as it is. Reading it runs no hook."""
     saved = [getattr(node, name) for name in dir(node) if name.startswith("_raw_saved_")]
@@ -231,8 +242,16 @@ def saved_without_hooks(node: Any) -> list[Tensor]:
     ]
 
 
+def is_compiled_function(function: object) -> bool:
+    """Whether `torch.compile` made it."""
+    names = "_torchdynamo_inline", "_torchdynamo_orig_callable"
+    return type(function) is FunctionType and all(name in vars(function) for name in names)
+
+
 def uncompiled(model: Any) -> Any:
     """What `torch.compile(model)` or `model.compile()` wrapped."""
+    if is_compiled_function(model):
+        return model._torchdynamo_orig_callable
     model = getattr(model, "_orig_mod", model)
     return eager_call(model) if compiled_call(model) else model
 
@@ -253,19 +272,35 @@ def isolated_recompiles() -> dict[str, Any]:
     return {"isolate_recompiles": True} if can_isolate else {}
 
 
+def leaving_the_process_unpatched() -> contextlib.AbstractContextManager[object]:
+    """Setting up a compiled function would otherwise stop `torch.distributions` from checking."""
+    from torch._dynamo.eval_frame import TorchPatcher
+
+    return mock.patch.object(TorchPatcher, "patch", lambda: None)
+
+
+def history_of_sizes() -> Callable[[], contextlib.AbstractContextManager[object]]:
+    """Inside this block, Dynamo makes a symbol only of what has changed inside the same block."""
+    from torch._dynamo import pgo
+
+    return functools.partial(mock.patch.object, pgo, "_CODE_STATE", defaultdict(pgo.CodeState))
+
+
 @contextlib.contextmanager
 def compiled_apart(function: Callable[..., Any], backend: Any) -> Iterator[Callable[..., Any]]:
     """`torch.compile`, without using up recompilations or making later sizes dynamic."""
     from torch._C._dynamo.eval_frame import _debug_get_cache_entry_list, reset_code
-    from torch._dynamo import convert_frame, pgo
+    from torch._dynamo import convert_frame
 
     def traced_code() -> list[CodeType]:
         return [code for reference in convert_frame.input_codes.seen if (code := reference())]
 
     in_use = {id(code): code for code in traced_code() if _debug_get_cache_entry_list(code)}
     try:
-        with mock.patch.object(pgo, "_CODE_STATE", defaultdict(pgo.CodeState)):
-            yield torch.compile(function, backend=backend, **isolated_recompiles())
+        with leaving_the_process_unpatched():
+            compiled = torch.compile(function, backend=backend, **isolated_recompiles())
+        with history_of_sizes()():
+            yield compiled
     finally:
         for code in traced_code():
             if id(code) not in in_use:

@@ -6,14 +6,11 @@ A call counts as replaced if any function or method of its name is, since one of
 
 import inspect
 import operator
-import os
 from collections.abc import Callable
 
 import torch
 
 from torch_postops._platform import pytorch
-
-PYTORCH_FOLDER = os.path.dirname(torch.__file__) + os.sep
 
 # Parameter shows the methods of Tensor too.
 NAMESPACES = (
@@ -76,7 +73,7 @@ def _is_pytorchs(value: object, name: str) -> bool:
         return False
     # `functools.wraps` copies a function's name and module, but not its code.
     for layer in (value, inspect.unwrap(value)):
-        if hasattr(layer, "__code__") and not layer.__code__.co_filename.startswith(PYTORCH_FOLDER):
+        if hasattr(layer, "__code__") and not layer.__code__.co_filename.startswith(pytorch.FOLDER):
             return False
     # PyTorch itself binds operators to methods of other names.
     return name.startswith("__") or value.__name__.endswith(name)

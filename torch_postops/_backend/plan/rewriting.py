@@ -8,6 +8,7 @@ from torch import Tensor
 from torch.fx import Graph, GraphModule, Node
 
 from torch_postops._backend.graph.calls import example, is_tensor, read_call
+from torch_postops._backend.graph.targets import bind_targets
 from torch_postops._backend.match.chain_steps import ChainStep
 from torch_postops._backend.plan.fusion import Fused, Fusion
 
@@ -55,6 +56,7 @@ def copy_of(
     for node in nodes:
         copies[node] = graph.node_copy(node, copies.__getitem__)
     graph.output(copies[nodes[-1]])
+    bind_targets(graph)
     # Most chains never need the code, which takes a while to generate.
     module = functools.cache(lambda: GraphModule({}, graph))
     return lambda *values: module().forward(*values)

@@ -14,14 +14,14 @@ from torch.fx import Graph, GraphModule, Node
 from torch_postops._platform.dynamo.blocks import ENDS, SETTINGS, Restore, function_name
 
 
-def has_any(graph: Graph) -> bool:
+def _has_any(graph: Graph) -> bool:
     return any(name in ENDS or name in SETTINGS for name in map(function_name, graph.nodes))
 
 
 def end_on_exceptions(module: GraphModule) -> None:
     """Runs the graph in an `ExitStack`, which holds the end of each block while that is open."""
     graph = module.graph
-    if not has_any(graph):
+    if not _has_any(graph):
         return
     last_changes = {
         SETTINGS[name]: n for n in graph.nodes if (name := function_name(n)) in SETTINGS
@@ -42,7 +42,6 @@ def end_on_exceptions(module: GraphModule) -> None:
         with graph.inserting_before(end):
             graph.call_method("pop_all", (pending,))
     graph.on_generate_code(lambda _: lambda body: _inside_with(stack.name, body))
-    module.recompile()
 
 
 def _starts_and_ends(graph: Graph) -> Iterator[tuple[Node, Node]]:

@@ -26,12 +26,6 @@ def restore(module: GraphModule, bodies: Bodies) -> None:
             node.target, node.kwargs = _reentrant(node), {}
         elif _is_dynamos(node):
             node.target, node.kwargs = _non_reentrant(bodies[node.args[0]], dict(node.kwargs)), {}
-    module.recompile()
-
-
-def is_traced_as_non_reentrant(node: Node) -> bool:
-    """Whether Dynamo has given a reentrant checkpoint the other kind's meaning."""
-    return _is_dynamos(node) and node.kwargs.get("use_reentrant") is not False
 
 
 def is_checkpoint(node: Node) -> bool:

@@ -21,13 +21,11 @@ from torch import Tensor
 from torch._dynamo import variables
 from torch._dynamo.eval_frame import skip_code
 from torch._dynamo.source import AttrSource
-from torch._dynamo.variables.base import AttributeMutationNew, ValueMutationNew
 from torch.autograd import Function
 
 from torch_postops._platform.dynamo import subgraphs
-from torch_postops._platform.dynamo.subgraphs import OnRefusal, Refusal
-
-METHOD = variables.AutogradFunctionVariable, "call_apply"
+from torch_postops._platform.dynamo.subgraphs import Refusal
+from torch_postops._platform.dynamo.traces import Trace, changed_objects, intercepts
 
 # With these, code can read an attribute or a global that it does not name.
 _REFLECTION = frozenset(
@@ -50,9 +48,10 @@ class Apply:
         return tuple(item for item in results if isinstance(item, Tensor))
 
 
-def trace(variable: Any, tx: Any, args: Any, kwargs: Any, on_refusal: OnRefusal) -> Any:
+@intercepts(variables.AutogradFunctionVariable, "call_apply")
+def _apply(trace: Trace, _: object, variable: Any, tx: Any, args: Any, kwargs: Any) -> Any:
     function = variable.fn_cls
-    with subgraphs.breaking_on_refusal(f"{function.__name__}.apply", on_refusal):
+    with subgraphs.breaking_on_refusal(trace, f"{function.__name__}.apply"):
         if inspect.getattr_static(function, "apply") is not vars(Function)["apply"]:
             if code := getattr(function.apply, "__code__", None):
                 skip_code(code)  # Dynamo would go on to compile it, and crash at `super().apply`.
@@ -109,20 +108,18 @@ def _trace_forward(
     traced_code = tx.output.tracing_context.traced_code
     traced_before = len(traced_code)
     forward = subgraphs.trace_apart(tx, call, grad_enabled=False)
-    if _may_read_a_pending_change(tx.output.side_effects, traced_code[traced_before:]):
+    if _may_read_a_pending_change(tx.output, traced_code[traced_before:]):
         raise Refusal("it may read a Python object that the code before it changes")
     return forward, marks[0], marks[1]
 
 
-def _may_read_a_pending_change(side_effects: Any, traced_code: Iterable[CodeType]) -> bool:
+def _may_read_a_pending_change(output: Any, traced_code: Iterable[CodeType]) -> bool:
     """Dynamo makes a frame's changes to Python objects only after the whole graph has run."""
     names: set[str] = set()
     for code in traced_code:
         names.update(code.co_names, ["cell_contents"] if code.co_freevars else [])
-    for changed in side_effects._get_modified_vars():
-        if isinstance(changed.mutation_type, (AttributeMutationNew, ValueMutationNew)):
-            continue
-        attributes = side_effects.store_attr_mutations.get(changed)
+    for changed in changed_objects(output):
+        attributes = output.side_effects.store_attr_mutations.get(changed)
         is_container = isinstance(changed, variables.UserDefinedObjectVariable) and isinstance(
             changed.value, (MutableMapping, MutableSequence, MutableSet)
         )

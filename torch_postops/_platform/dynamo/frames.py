@@ -1,137 +1,138 @@
-"""The frame that Dynamo is compiling for the backend, and how to have it traced again.
+"""Takes over each trace that Dynamo makes for the backend.
 
-Dynamo has no hook for a backend while it traces. So some of its methods are replaced for the second
-trace of one frame, while Dynamo holds its lock. No other frame, and no other backend, sees that.
+Dynamo has no hook for a backend while it traces. So two of its functions are wrapped for good, and
+pass every other backend's frames straight on. The rest are replaced only during our own traces.
 """
 
 import contextlib
+import functools
+import gc
+import inspect
 import sys
-from collections.abc import Iterator
-from types import ModuleType
-from typing import Any, NoReturn
-from unittest import mock
+from collections.abc import Callable, Iterator
+from typing import Any
 
-import torch
-from torch._dynamo import exc
+from torch._dynamo import config, convert_frame, exc
 from torch._dynamo.backends.distributed import DDPOptimizer
+from torch._dynamo.eval_frame import innermost_backend
 from torch._dynamo.symbolic_convert import InstructionTranslator, tls
-from torch.fx import Graph, GraphModule
-from torch.utils._device import DeviceContext
+from torch._dynamo.types import ConvertFrameReturn
 
-from torch_postops._platform.dynamo import custom_functions, reentrant_checkpoints
-from torch_postops._platform.dynamo.subgraphs import OnRefusal
+from torch_postops._platform import checkpoint_runs
+from torch_postops._platform.dynamo import (  # noqa: F401 (They register their interceptors.)
+    custom_functions,
+    guards,
+    reasons,
+    reentrant_checkpoints,
+)
+from torch_postops._platform.dynamo.traces import (
+    LeftToEager,
+    OnRefusal,
+    Trace,
+    is_a_failure,
+    warn_of_failure,
+)
 
 
-class Frame:
-    def __init__(self, translator: Any) -> None:
-        self._translator = translator
+def take_over_traces(backend: Callable[..., Any], on_refusal: OnRefusal) -> None:
+    translator_class: Any = InstructionTranslator
+    original, is_ours = translator_class.run, functools.partial(_leads_to, backend)
 
-    @classmethod
-    def being_compiled(cls) -> "Frame | None":
-        translator = getattr(tls, "current_tx", None)
-        return translator and cls(translator)
+    def run(translator: Any) -> None:
+        is_claimed = hasattr(translator.speculation_log, "is_claimed")
+        if is_claimed or is_ours(translator.output.compiler_fn):
+            _run(Trace(translator, is_ours, on_refusal), original)
+        else:
+            original(translator)
 
-    @property
-    def graphs(self) -> list[Graph]:
-        """The whole graph, of which DDP may give the backend only a piece, and all its bodies."""
-        output = self._translator.output
-        bodies = [body for body in output.nn_modules.values() if isinstance(body, GraphModule)]
-        return [output.graph, *(body.graph for body in bodies)]
+    converter: Any = convert_frame
+    compile_frame = converter._compile
+    signature = inspect.signature(compile_frame)
 
-    @property
-    def is_retraced(self) -> bool:
-        return hasattr(self._translator.speculation_log, "is_retraced")
+    def compile(*args: Any, **kwargs: Any) -> Any:
+        given = signature.bind(*args, **kwargs).arguments
+        if not is_ours(given["compiler_fn"]):
+            return compile_frame(*args, **kwargs)
+        return _compile(functools.partial(compile_frame, *args, **kwargs), given["one_graph"])
 
-    @property
-    def calls_a_custom_function(self) -> bool:
-        """A call that needs no gradient leaves no mark in the graph, as Dynamo inlines it."""
-        inlined = set(self._translator.output.tracing_context.traced_code[1:])
-        forwards = (cls.forward for cls in _subclasses(torch.autograd.Function))
-        return any(getattr(forward, "__code__", None) in inlined for forward in forwards)
+    translator_class.run, converter._compile = run, compile
 
-    @property
-    def is_under_a_function_mode(self) -> bool:
-        """The mode that sets a default device does no harm, however often it is applied."""
-        modes = self._translator.output.torch_function_mode_stack
-        return not all(isinstance(mode, DeviceContext) for mode in modes)
 
-    @property
-    def is_split_by_ddp(self) -> bool:
-        return (splitter := self._ddp_splitter()) is not None and len(splitter.buckets) > 1
-
-    def retrace(self, on_refusal: OnRefusal) -> NoReturn:
-        """Starts again, with the real custom functions and reentrant checkpoints, in one piece."""
-        if splitter := self._ddp_splitter():
-            # It would run the pieces on fake tensors. Under eager autograd, DDP needs no pieces.
-            splitter.first_bucket_cap = splitter.bucket_bytes_cap = sys.maxsize
-        # This object is shared by the attempts at one frame. Its entries describe the first trace.
-        attempts = self._translator.speculation_log
-        attempts.clear()
-        attempts.is_retraced = True
-        _intercept_next_attempt(attempts, on_refusal)
+def require_a_trusted_trace() -> Trace | None:
+    """For the backend, when it gets a graph. It returns None if that does not come from Dynamo."""
+    if trace := Trace.current():
+        reasons.check_graph(trace)
+    elif translator := getattr(tls, "current_tx", None):
+        # The backend is called from another one, so it was not recognised. Dynamo starts again.
+        translator.speculation_log.clear()
+        translator.speculation_log.is_claimed = True
         # No other kind of restart gets past Dynamo's call of the backend.
         raise exc.TensorifyScalarRestartAnalysis(restart_reason="torch_postops")
-
-    def leave_to_eager(self) -> NoReturn:
-        """For a retraced frame. The functions that it calls are still compiled."""
-        raise _LeftToEager
-
-    def _ddp_splitter(self) -> Any:
-        owner = getattr(self._translator.output.compiler_fn, "__self__", None)
-        return owner if isinstance(owner, DDPOptimizer) else None
+    return trace
 
 
-class _LeftToEager(exc.SkipFrame):
-    pass
+def _leads_to(backend: Callable[..., Any], compiler: Any) -> bool:
+    compiler = innermost_backend(compiler)
+    if splitter := _ddp_splitter(compiler):
+        return _leads_to(backend, splitter.backend_compile_fn)
+    # `torch.compile` wraps it in an object, and `tp.compile` in a partial.
+    return getattr(compiler, "compiler_fn", getattr(compiler, "func", compiler)) is backend
 
 
-def _subclasses(cls: Any) -> Iterator[Any]:
-    for subclass in cls.__subclasses__():
-        yield subclass
-        yield from _subclasses(subclass)
+def _ddp_splitter(compiler: object) -> Any:
+    owner = getattr(compiler, "__self__", None)
+    return owner if isinstance(owner, DDPOptimizer) else None
 
 
-def _intercept_next_attempt(attempts: Any, on_refusal: OnRefusal) -> None:
-    def run(translator: Any) -> None:
-        interception.close()
-        if translator.speculation_log is not attempts:
-            translator.run()
-            return
+def _compile(compile_frame: Callable[[], Any], must_be_one_graph: bool) -> Any:
+    with _leaving_nothing_behind(), config.patch(skip_nnmodule_hook_guards=False):
         try:
-            _trace(translator, on_refusal)
-        except exc.RestartAnalysis:
-            _intercept_next_attempt(attempts, on_refusal)
-            raise
-
-    interception = contextlib.ExitStack()
-    interception.enter_context(mock.patch.object(InstructionTranslator, "run", run))
-
-
-def _trace(translator: Any, on_refusal: OnRefusal) -> None:
-    with (
-        _replaced(custom_functions, translator, on_refusal),
-        _replaced(reentrant_checkpoints, translator, on_refusal),
-    ):
-        try:
-            translator.run()
-        except (exc.SkipFrame, exc.Unsupported) as error:
-            must_raise = translator.one_graph or translator.error_on_graph_break
-            if must_raise and not isinstance(error, _LeftToEager):
+            return compile_frame()
+        except Exception as error:
+            if must_be_one_graph or not is_a_failure(error):
                 raise
-            # Dynamo would skip this code for good, under every backend. So "compile" it to itself.
-            translator.output.output_instructions = list(translator.instructions)
+            warn_of_failure(error)  # It comes from outside the trace, as from making the guards.
+            return ConvertFrameReturn()
 
 
-def _replaced(
-    tracer: ModuleType, translator: Any, on_refusal: OnRefusal
-) -> contextlib.AbstractContextManager[Any]:
-    """Puts `tracer.trace` in the place of `tracer.METHOD`, for the calls that it takes on."""
-    cls, name = tracer.METHOD
-    original = getattr(cls, name)
+@contextlib.contextmanager
+def _leaving_nothing_behind() -> Iterator[None]:
+    """Dynamo's objects hold a frame's arguments in cycles, and its parameters by weak references.
 
-    def method(variable: Any, tx: Any, args: Any, kwargs: Any) -> Any:
-        is_ours = tx.output is translator.output
-        result = tracer.trace(variable, tx, args, kwargs, on_refusal) if is_ours else None
-        return original(variable, tx, args, kwargs) if result is None else result
+    The cycles would keep a step's autograd graph alive, and `swap_tensors` refuses a tensor with a
+    weak reference. While the collector is off, new objects stay young, and so cheap to collect.
+    """
+    was_enabled = gc.isenabled()
+    gc.disable()
+    try:
+        with config.patch(invalidate_compile_context_weakrefs=True, run_gc_after_compile=False):
+            yield
+    finally:
+        gc.collect(0)
+        if was_enabled:
+            gc.enable()
 
-    return mock.patch.object(cls, name, method)
+
+def _run(trace: Trace, run: Callable[[Any], None]) -> None:
+    translator = trace.translator
+    if splitter := _ddp_splitter(translator.output.compiler_fn):
+        # It would run the pieces on fake tensors. Under eager autograd, DDP needs no pieces.
+        splitter.first_bucket_cap = splitter.bucket_bytes_cap = sys.maxsize
+    # In a graph, a failed `assert` is another error. So the graph breaks there, where it may.
+    keeps_asserts = config.rewrite_assert_with_torch_assert and trace.must_be_one_graph
+    try:
+        with (
+            trace.leaving_failures_to_eager(),
+            trace.intercepting(),
+            config.patch(rewrite_assert_with_torch_assert=keeps_asserts),
+        ):
+            return run(translator)
+    except LeftToEager:
+        pass
+    except (exc.SkipFrame, exc.Unsupported, exc.UserError):
+        # Dynamo would skip this code for good: under other backends too, and in the second run of
+        # checkpoints whose first run was compiled.
+        if trace.must_be_one_graph or not (trace.is_altered or checkpoint_runs.current()):
+            raise
+    # The function is "compiled" to itself, under the guards that led here.
+    translator.output.output_instructions = list(translator.instructions)

@@ -9,9 +9,8 @@ import torch
 from torch._dynamo.variables.higher_order_ops import CheckpointHigherOrderVariable
 
 from torch_postops._platform.dynamo import subgraphs
-from torch_postops._platform.dynamo.subgraphs import OnRefusal, Refusal, Subgraph
-
-METHOD = CheckpointHigherOrderVariable, "call_function"
+from torch_postops._platform.dynamo.subgraphs import Refusal, Subgraph
+from torch_postops._platform.dynamo.traces import Proceed, Trace, intercepts
 
 
 def reentrant_checkpoint(*args: Any, **options: Any) -> NoReturn:
@@ -23,14 +22,15 @@ def reentrant_checkpoint(*args: Any, **options: Any) -> NoReturn:
     raise NotImplementedError
 
 
-def trace(variable: Any, tx: Any, args: Any, kwargs: Any, on_refusal: OnRefusal) -> Any:
+@intercepts(CheckpointHigherOrderVariable, "call_function")
+def _checkpoint(trace: Trace, proceed: Proceed, _: Any, tx: Any, args: Any, kwargs: Any) -> Any:
     options = {name: value.realize() for name, value in kwargs.items()}
     mode = options.get("use_reentrant")
     is_reentrant = mode is None or mode.as_python_constant() in (None, True)
     if not args or not is_reentrant:
-        return None
+        return proceed()
     function, *args = (arg.realize() for arg in args)
-    with subgraphs.breaking_on_refusal("checkpoint", on_refusal):
+    with subgraphs.breaking_on_refusal(trace, "checkpoint"):
         if not all(map(subgraphs.is_constant, options.values())):
             raise Refusal("one of its options is not a constant")
         if any(arg.is_tensor() and not subgraphs.is_tensor(arg) for arg in args):

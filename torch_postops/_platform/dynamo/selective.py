@@ -5,35 +5,50 @@ Dynamo's settings and methods are replaced only while it compiles one of our fra
 
 import contextlib
 import functools
-import inspect
 import warnings
 from collections import Counter
-from collections.abc import Callable, Collection, Iterator
+from collections.abc import Callable, Collection, Container, Iterator
 from types import CodeType
 from typing import Any, NoReturn
 from unittest import mock
 
 import torch
 from torch import nn
-from torch._dynamo import config, convert_frame, exc, trace_rules
-from torch._dynamo.guards import GuardBuilder, install_guard
+from torch._dynamo import config, convert_frame, exc, trace_rules, variables
+from torch._dynamo.eval_frame import skip_code
+from torch._dynamo.output_graph import OutputGraph
 from torch._dynamo.resume_execution import TORCH_DYNAMO_RESUME_IN_PREFIX
 from torch._dynamo.source import AttrSource
 from torch._dynamo.symbolic_convert import InstructionTranslatorBase
 from torch._dynamo.types import ConvertFrameReturn
-from torch._dynamo.variables import UnspecializedNNModuleVariable, UserDefinedObjectVariable
 
-from torch_postops._platform import pytorch
+from torch_postops._platform import checkpoint_runs, pytorch
+from torch_postops._platform.dynamo import recompile_limits
+
+# Takes a function and its arguments.
+Runner = Callable[..., Any]
 
 # Dynamo may remember it only for our own functions. Otherwise every backend would skip the code.
 _DECLINED = ConvertFrameReturn(apply_to_code=bool(pytorch.isolated_recompiles()))
+_DECLINED_THIS_TIME = ConvertFrameReturn(apply_to_code=False)
 
 
-eagerly: Callable[[Callable[..., Any]], Callable[..., Any]] = torch.compiler.disable
+def _call(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    return function(*args, **kwargs)
+
+
+def _call_untraced(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    return function(*args, **kwargs)
+
+
+skip_code(_call_untraced.__code__)
+
+_disable: Callable[[Runner], Runner] = torch.compiler.disable
+run_eagerly = _disable(_call_untraced)
 
 
 class SelectiveCompiler:
-    """Its functions share their compiled code with each other, and with nobody else.
+    """Its runners share their compiled code with each other, and with nobody else.
 
     Args:
         is_wanted: Gets a frame's code and first argument. Without it, every frame is traced.
@@ -47,7 +62,7 @@ class SelectiveCompiler:
         self,
         backend: Callable[..., Any],
         is_wanted: Callable[[CodeType, object], bool] | None,
-        boundaries: Collection[nn.Module],
+        boundaries: Container[nn.Module],
         index_names: Collection[str],
         limit: int,
     ) -> None:
@@ -55,71 +70,54 @@ class SelectiveCompiler:
         self._boundaries, self._index_names = boundaries, index_names
         self._compilations: Counter[CodeType] = Counter()
         optimize: Any = torch._dynamo.optimize
-        self._context = optimize(backend, **pytorch.isolated_recompiles())
-        # Dynamo keeps every backend for good, so the model must not be reachable from that.
-        if convert := getattr(self._context, "callback", None):  # It has none if it is disabled.
-            self._context.callback = functools.partial(self._on_frame, convert)
-            vars(self._context.callback)["_torchdynamo_orig_backend"] = convert
-        # call(function, *args, **kwargs) traces any function.
-        self.call: Callable[..., Any] = self._context(_call)
-        # The same, for a function whose frames are compiled only if they are wanted.
-        self.watch: Callable[..., Any] = self._context(_call_untraced)
+        with pytorch.leaving_the_process_unpatched():
+            self._context = optimize(backend, **pytorch.isolated_recompiles())
+        self._convert = getattr(self._context, "callback", None)  # It has none if it is disabled.
 
-    def watching(self, module: nn.Module) -> Callable[..., Any]:
-        """Calls the module, and compiles the wanted frames on the way."""
-        call: Callable[..., Any] = self._context(pytorch.eager_call(module))
-        return call
+    def runner(self, traces_the_call: bool = False) -> Runner:
+        """It compiles the wanted frames on the way, or else traces any function as a whole.
 
-    def whole(self, module: nn.Module) -> Callable[..., Any]:
-        """The module's own hooks run outside its graph, unless its `forward` is PyTorch's."""
-        if _is_skipped(inspect.getattr_static(module, "forward")):
-            return functools.partial(self.call, pytorch.eager_call(module))
-        return self.watching(module)
+        A size or number becomes a symbol once it has changed between two calls of one runner.
+        That it differs between two runners makes none.
+        """
+        if self._convert:
+            # Dynamo keeps every backend for good, so the model must not be reachable from that.
+            callback = functools.partial(self._on_frame, pytorch.history_of_sizes())
+            vars(callback)["_torchdynamo_orig_backend"] = self._convert
+            self._context.callback = callback
+        runner: Runner = self._context(_call if traces_the_call else _call_untraced)
+        vars(self._context).pop("callback", None)
+        return runner
 
-    def _on_frame(self, convert: Any, frame: Any, *args: Any) -> Any:
+    def _on_frame(self, history: Any, frame: Any, cache_entry: Any, frame_state: Any) -> Any:
         code = frame.f_code
         if self._is_wanted and not _always_converts(code):
             first = frame.f_locals.get(code.co_varnames[0]) if code.co_argcount else None
             if not self._is_wanted(code, first):
                 return _DECLINED
-        with convert_frame.compile_lock, self._settings(code), self._breaks():
-            result = convert(frame, *args)
+        if self._is_used_up(code):
+            return _DECLINED_THIS_TIME  # What has been compiled stays in use.
+        assert self._convert is not None
+        with convert_frame.compile_lock, history(), _settings(frame_state), self._changes():
+            result = self._convert(frame, cache_entry, frame_state)
         self._compilations[code] += result.guarded_code is not None
         return result
 
-    @contextlib.contextmanager
-    def _settings(self, code: CodeType) -> Iterator[None]:
-        # The profiler's marks would be paid for in each block, and cost more than its guards.
-        settings: dict[str, object] = {
-            "skip_nnmodule_hook_guards": False,
-            "record_runtime_overhead": False,
-        }
-        if self._compilations[code] < self._limit:
-            settings |= dict.fromkeys(["recompile_limit", "accumulated_recompile_limit"], 2**30)
-        # As a symbol, an index gets a guard only where its value is used.
-        sources = [rf".*\.{name}$" for name in self._index_names if name.isidentifier()]
-        compiler_config: Any = torch.compiler.config
-        dynamic = ",".join(filter(None, [compiler_config.dynamic_sources, *sources]))
-        with (
-            config.patch(settings),
-            compiler_config.patch(dynamic_sources=dynamic),
-            warnings.catch_warnings(),
-        ):
-            # Dynamo only hides this warning, so it would fail where warnings are errors.
-            warnings.filterwarnings("ignore", "The .grad attribute of a Tensor that is not a leaf")
-            yield
+    def _is_used_up(self, code: CodeType) -> bool:
+        """The second run of a checkpoint has to be compiled if the first one was."""
+        run = checkpoint_runs.current()
+        return self._compilations[code] >= self._limit and not (
+            run and run.notes and not run.is_first
+        )
 
     @contextlib.contextmanager
-    def _breaks(self) -> Iterator[None]:
-        call_module = UnspecializedNNModuleVariable.call_function
-        call_any = InstructionTranslatorBase.call_function
-        # Once for each graph: Dynamo would keep every repeat, and compare each with all before.
-        guard_on_global_hooks = functools.cache(_guard_on_global_hooks)
+    def _changes(self) -> Iterator[None]:
+        call_module = variables.UnspecializedNNModuleVariable.call_function
+        call_any, end_graph = InstructionTranslatorBase.call_function, OutputGraph.compile_subgraph
 
         def break_at_boundary(variable: Any, tx: Any, *args: Any) -> Any:
             if variable.value in self._boundaries and _can_resume(tx):
                 _break("at a module that is compiled by itself")
-            guard_on_global_hooks(tx.output.root_tx)
             return call_module(variable, tx, *args)
 
         def break_at_index(tx: Any, function: Any, args: Any, kwargs: Any) -> Any:
@@ -128,9 +126,18 @@ class SelectiveCompiler:
                 _break("where a block passes on its index")
             return call_any(tx, function, args, kwargs)
 
+        def end_without_reading_indices(output: Any, tx: Any, *args: Any, **kwargs: Any) -> Any:
+            # An index that nothing has looked at needs no guard. It is loaded again at each call.
+            for place, x in enumerate(tx.stack):
+                if self._is_index(x) and not x.is_realized():
+                    tx.stack[place] = variables.UnknownVariable(source=x.source)
+            return end_graph(output, tx, *args, **kwargs)
+
+        module_variable = variables.UnspecializedNNModuleVariable
         with (
-            mock.patch.object(UnspecializedNNModuleVariable, "call_function", break_at_boundary),
+            mock.patch.object(module_variable, "call_function", break_at_boundary),
             mock.patch.object(InstructionTranslatorBase, "call_function", break_at_index),
+            mock.patch.object(OutputGraph, "compile_subgraph", end_without_reading_indices),
         ):
             yield
 
@@ -141,16 +148,21 @@ class SelectiveCompiler:
         return source is not None and source.member in self._index_names
 
 
-def _call(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-    return function(*args, **kwargs)
+@contextlib.contextmanager
+def _settings(frame_state: Any) -> Iterator[None]:
+    with (
+        recompile_limits.not_counting(frame_state),
+        # The profiler's marks would be paid for in each block, and cost more than its guards.
+        config.patch(record_runtime_overhead=False),
+        warnings.catch_warnings(),
+    ):
+        # Dynamo only hides this warning, so it would fail where warnings are errors.
+        warnings.filterwarnings("ignore", "The .grad attribute of a Tensor that is not a leaf")
+        yield
 
 
-def _call_untraced(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-    """Not `_call`, since `_always_converts` knows that one by its code."""
-    return function(*args, **kwargs)
-
-
-def _is_skipped(function: object) -> bool:
+def is_never_traced_by_itself(function: object) -> bool:
+    """As the `forward` of one of PyTorch's own modules."""
     code = getattr(function, "__code__", None)
     return code is not None and bool(trace_rules.check(code))
 
@@ -162,18 +174,11 @@ def _always_converts(code: CodeType) -> bool:
     return code is _call.__code__ or is_resumed or bool(trace_rules.check(code))
 
 
-def _guard_on_global_hooks(tx: Any) -> None:
-    """Dynamo would not notice the first one."""
-    module = tx.import_source(nn.Module.__module__)
-    for kind in ("forward", "forward_pre", "backward", "backward_pre"):
-        hooks = AttrSource(module, f"_global_{kind}_hooks")
-        install_guard(hooks.make_guard(GuardBuilder.SEQUENCE_LENGTH))
-
-
 def _is_method_of_plain_object(function: Any) -> bool:
     field = "im_self" if hasattr(function, "im_self") else "obj"  # PyTorch 2.16 has the first.
     owner = getattr(function, field, None)
-    return isinstance(owner, UserDefinedObjectVariable) and not isinstance(owner.value, nn.Module)
+    is_object = isinstance(owner, variables.UserDefinedObjectVariable)
+    return is_object and not isinstance(getattr(owner, "value", None), nn.Module)
 
 
 def _can_resume(tx: Any) -> bool:

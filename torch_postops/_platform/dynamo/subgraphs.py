@@ -14,14 +14,11 @@ from torch import Tensor
 from torch._dynamo import exc, variables
 from torch._dynamo.variables.builder import wrap_fx_proxy
 from torch._dynamo.variables.higher_order_ops import make_attr
-from torch._guards import TracingContext
 from torch.fx import GraphModule, Proxy
 from torch.fx.experimental.symbolic_shapes import has_free_unbacked_symbols
 
 from torch_postops._platform import pytorch
-
-# Takes the name of what is left to eager PyTorch, the stack of its call as text, and the reason.
-OnRefusal = Callable[[str, str, str], None]
+from torch_postops._platform.dynamo.traces import Trace
 
 _IMMUTABLE = (
     *(type(None), bool, int, float, complex, str, bytes, enum.Enum),
@@ -34,20 +31,14 @@ class Refusal(Exception):
 
 
 @contextlib.contextmanager
-def breaking_on_refusal(name: str, on_refusal: OnRefusal) -> Iterator[None]:
+def breaking_on_refusal(trace: Trace, name: str) -> Iterator[None]:
     """After a graph break, eager PyTorch makes the call."""
     try:
         if pytorch.in_func_transform() or pytorch.in_forward_ad():
             raise Refusal("it is called under `torch.func` or forward AD")
         yield
     except Refusal as refusal:
-        on_refusal(name, "".join(TracingContext.extract_stack().format()), str(refusal))
-        exc.unimplemented(
-            gb_type="torch_postops leaves a call to eager PyTorch",
-            context=name,
-            explanation=f"{name} runs outside the graph, because {refusal}.",
-            hints=[],
-        )
+        trace.break_graph(name, str(refusal))
 
 
 @dataclass(frozen=True)
@@ -64,14 +55,11 @@ class Subgraph:
 def trace_apart(tx: Any, call: Callable[[], Any], grad_enabled: bool) -> Subgraph:
     """Dynamo lets the call change no Python object but those that the call itself makes."""
     output = tx.output
-    draws_before = len(output.random_calls)
     with output.subtracer("torch_postops", None) as tracer, torch.set_grad_enabled(grad_enabled):
         try:
             result = call().realize()
         except (exc.Unsupported, exc.ObservedException, exc.UserError) as error:
             raise Refusal("it changes a Python object, or Dynamo cannot trace it") from error
-        if len(output.random_calls) > draws_before:
-            raise Refusal("it draws from Python's random generator")
         items = items_of(result)
         if not all(_is_ordinary_tensor(item) or is_constant(item) for item in items):
             raise Refusal("it returns something other than ordinary tensors and constants")
@@ -81,6 +69,16 @@ def trace_apart(tx: Any, call: Callable[[], Any], grad_enabled: bool) -> Subgrap
     outer = {inner.node: proxy for proxy, inner in tracer.lifted_freevars.items()}
     inputs = tuple(outer[node] for node in tracer.graph.find_nodes(op="placeholder"))
     return Subgraph(GraphModule(output.nn_modules, tracer.graph), inputs, result)
+
+
+def constant_result(tx: Any, call: Callable[[], Any]) -> Any:
+    """The variable of a call's result, if that is a constant and the call does nothing else."""
+    try:
+        traced = trace_apart(tx, call, torch.is_grad_enabled())
+    except Refusal:
+        return None
+    has_calls = any(node.op.startswith("call") for node in traced.body.graph.nodes)
+    return traced.result if is_constant(traced.result) and not has_calls else None
 
 
 def add_call(tx: Any, proxy: Proxy, result: Any, examples: Sequence[Tensor]) -> Any:
