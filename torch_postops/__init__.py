@@ -8,7 +8,7 @@ from torch_postops._functional.norms import batch_norm, group_norm, layer_norm, 
 from torch_postops._functional.products import conv2d, linear
 from torch_postops._model.entry import compile
 
-__version__ = "0.3.0"
+__version__ = "0.4.0"
 
 __all__ = [
     "aidge",
