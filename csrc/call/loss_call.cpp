@@ -1,26 +1,23 @@
 #include "call/loss_call.h"
 
 #include <ATen/ops/full.h>
-#include <ATen/ops/linear.h>
 
 #include "autograd/chain_node.h"
 #include "chain/checks.h"
 #include "cpu/thresholds.h"
 #include "engine/engine.h"
 #include "head/head.h"
-#include "loss/aligned_products.h"
 #include "loss/linear_node.h"
 #include "loss/logit_chain.h"
 #include "loss/logits_node.h"
 #include "loss/operators.h"
-#include "plan/find_operator.h"
 #include "pytorch/internals.h"
 #include "recipe/saving.h"
 
 namespace postops {
 namespace {
 
-// A GPU needs about as long for a pass over these as its host does for our further launches.
+// An H100 saves about 0.25 ms on this many, which is what the call costs its host beyond PyTorch's.
 constexpr int64_t kLogitsToPayForLaunches = 16 << 20;
 
 bool is_readable(const at::Tensor& tensor) {
@@ -71,17 +68,6 @@ bool loss_pays(int64_t rows, int64_t classes, at::ScalarType dtype, at::Device d
   // In 16 bits, a row's own numbers would outweigh its logits first.
   const int64_t for_a_row = cpu::kLogitsToPayForARow * (c10::elementSize(dtype) == 2 ? 3 : 1);
   return !switches.losses_must_pay || rows * (classes - for_a_row) >= fewest;
-}
-
-at::Tensor linear_for_loss(const at::Tensor& input, const at::Tensor& weight,
-                           const at::Tensor& bias) {
-  const bool gains =
-      is_readable(input) && is_readable(weight) && is_readable(bias) && input.dim() > 0 &&
-      input.numel() > 0 && weight.dim() == 2 && !operators_are_watched() && !in_func_transform() &&
-      loss_pays(input.numel() / input.size(-1), weight.size(0), at::kHalf, input.device());
-  if (!gains) return at::linear(input, weight, if_defined(bias));
-  return aligned_linear(as_autocast_gives(input), as_autocast_gives(weight),
-                        bias.defined() ? as_autocast_gives(bias) : bias);
 }
 
 at::Tensor LossCall::of_logits(const at::Tensor& logits, int64_t class_dim,

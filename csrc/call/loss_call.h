@@ -19,10 +19,6 @@ struct LossCall {
                         bool may_use_own_products) const;
 };
 
-// `at::linear`, for logits that a loss will read.
-at::Tensor linear_for_loss(const at::Tensor& input, const at::Tensor& weight,
-                           const at::Tensor& bias);
-
 // Whether logits of this size earn back the operators that handle each row's numbers.
 bool loss_pays(int64_t rows, int64_t classes, at::ScalarType dtype, at::Device device);
 

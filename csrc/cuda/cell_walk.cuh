@@ -43,8 +43,8 @@ struct CellWalk {
  private:
   // A thread needs the first to earn back finding its place. With more than the second, the last
   // blocks would leave most of the GPU idle.
-  static constexpr int64_t kFewestValues = 32, kMostValues = 512;
-  static constexpr int64_t kBlocksToFillGpu = 4 * kMultiprocessors;
+  static constexpr int64_t kFewestValues = 32, kMostValues = 256;
+  static constexpr int64_t kBlocksToFillGpu = 8 * kMultiprocessors;
 
   static int64_t values_for_a_thread(const CellNorm& norm) {
     const int64_t numel = norm.images * norm.rows * norm.channels * norm.plane;

@@ -11,8 +11,8 @@
 
 #include "cpu/thresholds.h"
 #include "head/head.h"
-#include "loss/aligned_products.h"
 #include "loss/logit_chain.h"
+#include "product/aligned.h"
 #include "product/run.h"
 #include "pytorch/internals.h"
 

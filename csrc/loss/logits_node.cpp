@@ -10,10 +10,10 @@
 #include "autograd/twin.h"
 #include "chain/checks.h"
 #include "cpu/thresholds.h"
-#include "loss/aligned_products.h"
 #include "loss/logit_chain.h"
 #include "loss/plain_gradients.h"
 #include "plan/allocation.h"
+#include "product/aligned.h"
 #include "pytorch/internals.h"
 
 namespace postops {
@@ -230,9 +230,8 @@ at::Tensor loss_of_logits(const at::Tensor& given, int64_t class_dim, LogitsOrig
 
   // PyTorch would make a GPU's copy-on-write copy on the default stream, so this one is made now.
   const bool kernel_copies = chain.codes.empty() && !operators_are_watched();
-  const bool is_padded = kernel_copies && origin.is_product && class_dim == logits.dim() - 1 &&
-                         logits.is_contiguous() &&
-                         logits.size(-1) != aligned_row(logits, logits.size(-1));
+  const bool is_padded =
+      kernel_copies && class_dim == logits.dim() - 1 && wants_aligned_gradient(logits);
   if (origin.is_private && !is_padded) return keeping(alias_of(logits));
   return kernel_copies ? keeping(unfilled_twin_of(logits, is_padded), &logits)
                        : keeping(twin_of(logits));

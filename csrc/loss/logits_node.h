@@ -11,7 +11,6 @@ namespace postops {
 struct LogitsOrigin {
   bool is_new;      // It made their memory, so no raw pointer to that can exist yet.
   bool is_private;  // Besides, only the loss reads them.
-  bool is_product;  // A matrix product made them, and its backward takes a gradient of any strides.
 };
 
 // The criterion has a target for each row, in the order of the logits' other dimensions. The chain

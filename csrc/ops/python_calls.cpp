@@ -8,6 +8,7 @@
 #include "norm/norm_head.h"
 #include "ops/python_recipes.h"
 #include "ops/python_steps.h"
+#include "product/aligned.h"
 #include "product/product_head.h"
 #include "pytorch/internals.h"
 #include "recipe/saving.h"
@@ -150,6 +151,20 @@ py::object rotate_entry(py::handle given_x, py::handle given_cos, py::handle giv
   END_HANDLE_TH_ERRORS_PYBIND
 }
 
+// Likewise.
+py::object aligned_linear_entry(py::handle given_input, py::handle given_weight,
+                                py::handle given_bias) {
+  HANDLE_TH_ERRORS
+  at::Tensor input, weight, bias, result;
+  if (read_tensor(given_input.ptr(), input) && read_tensor(given_weight.ptr(), weight) &&
+      read_optional_tensor(given_bias.ptr(), bias)) {
+    const py::gil_scoped_release no_gil;
+    result = aligned_linear(input, weight, bias);
+  }
+  return py::cast(result);
+  END_HANDLE_TH_ERRORS_PYBIND
+}
+
 }  // namespace
 
 void add_call_entries(py::module_& module) {
@@ -163,6 +178,7 @@ void add_call_entries(py::module_& module) {
   module.def("set_functions_replaced", [](py::handle call, bool are_replaced) {
     BoxedCall::in(call.ptr())->functions_are_replaced = are_replaced;
   });
+  module.def("aligned_linear", aligned_linear_entry);
   module.def("rotate", rotate_entry);
   module.attr("NORM") = Boxed<const HeadKind*>::of(&kNormHead);
   module.attr("PRODUCT") = Boxed<const HeadKind*>::of(&kProductHead);

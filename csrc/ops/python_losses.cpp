@@ -43,11 +43,11 @@ py::object with_call(const py::dict& members, Run run) {
 }
 
 py::object of_logits(const py::dict& members, py::handle given, int64_t class_dim, bool is_new,
-                     bool is_private, bool is_product) {
+                     bool is_private) {
   at::Tensor logits;
   if (!read_tensor(given.ptr(), logits)) return py::none();
   return with_call(members, [&](const LossCall& call) {
-    return call.of_logits(logits, class_dim, {is_new, is_private, is_product});
+    return call.of_logits(logits, class_dim, {is_new, is_private});
   });
 }
 
@@ -63,24 +63,11 @@ py::object of_product(const py::dict& members, py::handle given_input, py::handl
   });
 }
 
-py::object for_loss(py::handle given_input, py::handle given_weight, py::handle given_bias) {
-  HANDLE_TH_ERRORS
-  at::Tensor input, weight, bias, logits;
-  if (read_tensor(given_input.ptr(), input) && read_tensor(given_weight.ptr(), weight) &&
-      read_optional_tensor(given_bias.ptr(), bias)) {
-    const py::gil_scoped_release no_gil;
-    logits = linear_for_loss(input, weight, bias);
-  }
-  return py::cast(logits);
-  END_HANDLE_TH_ERRORS_PYBIND
-}
-
 }  // namespace
 
 void add_loss_entries(py::module_& module) {
   module.def("loss_of_logits", of_logits);
   module.def("loss_of_product", of_product);
-  module.def("linear_for_loss", for_loss);
   module.def("loss_pays", loss_pays);
 }
 

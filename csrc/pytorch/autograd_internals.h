@@ -43,6 +43,11 @@ std::optional<NodeInputs> inputs_of_running_node(const AutogradContext* ctx) {
   return NodeInputs{node->next_edges(), node->input_info_};
 }
 
+template <class Function>
+bool is_made_by(const at::Tensor& tensor) {
+  return dynamic_cast<const torch::autograd::CppNode<Function>*>(tensor.grad_fn().get()) != nullptr;
+}
+
 // Gradients of `tensor`, which has no graph yet, then go straight to where those of `original` go.
 inline void share_place_in_graph(const at::Tensor& tensor, const at::Tensor& original) {
   if (!original.requires_grad()) return;

@@ -298,8 +298,8 @@ def test_left_alone(device, function):
     if function is reversed_bounds and torch.__version__ < "2.13":
         pytest.skip("Dynamo refuses these bounds before any backend runs")
     log = check(function, squares(device))
-    # The normalisation that writes is taken by itself, on the CPU.
-    takes_the_writer = function is a_write_by_batch_norm and not on_gpu(device)
+    # The normalisation that writes is taken by itself.
+    takes_the_writer = function is a_write_by_batch_norm
     assert log.operators == ["batch_norm"] * takes_the_writer
     assert [reason for reason in log.reasons if LEFT_ALONE[function] in reason], log.reasons
 

@@ -113,6 +113,15 @@ def test_the_loss_on_returned_logits_is_a_few_launches(simulator):
     assert round(counts.bytes / logits.numel()) <= 8
 
 
+@pytest.mark.usefixtures("own_losses_everywhere", "own_products_everywhere")
+def test_a_head_gets_aligned_rows_even_across_a_graph_break(simulator):
+    x, weight = (randn(n, 8, device="cpu", dtype=torch.bfloat16, grad=True) for n in (16, 21))
+    logits, strides = through_backend(lambda x: F.linear(x, weight))(x), []
+    logits.register_hook(lambda grad: strides.append(grad.stride()))
+    through_backend(lambda z: F.cross_entropy(z, torch.arange(16)))(logits).backward()
+    assert strides == [(24, 1)]
+
+
 def test_a_recomputed_rms_norm_is_a_few_launches(simulator):
     x, weight = (
         randn(rows, 64, device="cpu", dtype=torch.bfloat16, grad=True) for rows in (2048, 64)

@@ -142,3 +142,43 @@ def test_a_loss_in_chunks(device):
     assert loss.item() == pytest.approx(ROWS * math.log(COLUMNS), rel=1e-5)
     expected = 2 / COLUMNS - target[-2:].bincount(minlength=COLUMNS)
     torch.testing.assert_close(weight.grad[:, 0], expected)
+
+
+def two_rows_repeated(columns, device):
+    """Gives both rows, a tensor of them past 2^31 elements, and a check of such a tensor."""
+    pair = small_integers(2, columns, device=device, dtype=torch.bfloat16)
+
+    def assert_like(actual, expected):
+        for rows in actual.view(-1, 2, columns).split(20_000):
+            torch.testing.assert_close(rows, expected.to(rows).expand_as(rows), rtol=0.01, atol=0.01)
+
+    return pair, pair.repeat(2**30 // columns + 500, 1), assert_like
+
+
+@pytest.mark.parametrize("columns", [COLUMNS, 1016])
+@pytest.mark.parametrize("kind", ["layer", "batch"])
+def test_a_norm_on_a_gpu(cuda, kind, columns):
+    def results(module, x, grad):
+        x = x.requires_grad_()
+        if kind == "layer":
+            y = module.layer_norm(x, [columns], eps=1.0)
+        else:
+            y = module.batch_norm(x, None, None, training=True, eps=1.0)
+        return y.detach(), *torch.autograd.grad(y, x, grad)
+
+    pair, x, assert_like = two_rows_repeated(columns, cuda)
+    expected = results(F, pair.double(), pair.double())
+    for actual, exact in zip(results(tp, x, x.detach()), expected, strict=True):
+        assert_like(actual, exact)
+
+
+def test_a_loss_on_a_gpu(cuda):
+    pair, logits, assert_like = two_rows_repeated(COLUMNS, cuda)
+
+    def losses(logits):
+        target = torch.arange(len(logits), device=cuda) % 2
+        return F.cross_entropy(logits.float(), target, reduction="none")
+
+    found, exact = through_backend(losses)(logits.requires_grad_()), losses(pair.requires_grad_())
+    torch.testing.assert_close(found.view(-1, 2), exact.expand(len(found) // 2, 2))
+    assert_like(*torch.autograd.grad(found.sum(), logits), *torch.autograd.grad(exact.sum(), pair))

@@ -187,6 +187,7 @@ def test_a_target_outside_the_classes(backend, device, label):
             function()
 
 
+@pytest.mark.usefixtures("own_products_everywhere")
 @pytest.mark.parametrize("classes", [1000, 50257])
 @pytest.mark.parametrize("returns_logits", [False, True])
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32], ids=str)
@@ -212,6 +213,7 @@ def test_rows_that_are_long_or_not_aligned(device, classes, returns_logits, dtyp
     assert_as_accurate(found, results(function, dtype), results(function, torch.float64))
 
 
+@pytest.mark.usefixtures("own_products_everywhere")
 @pytest.mark.parametrize("classes", range(17, 25))
 @pytest.mark.parametrize("way", ["plain", "frozen", "no bias", "second derivative"])
 def test_a_head_of_any_size_gives_exact_logits(gpu, classes, way):

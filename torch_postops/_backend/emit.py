@@ -6,7 +6,7 @@ reader of that result, so a recipe lives no longer than its last reader needs it
 
 import functools
 import operator
-from collections.abc import Callable, Collection, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import asdict, replace
 from typing import Any
 
@@ -14,7 +14,7 @@ from torch import Tensor
 from torch.fx import Graph, Node
 
 from torch_postops._backend.graph.calls import example, read_call
-from torch_postops._backend.lean_calls import has_unaligned_classes, lean_call_for, linear_for_loss
+from torch_postops._backend.lean_calls import aligned_linear, is_unaligned_linear, lean_call_for
 from torch_postops._backend.match.chain_steps import ChainStep, Derived
 from torch_postops._backend.options import Options
 from torch_postops._backend.plan.buffers import Buffers
@@ -43,7 +43,6 @@ class Emitter:
         self,
         graph: Graph,
         products: Mapping[Node, Node],
-        logits: Collection[Node],
         shared_casts: SharedCasts,
         recomputation: Recomputation,
         options: Options,
@@ -55,7 +54,7 @@ class Emitter:
         self._graph, self._plan, self._options = graph, recomputation, options
         self._recipes: dict[Node, Node] = {}  # by the node of their result
         self._copies = {(copy.reader, copy.argument): copy for copy in recomputation.copies}
-        self._shared_casts, self._logits = shared_casts, logits
+        self._shared_casts = shared_casts
         self._aliases: dict[SharedCast, tuple[dict[Node, Node], Node]] = {}  # and their recipe
         products_of = {node: product for product, node in products.items()}
         for node, value in recomputation.values.items():
@@ -137,9 +136,8 @@ class Emitter:
         if self._options.recompute and (lean := lean_call_for(node)):
             self._plan.shape_readers.discard(node)
             node.target, node.args, node.kwargs = _Named(lean[0]), lean[1], {}
-        is_slow = self._options.products and node in self._logits and has_unaligned_classes(node)
-        if is_slow:
-            node.target = _Named(linear_for_loss)
+        if self._options.products and is_unaligned_linear(node):
+            node.target = _Named(aligned_linear)
         if holding is None and not is_saver and not self._has_stand_ins(node, inputs_before):
             return
         recipes = tuple(self._recipes_for(node))

@@ -1,6 +1,6 @@
 """Finds PyTorch's operators that have a form of ours with the same arguments.
 
-Most of those keep less (csrc/call/lean_operators.h). A loss's linear layer is faster on a GPU.
+Most of those keep less (csrc/call/lean_operators.h). Some linear layers are faster on a GPU.
 """
 
 from collections.abc import Callable
@@ -36,18 +36,18 @@ def lean_call_for(node: Node) -> LeanCall | None:
         return None
 
 
-def has_unaligned_classes(logits: Node) -> bool:
-    """Whether a linear layer makes them, with products that a GPU runs slowly."""
-    call, tensor = read_call(logits), example(logits)
+def is_unaligned_linear(node: Node) -> bool:
+    """Whether it is a linear layer whose number of outputs makes a GPU slow."""
+    call, tensor = read_call(node), example(node)
     if call is None or call.name != "linear" or not on_gpu(tensor) or tensor.itemsize != 2:
         return False
     return not same_sizes([tensor.shape[-1] % 8], [0])
 
 
-def linear_for_loss(input: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
-    """csrc/loss/aligned_products.h explains it."""
-    logits = _C.linear_for_loss(input, weight, bias)
-    return torch.nn.functional.linear(input, weight, bias) if logits is None else logits
+def aligned_linear(input: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
+    """csrc/product/aligned.h explains it."""
+    result = _C.aligned_linear(input, weight, bias)
+    return torch.nn.functional.linear(input, weight, bias) if result is None else result
 
 
 def _max_pool2d(

@@ -11,7 +11,7 @@ from torch import Tensor
 from torch.fx import Node
 
 from torch_postops._backend.graph.calls import example
-from torch_postops._backend.lean_calls import has_unaligned_classes, linear_for_loss
+from torch_postops._backend.lean_calls import aligned_linear, is_unaligned_linear
 from torch_postops._backend.match.losses import Rows
 from torch_postops._backend.options import Options
 from torch_postops._backend.plan.hosting import as_product
@@ -93,8 +93,8 @@ def _product_of(loss: Loss, options: Options) -> Callable[..., Tensor]:
     assert loss.linear is not None
     if loss.linear.is_transposed:
         return lambda input, weight, _: input @ weight
-    if options.products and has_unaligned_classes(loss.logits):
-        return linear_for_loss
+    if options.products and is_unaligned_linear(loss.logits):
+        return aligned_linear
     is_ours = options.products and as_product(loss.logits)
     return products.linear if is_ours else torch.nn.functional.linear
 

@@ -133,7 +133,7 @@ class FusedGraph:
         products = find_products(module.graph) if options.products else {}
         casts = search.shared_casts
         plan = plan_recomputation(module.graph, casts) if options.recompute else Recomputation()
-        emitter = Emitter(module.graph, products, search.logits, casts, plan, options)
+        emitter = Emitter(module.graph, products, casts, plan, options)
         calls |= emitter.calls
         self._products += emitter.products
         self._labels |= emitter.labels | {

@@ -33,8 +33,6 @@ from torch_postops._backend.report import Entry, source_line
 from torch_postops._functional.losses import REDUCTIONS
 from torch_postops._platform.extension import _C
 
-_PRODUCTS = ("linear", "matmul", "mm", "addmm")
-
 
 class Stage(NamedTuple):
     """A node between the logits and the loss."""
@@ -60,7 +58,6 @@ class Origin(NamedTuple):
 
     is_new: bool
     is_private: bool
-    is_product: bool
 
 
 @dataclass(frozen=True)
@@ -115,9 +112,10 @@ def plan_loss(node: Node, effects: Effects) -> Loss | str:
     if needs_softmax:
         return "its input is not a log_softmax that nothing else reads"
     is_new, is_private = effects.has_own_memory(value), _is_only_for(value, reader, node, effects)
-    producer = effects.calls[value]
-    linear = _as_linear(value, producer, class_dim, criterion, node) if is_private else None
-    origin = Origin(is_new, is_new and is_private, bool(producer and producer.name in _PRODUCTS))
+    linear = None
+    if is_private:
+        linear = _as_linear(value, effects.calls[value], class_dim, criterion, node)
+    origin = Origin(is_new, is_new and is_private)
     names = ["linear"] * bool(linear) + [stage.name for stage in stages if stage.name]
     entry = Entry((*names, call.name), source_line(node))
     chain = _chain_of(stages)

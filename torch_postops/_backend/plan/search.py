@@ -46,7 +46,6 @@ class Search:
         self._cuts: dict[Node, str] = {}  # why a chain ends just before or after a node
         self.left: list[Entry] = []
         self._taken: set[Node] = set()  # by losses and rotations
-        self.logits: set[Node] = set()  # of every loss, whatever its size
         self.losses = list(self._find_losses())
         self.rotations = list(find_rotations(self._effects, self._taken))
         self._taken.update(node for rotation in self.rotations for node in rotation.nodes)
@@ -64,7 +63,6 @@ class Search:
             # Even a loss that is too small keeps its nodes from the chains. A checkpoint may
             # recompute it through a graph for any size, which would run those nodes as they are.
             self._taken.update(loss.nodes)
-            self.logits.add(loss.logits)
             if loss.may_pay:
                 yield loss
             else:

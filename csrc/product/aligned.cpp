@@ -1,4 +1,4 @@
-#include "loss/aligned_products.h"
+#include "product/aligned.h"
 
 #include <ATen/ceil_div.h>
 #include <ATen/ops/addmm.h>
@@ -8,7 +8,7 @@
 #include <numeric>
 
 #include "engine/engine.h"
-#include "loss/plain_gradients.h"
+#include "head/head.h"
 #include "plan/find_operator.h"
 #include "pytorch/autograd_internals.h"
 
@@ -19,6 +19,20 @@ constexpr int64_t kAlignment = 8;
 
 bool alignment_matters(const at::Tensor& like) {
   return like.itemsize() == 2 && on_gpu(like.device());
+}
+
+bool cut_pays(const at::Tensor& input, const at::Tensor& weight) {
+  // An H100 saves about 0.3 ms on this many multiplications, which its host needs for the launches.
+  constexpr int64_t kFewestMultiplications = int64_t(1) << 34;
+  // The narrow products read all of the input again.
+  constexpr int64_t kFewestClasses = 1024;
+  if (input.dim() == 0 || input.numel() == 0 || weight.dim() != 2) return false;
+  const int64_t classes = weight.size(0);
+  const bool is_large =
+      classes >= kFewestClasses && input.numel() >= kFewestMultiplications / classes;
+  return (is_large || !switches.products_must_pay) && classes > 2 * kAlignment &&
+         classes % kAlignment != 0 && input.size(-1) % kAlignment == 0 &&
+         !operators_are_watched() && !in_func_transform();
 }
 
 // The logits must be contiguous, so most rows start between aligned addresses. But every eighth row
@@ -42,25 +56,28 @@ void multiply_into(const at::Tensor& logits, const at::Tensor& input, const at::
   }
 }
 
-// The input is a matrix. Like PyTorch's node, this keeps each factor only for the other's gradient.
+// Like PyTorch's node, this keeps each factor only for the other's gradient.
 struct AlignedLinear : torch::autograd::Function<AlignedLinear> {
   static at::Tensor forward(AutogradContext* ctx, const at::Tensor& input, const at::Tensor& weight,
-                            const std::optional<at::Tensor>& bias) {
+                            const std::optional<at::Tensor>& bias, at::IntArrayRef result_sizes) {
     ctx->set_materialize_grads(false);
     ctx->save_for_backward({weight.requires_grad() ? input : at::Tensor(),
                             input.requires_grad() ? weight : at::Tensor()});
     ctx->saved_data["has bias"] = bias.has_value();
-    const at::Tensor logits = input.new_empty({input.size(0), weight.size(0)});
-    multiply_into(logits, input, weight, or_undefined(bias));
+    const at::Tensor logits = input.new_empty(result_sizes);
+    multiply_into(logits.view({input.size(0), -1}), input, weight, or_undefined(bias));
     return logits;
   }
 
   static variable_list backward(AutogradContext* ctx, const variable_list& output_grads) {
     const variable_list saved = ctx->get_saved_variables();
-    const at::Tensor &grad = output_grads[0], &input = saved[0], &weight = saved[1];
-    variable_list grads(3);
-    if (!grad.defined()) return grads;
-    const bool is_cut = backward_is_ordinary(grad, saved) && grad.layout() == at::kStrided;
+    variable_list grads(4);
+    if (!output_grads[0].defined()) return grads;
+    const at::Tensor &input = saved[0], &weight = saved[1];
+    const at::Tensor grad = output_grads[0].to_dense().reshape({-1, output_grads[0].size(-1)});
+    const auto is_usual = [](const at::Tensor& t) { return !t.defined() || is_ordinary(t); };
+    const bool is_cut =
+        !at::GradMode::is_enabled() && is_usual(grad) && is_usual(input) && is_usual(weight);
     const int64_t first = is_cut ? aligned_classes(grad, grad.size(1)) : 0;
     const auto most = [&](const at::Tensor& t, int64_t dim) { return t.slice(dim, 0, first); };
     const auto rest = [&](const at::Tensor& t, int64_t dim) { return t.slice(dim, first); };
@@ -91,23 +108,29 @@ int64_t aligned_classes(const at::Tensor& like, int64_t classes) {
   return alignment_matters(like) && classes > kAlignment ? classes - classes % kAlignment : classes;
 }
 
-at::Tensor aligned_linear(const at::Tensor& input, const at::Tensor& weight,
-                          const at::Tensor& bias) {
+at::Tensor aligned_linear(const at::Tensor& given_input, const at::Tensor& given_weight,
+                          const at::Tensor& given_bias) {
+  if (!cut_pays(given_input, given_weight)) {
+    return at::linear(given_input, given_weight, if_defined(given_bias));
+  }
+  const at::Tensor input = as_autocast_gives(given_input), weight = as_autocast_gives(given_weight);
+  const at::Tensor bias = given_bias.defined() ? as_autocast_gives(given_bias) : given_bias;
   const auto suits = [&](const at::Tensor& t, at::IntArrayRef sizes) {
-    return t.sizes() == sizes && t.is_contiguous() && t.options().type_equal(input.options()) &&
+    return t.sizes() == sizes && t.is_contiguous() && t.dtype() == input.dtype() &&
            t.device() == input.device();
   };
   const int64_t features = input.size(-1), classes = weight.size(0);
-  const bool gains = alignment_matters(input) && input.numel() > 0 && features % kAlignment == 0 &&
-                     classes % kAlignment != 0 && classes > 2 * kAlignment &&
-                     suits(weight, {classes, features}) &&
-                     (!bias.defined() || suits(bias, {classes}));
-  if (!gains) return at::linear(input, weight, if_defined(bias));
+  if (!alignment_matters(input) || !input.is_floating_point() ||
+      !suits(weight, {classes, features}) || (bias.defined() && !suits(bias, {classes}))) {
+    return at::linear(input, weight, if_defined(bias));
+  }
   const NoAutocast no_autocast;
   at::DimVector sizes(input.sizes());
   sizes.back() = classes;
-  const at::Tensor rows = input.reshape({-1, features});
-  return untracked_view(AlignedLinear::apply(rows, weight, if_defined(bias)), sizes);
+  return AlignedLinear::apply(input.reshape({-1, features}), weight, if_defined(bias),
+                              at::IntArrayRef(sizes));
 }
+
+bool wants_aligned_gradient(const at::Tensor& result) { return is_made_by<AlignedLinear>(result); }
 
 }  // namespace postops

@@ -13,8 +13,12 @@ int64_t aligned_row(const at::Tensor& like, int64_t classes);
 // Those that the large product takes.
 int64_t aligned_classes(const at::Tensor& like, int64_t classes);
 
-// `at::linear` for the logits of a loss, which hands back a gradient with aligned rows.
+// `at::linear`, which is cut in that way where that pays.
 at::Tensor aligned_linear(const at::Tensor& input, const at::Tensor& weight,
                           const at::Tensor& bias);
+
+// Whether the tensor is the result of such a cut product. Its backward takes a gradient of any
+// strides, and is fast with aligned rows.
+bool wants_aligned_gradient(const at::Tensor& result);
 
 }  // namespace postops
