@@ -4,6 +4,7 @@ import contextlib
 import copy
 import functools
 import logging
+import os
 import random
 import warnings
 
@@ -243,6 +244,31 @@ def test_what_is_patched_or_hooked_after_the_first_call(compile, monkeypatch):
     for model in (ours, eager):
         model.layers[0].down.register_forward_hook(lambda _, __, y: y * 2)
     assert_close(ours(x), eager(x))
+
+
+@each_way
+def test_other_state_that_changes_after_the_first_call(compile, monkeypatch):
+    class Base:
+        first = staticmethod(lambda h, scale=1: h * scale)
+        second = classmethod(lambda cls, h: h)
+
+    class Helper(Base):
+        pass
+
+    helper, x = Helper(), torch.randn(4, WIDTH)
+    eager = Stack(lambda _, h: Helper.second(helper.first(h)) * int(os.getenv("SCALE", "1")))
+    ours = compile(copy.deepcopy(eager))
+    changes = [
+        lambda: monkeypatch.setattr(Base.first, "__defaults__", (2,)),
+        lambda: monkeypatch.setattr(Helper, "first", staticmethod(lambda h: h * 3)),
+        lambda: monkeypatch.setattr(Helper, "second", classmethod(lambda cls, h: h * 5)),
+        lambda: monkeypatch.setenv("SCALE", "7"),
+        lambda: monkeypatch.setenv("SCALE", "9"),
+    ]
+    for change in changes:
+        ours(x)
+        change()
+        assert_close(ours(x), eager(x))
 
 
 @each_way

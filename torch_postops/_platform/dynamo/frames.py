@@ -33,6 +33,9 @@ from torch_postops._platform.dynamo.traces import (
     warn_of_failure,
 )
 
+# Dynamo would guard neither on a module's first hook, nor on a function's defaults.
+_ALL_GUARDS = {"skip_nnmodule_hook_guards": False, "skip_guards_on_constant_func_defaults": False}
+
 
 def take_over_traces(backend: Callable[..., Any], on_refusal: OnRefusal) -> None:
     translator_class: Any = InstructionTranslator
@@ -85,7 +88,7 @@ def _ddp_splitter(compiler: object) -> Any:
 
 
 def _compile(compile_frame: Callable[[], Any], must_be_one_graph: bool) -> Any:
-    with _leaving_nothing_behind(), config.patch(skip_nnmodule_hook_guards=False):
+    with _leaving_nothing_behind(), config.patch(_ALL_GUARDS):
         try:
             return compile_frame()
         except Exception as error:

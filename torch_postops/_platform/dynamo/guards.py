@@ -1,8 +1,9 @@
-"""The guards that Dynamo leaves out: on methods, and on the first global hook.
+"""The guards that Dynamo leaves out: on methods, the environment and the first global hook.
 
 They run in C++ with Dynamo's own. A method costs one for each class, however many layers call it.
 """
 
+import os
 from collections.abc import Sequence
 from types import FunctionType
 from typing import Any, NamedTuple
@@ -60,6 +61,38 @@ def _guard_on_method(
             sources = [source for source, has in zip(sources, having, strict=False) if has]
         for source in sources:
             install_guard(AttrSource(source, method.name).make_guard(GuardBuilder.CLOSURE_MATCH))
+    return proceed()
+
+
+@intercepts(InstructionTranslatorBase, "_load_attr")
+def _guard_on_class_method(trace: Trace, proceed: Proceed, tx: Any, name: str) -> Any:
+    """The arguments of a static or class method do not show where it was found."""
+    owner = tx.stack[-1].realize()
+    if isinstance(owner, variables.UserDefinedClassVariable):
+        cls, source = owner.value, owner.source
+    elif isinstance(owner, variables.UserDefinedObjectVariable):
+        cls, source = type(owner.value), owner.cls_source
+    else:
+        return proceed()
+    member = next((vars(base)[name] for base in cls.__mro__ if name in vars(base)), None)
+    if source and type(member) in (staticmethod, classmethod) and _is_new(trace, (cls, name)):
+        found = AttrSource(source, name)
+        function = AttrSource(found, "__func__") if type(member) is classmethod else found
+        install_guard(function.make_guard(GuardBuilder.CLOSURE_MATCH))
+    return proceed()
+
+
+@intercepts(InstructionTranslatorBase, "inline_user_function_return")
+def _guard_on_environment(
+    trace: Trace, proceed: Proceed, tx: Any, function: Any, args: Any, *_: Any, **__: Any
+) -> Any:
+    """Dynamo would not notice a variable that is set later, nor any change behind `os.getenv`."""
+    if getattr(function, "fn", None) is type(os.environ).__getitem__:
+        build, environment = variables.VariableTracker.build, vars(os.environ)["_data"]
+        source = AttrSource(AttrSource(tx.import_source("os"), "environ"), "_data")
+        key = build(tx, os.fsencode(args[1].as_python_constant()))
+        for method in ("__contains__", "get"):
+            build(tx, environment, source).call_method(tx, method, [key], {}).realize()
     return proceed()
 
 
