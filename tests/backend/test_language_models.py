@@ -104,3 +104,10 @@ def test_tensors_of_the_logits_size_at_the_peak(name, tensors):
     inputs, (_, model) = batch(name, "cpu", length=128), twins(name, "cpu", classes=20_000)
     model(**inputs).loss.backward()
     assert peak_bytes(lambda: model(**inputs).loss.backward()) < (tensors + 0.3) * 384 * 20_000 * 4
+
+
+def test_a_model_with_a_cache_is_one_graph_with_its_loss():
+    name = "LlamaForCausalLM"
+    (model, _), inputs = twins(name, "cpu"), batch(name, "cpu")
+    report = tp.explain(lambda: model(**inputs, use_cache=True).loss)
+    assert report.fused[-1].operators == ("linear", "cross_entropy")

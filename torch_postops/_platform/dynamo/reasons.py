@@ -5,6 +5,7 @@ nothing but its tensors and what is guarded. Each rule below leaves one other ki
 PyTorch, and says why.
 """
 
+import contextlib
 import inspect
 import operator
 import warnings
@@ -15,12 +16,12 @@ from torch._dynamo import variables
 from torch._dynamo.eval_frame import OptimizedModule
 from torch._dynamo.guards import GuardBuilder
 from torch._dynamo.output_graph import OutputGraph
-from torch._dynamo.symbolic_convert import InstructionTranslatorBase
-from torch._dynamo.variables.builder import VariableBuilder
-from torch._dynamo.variables.functions import (
-    LocalGeneratorFunctionVariable,
-    WrapperUserFunctionVariable,
+from torch._dynamo.symbolic_convert import (
+    InliningGeneratorInstructionTranslator,
+    InstructionTranslatorBase,
 )
+from torch._dynamo.variables.builder import VariableBuilder
+from torch._dynamo.variables.functions import WrapperUserFunctionVariable
 from torch._dynamo.variables.higher_order_ops import (
     CheckpointHigherOrderVariable,
     TorchHigherOrderOperatorVariable,
@@ -183,9 +184,10 @@ def _is_for_inductor(function: Any) -> bool:
 # Errors. In a graph, an operator is no longer inside the program's `try`.
 
 
-@intercepts(LocalGeneratorFunctionVariable, "call_function")
-def _generator(trace: Trace, proceed: Proceed, variable: Any, *_: Any) -> Any:
-    if handlers.catches_operator_errors(variable.get_code()):  # It may be a context manager.
+@intercepts(InliningGeneratorInstructionTranslator, "inline_call_")
+def _generator(trace: Trace, proceed: Proceed, generator: Any) -> Any:
+    is_context_manager = generator.output.current_tx.f_code.co_filename == contextlib.__file__
+    if is_context_manager and handlers.catches_operator_errors(generator.f_code):
         trace.leave_call("with", _CATCHES)
     return proceed()
 
