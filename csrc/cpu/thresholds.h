@@ -74,7 +74,6 @@ constexpr int64_t kLinesPerSlot = 128;
 constexpr int64_t kMaxLinesInComputedType = 160;
 // Narrower rows do not earn back what each row costs, which is of no account for a few.
 constexpr int64_t kNarrowestRow = 64;
-constexpr int64_t kNarrowestTrainedRow = 32;
 constexpr int64_t kFewRows = 512;
 // Working memory up to this size is of no account, however small the input.
 constexpr int64_t kSmallNormScratchBytes = 128 << 10;

@@ -25,6 +25,7 @@ struct CellWalk {
   int64_t tiles;   // the blocks that lie side by side in a row
   int64_t blocks;
   SumPair* partials = nullptr;
+  int64_t count = 0;  // of the partials
 
   CellWalk(const CellNorm& norm, int pack_size)
       : is_along_planes(norm.is_walked_along_planes()), pack(pack_size) {
@@ -34,7 +35,7 @@ struct CellWalk {
   // For a kernel that leaves partial sums.
   CellWalk(const CellNorm& norm, bool are_aligned, const Queue& queue)
       : CellWalk(norm, are_aligned && norm.line() % kWidePack == 0 ? kWidePack : 1) {
-    const int64_t count = norm.images * parts * norm.channels * pieces;
+    count = norm.images * parts * norm.channels * pieces;
     partials = static_cast<SumPair*>(queue.scratch(count * sizeof(SumPair)));
   }
 
@@ -78,9 +79,11 @@ class CellShare {
  public:
   // The kernel before has left the end of the tensor in the L2 cache, or else its start.
   POSTOPS_INLINE CellShare(const CellNorm& norm, const CellWalk& walk, bool starts_at_end)
-      : norm_(norm), walk_(walk), team_(walk.teams) {
-    const uint32_t block = starts_at_end ? gridDim.x - 1 - blockIdx.x : blockIdx.x;
-    walk.is_along_planes ? place_on_plane(block) : place_on_columns(block);
+      : norm_(norm),
+        walk_(walk),
+        team_(walk.teams),
+        block_(starts_at_end ? gridDim.x - 1 - blockIdx.x : blockIdx.x) {
+    walk.is_along_planes ? place_on_plane() : place_on_columns();
   }
 
   POSTOPS_INLINE bool is_empty() const { return count_ == 0; }
@@ -97,8 +100,8 @@ class CellShare {
   template <int U, class Function>
   POSTOPS_INLINE void for_each(Function function) const {
 #pragma unroll 1
-    for (int done = 0; done < count_; done += U) {
-      function(Packs<N, U>{first_ + done * step_, step_, count_ - done});
+    for (Packs<N, U> packs{first_, step_, count_}; packs.has(0); packs = packs.next()) {
+      function(packs);
     }
   }
 
@@ -110,35 +113,40 @@ class CellShare {
       POSTOPS_UNROLL
       for (int j = 0; j < N; ++j) pair[0] += sums[j], pair[1] += sums[N + j];
       team_.add_up(pair);
-      if (team_.lane == 0 && !is_empty()) write(walk_.partials + partial_, {pair[0], pair[1]});
+      const int64_t partial = int64_t(block_) * walk_.teams.count + team_.level;
+      if (team_.lane == 0 && partial < walk_.count) {
+        write(walk_.partials + partial, {pair[0], pair[1]});
+      }
       return;
     }
     const int columns = team_.lanes * N;
-    const int64_t left = norm_.channels * norm_.plane - (column_ - team_.lane * N);
+    const int64_t width = norm_.channels * norm_.plane, start = int64_t(tile()) * columns;
     add_up_teams<N>(walk_.teams, sums, [&](int place, double total) {
       const int column = place < columns ? place : place - columns;
-      SumPair* pair = walk_.partials + partial_ + column;
-      if (column < left) write(place < columns ? &pair->first : &pair->second, total);
+      SumPair* pair = walk_.partials + slab() * width + start + column;
+      if (start + column < width) write(place < columns ? &pair->first : &pair->second, total);
     });
   }
 
  private:
-  POSTOPS_INLINE void place_on_plane(uint32_t block) {
-    partial_ = int64_t(block) * walk_.teams.count + team_.level;
-    const int64_t plane = partial_ / walk_.pieces, row = plane / norm_.channels;
-    const int64_t start = (partial_ - plane * walk_.pieces) * walk_.length;
+  POSTOPS_INLINE uint32_t slab() const { return block_ / uint32_t(walk_.tiles); }
+  POSTOPS_INLINE uint32_t tile() const { return block_ % uint32_t(walk_.tiles); }
+
+  POSTOPS_INLINE void place_on_plane() {
+    const int64_t piece = int64_t(block_) * walk_.teams.count + team_.level;
+    const int64_t plane = piece / walk_.pieces, row = plane / norm_.channels;
+    const int64_t start = (piece - plane * walk_.pieces) * walk_.length;
     image_ = row / norm_.rows, column_ = plane - row * norm_.channels;
     first_ = plane * norm_.plane + start + team_.lane * N, step_ = team_.lanes * N;
     count_ = steps_within(norm_.plane - start, team_.lane * N, team_.lanes * N);
     if (image_ >= norm_.images) count_ = 0;
   }
 
-  POSTOPS_INLINE void place_on_columns(uint32_t block) {
-    const uint32_t slab = block / uint32_t(walk_.tiles), tile = block % uint32_t(walk_.tiles);
-    const int64_t width = norm_.channels * norm_.plane, start = int64_t(tile) * team_.lanes * N;
-    const int64_t row = slab % uint32_t(walk_.parts) * walk_.length;
-    image_ = slab / uint32_t(walk_.parts), column_ = start + team_.lane * N;
-    partial_ = slab * width + start;
+  POSTOPS_INLINE void place_on_columns() {
+    const int64_t width = norm_.channels * norm_.plane;
+    const int64_t row = slab() % uint32_t(walk_.parts) * walk_.length;
+    image_ = slab() / uint32_t(walk_.parts);
+    column_ = (int64_t(tile()) * team_.lanes + team_.lane) * N;
     first_ = (image_ * norm_.rows + row + team_.level) * width + column_;
     step_ = walk_.teams.count * width;
     count_ = steps_within(norm_.rows - row, team_.level, walk_.teams.count);
@@ -153,7 +161,8 @@ class CellShare {
   const CellNorm& norm_;
   const CellWalk& walk_;
   const Team team_;
-  int64_t first_, step_, image_, partial_;
+  const uint32_t block_;
+  int64_t first_, step_, image_;
   int64_t column_;  // along planes, the channel
   int count_;
 };

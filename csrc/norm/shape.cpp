@@ -102,8 +102,7 @@ std::optional<NormShape> NormShape::of(const Norm& norm, const at::Tensor& input
 }
 
 bool NormShape::pays(const Norm& norm, const at::Tensor& input, bool is_trained) const {
-  const int64_t narrowest = is_trained ? cpu::kNarrowestTrainedRow : cpu::kNarrowestRow;
-  if (sets == Sets::kRows && width < narrowest && statistics > cpu::kFewRows) return false;
+  if (sets == Sets::kRows && width < cpu::kNarrowestRow && statistics > cpu::kFewRows) return false;
   // This bounds the time too, since one thread fills most of that memory.
   const int64_t computed = c10::elementSize(computed_type(input.scalar_type()));
   return scratch_bytes(*this, input.numel(), computed, is_trained) <=

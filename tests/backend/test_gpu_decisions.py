@@ -9,7 +9,7 @@ import torch.nn.functional as F
 from support import assert_equal, channels_last, kept_bytes, randn, small_integers
 from support.backend_support import check, through_backend
 from torch import nn
-from torch._subclasses import FakeTensorMode
+from torch._subclasses import FakeTensor, FakeTensorMode
 
 import simulated_cuda
 import torch_postops as tp
@@ -18,6 +18,7 @@ from benchmarks.gpu_counts.measure import count
 from benchmarks.steps import plain_models
 from simulated_cuda.counting import counting
 from torch_postops import _C, steps
+from torch_postops._backend import pipeline
 
 pytestmark = pytest.mark.slow
 
@@ -77,7 +78,11 @@ def test_fake_cuda_tensors_get_the_same_calls(simulator_library, name):
         pytest.skip("this PyTorch cannot fake CUDA tensors")
     with simulated_cuda.gpu():
         expected = prepared_calls(WORKS[name], "cpu")
-    with simulated_cuda.engine_for_fake_tensors(), FakeTensorMode(allow_non_fake_inputs=True):
+    with (
+        simulated_cuda.engine_for_fake_tensors(),
+        FakeTensorMode(allow_non_fake_inputs=True),
+        mock.patch.object(pipeline, "_PLAIN_TYPES", (FakeTensor, nn.Parameter)),
+    ):
         assert prepared_calls(WORKS[name], "cuda") == expected
 
 
