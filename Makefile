@@ -9,7 +9,8 @@ BIN := $(VENV)/bin
 STAMPS := $(VENV)/stamps
 TORCH_STAMP := $(STAMPS)/torch-$(TORCH)
 KERNEL_TESTS := tests -m "kernel and not large"
-GPU_PARTS := gpu-test gpu-test-large gpu-sanitize gpu-accuracy gpu-bench-forward gpu-bench-train
+GPU_PARTS := gpu-test gpu-test-large gpu-sanitize gpu-accuracy gpu-bench-forward gpu-bench-train \
+  gpu-bench-steps
 NATIVE_SOURCES = $(shell find csrc simulated_cuda tests -name '*.cpp' -o -name '*.h' -o -name '*.cu' -o -name '*.cuh')
 LOWER_CAPABILITIES = $(BIN)/python -c "import torch; best = torch.backends.cpu.get_cpu_capability(); \
   print({'AVX512': 'avx2 default', 'AVX2': 'default'}.get(best, ''))"
@@ -209,3 +210,6 @@ gpu-bench-forward:
 
 gpu-bench-train:
 	$(LIMITED) $(PYTHON) -m benchmarks --device cuda --mode train
+
+gpu-bench-steps:
+	$(LIMITED) $(PYTHON) -m benchmarks.gpu --beside inductor

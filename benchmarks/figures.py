@@ -32,6 +32,7 @@ PARTS = {
     "sweep": ["benchmarks.sweep"],
     "products": ["benchmarks.products"],
 }
+GPU_PARTS = {"gpu": ["benchmarks.gpu"], "gpu-chains": ["benchmarks", "--device", "cuda"]}
 
 
 def publish(part: str, tables: str) -> None:
@@ -47,7 +48,7 @@ def publish(part: str, tables: str) -> None:
 def run_part(part: str, options: list[str]) -> bool:
     """Whether it succeeded. A part that fails shows its tables, and leaves the page as it was."""
     print(f"Running {part}", flush=True)
-    command = [sys.executable, "-m", *PARTS[part], *options]
+    command = [sys.executable, "-m", *(PARTS | GPU_PARTS)[part], *options]
     done = subprocess.run(command, stdout=subprocess.PIPE, text=True)
     print(done.stdout, flush=True)
     if done.returncode == 0 and part != "chart":
@@ -61,7 +62,7 @@ def main() -> None:
         description=__doc__,
         epilog="With one part, other options go to its benchmark: --part models --model bert",
     )
-    parser.add_argument("--part", nargs="+", choices=PARTS, default=list(PARTS))
+    parser.add_argument("--part", nargs="+", choices=PARTS | GPU_PARTS, default=list(PARTS))
     args, options = parser.parse_known_args()
     if options and len(args.part) != 1:
         parser.error(f"{' '.join(options)} needs exactly one --part to go to")
