@@ -37,7 +37,7 @@ export PYTHONPATH := $(CURDIR)$(if $(PYTHONPATH),:$(PYTHONPATH))
 .NOTPARALLEL:
 .PHONY: build venv demo test test-some test-large bench lint format clean
 .PHONY: test-download test-long test-arm sanitize accuracy cuda-toolkit wheel check-install
-.PHONY: bench-models bench-families figures
+.PHONY: bench-models bench-families bench-architectures figures
 .PHONY: gpu-check gpu-build $(GPU_PARTS)
 
 # egg_info is what tells torch.compile of the backend.
@@ -152,6 +152,9 @@ bench-models: $(STAMPS)/extra-bench build
 
 bench-families: $(STAMPS)/extra-bench build
 	$(BIN)/python -m benchmarks.families $(ARGS)
+
+bench-architectures: $(STAMPS)/extra-bench build
+	$(BIN)/python -m benchmarks.architectures $(ARGS)
 
 figures: $(STAMPS)/extra-bench build
 	$(BIN)/python -m benchmarks.figures $(ARGS)
