@@ -150,7 +150,9 @@ def two_rows_repeated(columns, device):
 
     def assert_like(actual, expected):
         for rows in actual.view(-1, 2, columns).split(20_000):
-            torch.testing.assert_close(rows, expected.to(rows).expand_as(rows), rtol=0.01, atol=0.01)
+            torch.testing.assert_close(
+                rows, expected.to(rows).expand_as(rows), rtol=0.01, atol=0.01
+            )
 
     return pair, pair.repeat(2**30 // columns + 500, 1), assert_like
 

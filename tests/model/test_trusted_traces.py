@@ -403,14 +403,33 @@ def test_what_the_user_compiled_keeps_its_backend(compile, form):
     assert len(runs) == 4  # for two layers of two models
 
 
-@each_way
-def test_a_path_that_is_meant_for_inductor(compile):
-    def scans(_, h):
-        if torch.compiler.is_compiling():
-            return -associative_scan(torch.add, h, 0, combine_mode="generic")
-        return h.cumsum(0)
+def scans(_, h):
+    if torch.compiler.is_compiling():
+        return -associative_scan(torch.add, h, 0, combine_mode="generic")
+    return h.cumsum(0)
 
-    check(compile, Stack(scans), "Inductor")
+
+def test_a_path_that_is_meant_for_inductor():
+    check(stacks.through_the_backend, Stack(scans), "Inductor")
+
+
+@pytest.mark.parametrize("depth", [1, 2])
+@pytest.mark.parametrize(
+    "extra", [scans, lambda _, h: -h if torch.compiler.is_dynamo_compiling() else h]
+)
+def test_a_program_that_asks_whether_it_is_compiled(extra, depth):
+    check(tp.compile, Stack(extra, depth))
+
+
+def test_a_long_loop_in_the_place_of_a_path_for_compilers():
+    def loops(_, h):
+        if torch.compiler.is_compiling():
+            return -h
+        for _ in range(1000):
+            h = h * 1.001
+        return h
+
+    check(tp.compile, Stack(loops), "a long loop")
 
 
 class WarnsOnce(Layer):
