@@ -419,8 +419,10 @@ def test_a_call_that_cannot_be_in_the_graph(device, make, reason):
     report = tp.explain(between_chains(make()), x)
     assert {("mul", "tanh"), ("add", "sigmoid")} <= {entry.operators for entry in report.fused}
     (entry,) = (entry for entry in report.left if entry.operators[0].endswith(".apply"))
-    assert any(reason in other.reason for other in report.left)
     assert entry.source.startswith(__file__)
+    if make is draws_in_python and torch.__version__ < "2.13":
+        pytest.xfail("Dynamo refuses the draw before the backend can name it")
+    assert any(reason in other.reason for other in report.left)
 
 
 def test_fullgraph_says_why_a_call_cannot_be_in_it():

@@ -379,7 +379,9 @@ def test_a_failure_to_compile_warns_once_and_runs_in_eager(compile):
 
 
 @each_way
-@pytest.mark.parametrize("form", ["function", "method", "module", "module in place"])
+@pytest.mark.parametrize(
+    "form", ["function", "method", "attribute", "forward", "module", "module in place"]
+)
 def test_what_the_user_compiled_keeps_its_backend(compile, form):
     class Activation(nn.Module):
         def forward(self, h):
@@ -395,6 +397,11 @@ def test_what_the_user_compiled_keeps_its_backend(compile, form):
         activation = torch.compile(lambda h: h.sin(), backend=backend)
     elif form == "method":
         Activation.forward = torch.compile(Activation.forward, backend=backend)
+    elif form == "attribute":
+        activation.sine = torch.compile(lambda h: h.sin(), backend=backend)
+        Activation.forward = lambda self, h: self.sine(h)
+    elif form == "forward":
+        activation.forward = torch.compile(activation.forward, backend=backend)
     elif form == "module":
         activation = torch.compile(activation, backend=backend)
     else:

@@ -16,6 +16,7 @@ from torch._dynamo import variables
 from torch._dynamo.eval_frame import OptimizedModule
 from torch._dynamo.guards import GuardBuilder
 from torch._dynamo.output_graph import OutputGraph
+from torch._dynamo.source import AttrSource
 from torch._dynamo.symbolic_convert import (
     InliningGeneratorInstructionTranslator,
     InstructionTranslatorBase,
@@ -107,6 +108,20 @@ def _wrapper(trace: Trace, proceed: Proceed, variable: Any, tx: Any, args: Any, 
         if result is not None and result.as_python_constant() == wrapper(*values, **keywords):
             return result
     trace.leave_call(name, "its result may come from a cache")
+
+
+@intercepts(InstructionTranslatorBase, "_load_attr")
+def _compiled_attribute(trace: Trace, proceed: Proceed, tx: Any, name: str) -> Any:
+    """PyTorch 2.11 would take off the wrapper as it reads the attribute, before the rule above."""
+    owner = tx.stack[-1].realize()
+    if not isinstance(owner, variables.UserDefinedObjectVariable) or not owner.source:
+        return proceed()
+    function = inspect.getattr_static(owner.value, name, None)
+    is_own = _is_compiled_elsewhere(trace, function) and name in vars(owner.value)
+    if not is_own or tx.output.side_effects.has_pending_mutation_of_attr(owner, name):
+        return proceed()
+    tx.pop()
+    return tx.push(variables.VariableTracker.build(tx, function, AttrSource(owner.source, name)))
 
 
 @intercepts(variables.UnspecializedNNModuleVariable, "call_function")
