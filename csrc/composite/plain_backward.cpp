@@ -1,6 +1,9 @@
 #include "composite/plain_backward.h"
 
 #include <ATen/ops/arange.h>
+#include <ATen/ops/elu_backward.h>
+#include <ATen/ops/hardswish_backward.h>
+#include <ATen/ops/softplus.h>
 
 #include "composite/plain.h"
 #include "composite/tensor_lanes.h"
@@ -92,9 +95,26 @@ class Reader {
   mutable std::vector<at::Tensor> casts_;
 };
 
-at::Tensor value_grad(Code code, const At<TensorLanes>& x, bool from_output) {
+// Recorded operator by operator, these steps' formulas would keep more than PyTorch's graph does.
+at::Tensor pytorchs_grad(const Step& step, const at::Tensor& g, const at::Tensor& v) {
+  switch (step.code) {
+    case Code::elu:
+      return at::elu_backward(g, step.first.real, 1, 1, /*is_result=*/false, v);
+    case Code::hardswish:
+      return at::hardswish_backward(g, v);
+    case Code::mish: {
+      const at::Tensor gate = at::softplus(v).tanh();
+      return g * gate.addcmul(v * v.sigmoid(), 1 - gate * gate);
+    }
+    default:
+      return {};
+  }
+}
+
+at::Tensor value_grad(const Step& step, const At<TensorLanes>& x, bool from_output) {
+  if (at::Tensor grad = pytorchs_grad(step, x.g.tensor, x.v.tensor); grad.defined()) return grad;
   TensorLanes grad;
-  visit(code, [&](auto formula) {
+  visit(step.code, [&](auto formula) {
     if constexpr (formula.kFromOutput) {
       grad = from_output ? formula.output_grad(x) : formula.grad(x);
     } else {
@@ -150,7 +170,7 @@ std::vector<at::Tensor> plain_backward(const SavedForward& forward, at::TensorLi
           sum_to_operand(operand_grad(step.code, x), forward.geometry, step.operand);
     }
     if (k > first || wanted.input())
-      grad = plain_rounding(step, value_grad(step.code, x, reader.saved_output_of(k)));
+      grad = plain_rounding(step, value_grad(step, x, reader.saved_output_of(k)));
   }
   if (wanted.input()) {
     collect(0);
@@ -170,7 +190,7 @@ at::Tensor plain_operand_tangent(const SavedForward& forward, int operand,
   // Each step multiplies by a factor of its own, so the order of the steps does not matter.
   for (int k = first; k < int(chain.size()); ++k) {
     const At<TensorLanes> x = reader.at(k, wanted.reads(chain, k), tangent);
-    tangent = k == first ? operand_grad(chain[k].code, x) : value_grad(chain[k].code, x, false);
+    tangent = k == first ? operand_grad(chain[k].code, x) : value_grad(chain[k], x, false);
   }
   return tangent.expand_symint(sizes);
 }

@@ -144,3 +144,16 @@ def test_autocast_casts_a_depthwise_weight_once():
     ours, eager = (torch.autocast("cpu")(f) for f in (through_backend(eight_times), eight_times))
     ours(x)
     assert kept_bytes(lambda: ours(x)) <= kept_bytes(lambda: eager(x))
+
+
+@pytest.mark.parametrize("activation", [torch.nn.Mish, torch.nn.SiLU, torch.nn.Tanh])
+def test_a_gradient_penalty_through_linear_layers_does_not_raise_the_peak(activation):
+    def step(function):
+        (slope,) = torch.autograd.grad(function(x).sum(), x, create_graph=True)
+        return torch.autograd.grad(slope.square().sum(), model[0].weight)
+
+    layers = [layer for _ in range(4) for layer in (torch.nn.Linear(128, 128), activation())]
+    model, x = torch.nn.Sequential(*layers), randn(2048, 128, device="cpu", grad=True)
+    compiled = through_backend(model)
+    torch.testing.assert_close(step(compiled), step(model), rtol=1e-4, atol=1e-4)
+    assert peak_bytes(lambda: step(compiled)) <= peak_bytes(lambda: step(model))
