@@ -428,6 +428,23 @@ def test_a_program_that_asks_whether_it_is_compiled(extra, depth):
     check(tp.compile, Stack(extra, depth))
 
 
+@torch.library.custom_op("postops_tests::only_real", mutates_args=())
+def only_real(x: torch.Tensor) -> torch.Tensor:
+    return x.sign()
+
+
+@only_real.register_fake
+def _(x):
+    raise RuntimeError("as `grouped_mm` does for float32")
+
+
+def test_an_operator_that_only_eagers_path_has():
+    def extra(_, h):
+        return h if torch.compiler.is_compiling() else h * only_real(h.detach())
+
+    check(tp.compile, Stack(extra), "cannot be traced")
+
+
 def test_a_long_loop_in_the_place_of_a_path_for_compilers():
     def loops(_, h):
         if torch.compiler.is_compiling():

@@ -104,7 +104,7 @@ class _Matcher:
                 continue
             left, right = self._sides(straight, "mul")
             cos = right if left is x else left if right is x else None
-            if is_tensor(cos) and is_tensor(sin):
+            if cos is not None and is_tensor(cos) and is_tensor(sin):
                 return (x, cos, sin), tuple(sorted(self._nodes))
         return None
 
@@ -141,7 +141,7 @@ class _Matcher:
         if type(width := example(source).shape[-1]) is not int:
             return None
         wanted = slice(width // 2, None) if is_second else slice(None, width // 2)
-        return source if index == (..., wanted) else None  # type: ignore[no-any-return]
+        return source if index == (..., wanted) else None
 
 
 def _is_last(dim: object, node: object) -> bool:

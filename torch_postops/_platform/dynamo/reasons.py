@@ -10,9 +10,10 @@ import inspect
 import operator
 import warnings
 from typing import Any
+from unittest import mock
 
 import torch
-from torch._dynamo import variables
+from torch._dynamo import exc, variables
 from torch._dynamo.eval_frame import OptimizedModule
 from torch._dynamo.guards import GuardBuilder
 from torch._dynamo.output_graph import OutputGraph
@@ -28,6 +29,7 @@ from torch._dynamo.variables.higher_order_ops import (
     TorchHigherOrderOperatorVariable,
 )
 from torch._dynamo.variables.misc import DelayGraphBreakVariable, NumpyVariable, RandomVariable
+from torch._subclasses import fake_tensor
 from torch.fx import Proxy
 from torch.fx.experimental.symbolic_shapes import guard_scalar
 from torch.utils._device import DeviceContext
@@ -202,7 +204,7 @@ def _refuse_long_loop(trace: Trace, tx: Any) -> None:
 
 
 @intercepts(InstructionTranslatorBase, "call_function")
-def _path_for_inductor(trace: Trace, proceed: Proceed, tx: Any, function: Any, *_: Any) -> Any:
+def _other_path(trace: Trace, proceed: Proceed, tx: Any, function: Any, *_: Any) -> Any:
     instruction = trace.translator.current_instruction
     if asks_whether_it_is_compiled(tx, function):
         trace.first_question = trace.first_question or instruction
@@ -213,7 +215,14 @@ def _path_for_inductor(trace: Trace, proceed: Proceed, tx: Any, function: Any, *
             trace.leave_call("is_compiling", reason)
         trace.note("is_compiling", reason)
         raise LeftToEager
-    return proceed()
+    if not trace.is_on_eagers_path:
+        return proceed()
+    try:
+        # Fake tensors log each failure, and some refuse what real ones take, as in `grouped_mm`.
+        with mock.patch.object(fake_tensor.log, "disabled", True):
+            return proceed()
+    except exc.TorchRuntimeError:
+        trace.leave_call("is_compiling", "its path for eager PyTorch cannot be traced")
 
 
 def _is_for_inductor(function: Any) -> bool:
