@@ -4,6 +4,7 @@ Saved-tensor hooks would miss whatever a backend holds by other means, and would
 chooses to keep.
 """
 
+import gc
 import itertools
 import os
 from collections.abc import Callable
@@ -52,6 +53,7 @@ def _on_gpu(forward: Callable[[], Tensor], backward: Callable[[Tensor], object])
         """Unlike the allocated bytes, these do not depend on which blocks the allocator had."""
         return torch.cuda.memory_stats()[f"requested_bytes.all.{figure}"]
 
+    gc.collect()  # Older garbage that is freed during the step would count in its favour.
     torch.cuda.reset_peak_memory_stats()
     before = requested("current")
     loss = forward()
