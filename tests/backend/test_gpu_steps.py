@@ -121,10 +121,7 @@ def test_a_recomputed_16_bit_value_has_forwards_bits(gpu, tail, dtype):
 )
 @pytest.mark.parametrize("dtype", [None, torch.bfloat16], ids=["float32", "autocast"])
 @pytest.mark.usefixtures("recomputation_everywhere")
-def test_less_is_kept(gpu, name, dtype, kept, peak, request):
-    if gpu.type == "cuda" and name == "BERT" and dtype:
-        reason = "0.68 on an H100, where eager keeps less than on the simulated grid"
-        request.applymarker(pytest.mark.xfail(reason=reason))
+def test_less_is_kept(gpu, name, dtype, kept, peak):
     ours, eager = Step(name, gpu, dtype, {}).memory(), Step(name, gpu, dtype).memory()
     assert ours.kept <= kept * eager.kept
     if gpu.type != "cuda":  # There cuDNN's working memory would set the peak of so small a model.
