@@ -1,6 +1,7 @@
 """A program that is right in eager PyTorch is right when compiled, or runs in eager PyTorch."""
 
 import contextlib
+import contextvars
 import copy
 import functools
 import logging
@@ -443,6 +444,31 @@ def test_an_operator_that_only_eagers_path_has():
         return h if torch.compiler.is_compiling() else h * only_real(h.detach())
 
     check(tp.compile, Stack(extra), "cannot be traced")
+
+
+class TraceableVariable:
+    """As Transformers has one around each attention layer."""
+
+    def __init__(self):
+        self.variable, self.while_traced = contextvars.ContextVar("scale"), None
+
+    def set(self, value):
+        if torch.compiler.is_compiling():
+            self.while_traced = value
+        else:
+            self.variable.set(value)
+
+
+def test_a_stand_in_for_a_context_variable_breaks_no_chain():
+    variable = TraceableVariable()
+
+    def extra(_, h):
+        h = h.tanh()
+        variable.set(1)
+        return h.sigmoid()
+
+    report = tp.explain(tp.compile(Stack(extra)), torch.randn(4, WIDTH))
+    assert any({"tanh", "sigmoid"} <= set(entry.operators) for entry in report.fused), report
 
 
 def test_a_long_loop_in_the_place_of_a_path_for_compilers():

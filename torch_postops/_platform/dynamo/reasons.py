@@ -9,6 +9,7 @@ import contextlib
 import inspect
 import operator
 import warnings
+from contextvars import ContextVar
 from typing import Any
 from unittest import mock
 
@@ -182,6 +183,19 @@ def asks_whether_it_is_compiled(tx: Any, function: Any) -> bool:
         isinstance(function, variables.TorchInGraphFunctionVariable)
         and any(function.value is question for question in _QUESTIONS)
         and not tx.f_code.co_filename.startswith(pytorch.NOT_THE_PROGRAM)
+    )
+
+
+def replaces_a_context_variable(tx: Any) -> bool:
+    """Whether a method of an object that holds one is asking, maybe through a helper.
+
+    Dynamo cannot set one, so libraries keep its value elsewhere while they are traced.
+    """
+    owners = [frame.symbolic_locals.get("self") for frame in (tx, tx.parent) if frame]
+    return any(
+        isinstance(attribute, ContextVar)
+        for owner in owners
+        for attribute in getattr(getattr(owner, "value", None), "__dict__", {}).values()
     )
 
 

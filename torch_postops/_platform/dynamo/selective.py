@@ -121,7 +121,8 @@ class SelectiveCompiler:
             return call_module(variable, tx, *args)
 
         def call_function(tx: Any, function: Any, args: Any, kwargs: Any) -> Any:
-            if reasons.asks_whether_it_is_compiled(tx, function):
+            asks = reasons.asks_whether_it_is_compiled(tx, function)
+            if asks and not reasons.replaces_a_context_variable(tx):
                 return reasons.answer_as_eager_does(tx)
             has_index = any(map(self._is_index, [*args, *kwargs.values()]))
             if has_index and _is_method_of_plain_object(function) and _can_resume(tx):
