@@ -1,7 +1,6 @@
 """A program that is right in eager PyTorch is right when compiled, or runs in eager PyTorch."""
 
 import contextlib
-import contextvars
 import copy
 import functools
 import logging
@@ -411,75 +410,14 @@ def test_what_the_user_compiled_keeps_its_backend(compile, form):
     assert len(runs) == 4  # for two layers of two models
 
 
-def scans(_, h):
-    if torch.compiler.is_compiling():
-        return -associative_scan(torch.add, h, 0, combine_mode="generic")
-    return h.cumsum(0)
-
-
-def test_a_path_that_is_meant_for_inductor():
-    check(stacks.through_the_backend, Stack(scans), "Inductor")
-
-
-@pytest.mark.parametrize("depth", [1, 2])
-@pytest.mark.parametrize(
-    "extra", [scans, lambda _, h: -h if torch.compiler.is_dynamo_compiling() else h]
-)
-def test_a_program_that_asks_whether_it_is_compiled(extra, depth):
-    check(tp.compile, Stack(extra, depth))
-
-
-@torch.library.custom_op("postops_tests::only_real", mutates_args=())
-def only_real(x: torch.Tensor) -> torch.Tensor:
-    return x.sign()
-
-
-@only_real.register_fake
-def _(x):
-    raise RuntimeError("as `grouped_mm` does for float32")
-
-
-def test_an_operator_that_only_eagers_path_has():
-    def extra(_, h):
-        return h if torch.compiler.is_compiling() else h * only_real(h.detach())
-
-    check(tp.compile, Stack(extra), "cannot be traced")
-
-
-class TraceableVariable:
-    """As Transformers has one around each attention layer."""
-
-    def __init__(self):
-        self.variable, self.while_traced = contextvars.ContextVar("scale"), None
-
-    def set(self, value):
+@each_way
+def test_a_path_that_is_meant_for_inductor(compile):
+    def scans(_, h):
         if torch.compiler.is_compiling():
-            self.while_traced = value
-        else:
-            self.variable.set(value)
+            return -associative_scan(torch.add, h, 0, combine_mode="generic")
+        return h.cumsum(0)
 
-
-def test_a_stand_in_for_a_context_variable_breaks_no_chain():
-    variable = TraceableVariable()
-
-    def extra(_, h):
-        h = h.tanh()
-        variable.set(1)
-        return h.sigmoid()
-
-    report = tp.explain(tp.compile(Stack(extra)), torch.randn(4, WIDTH))
-    assert any({"tanh", "sigmoid"} <= set(entry.operators) for entry in report.fused), report
-
-
-def test_a_long_loop_in_the_place_of_a_path_for_compilers():
-    def loops(_, h):
-        if torch.compiler.is_compiling():
-            return -h
-        for _ in range(1000):
-            h = h * 1.001
-        return h
-
-    check(tp.compile, Stack(loops), "a long loop")
+    check(compile, Stack(scans), "Inductor")
 
 
 class WarnsOnce(Layer):

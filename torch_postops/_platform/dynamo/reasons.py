@@ -9,12 +9,10 @@ import contextlib
 import inspect
 import operator
 import warnings
-from contextvars import ContextVar
 from typing import Any
-from unittest import mock
 
 import torch
-from torch._dynamo import exc, variables
+from torch._dynamo import variables
 from torch._dynamo.eval_frame import OptimizedModule
 from torch._dynamo.guards import GuardBuilder
 from torch._dynamo.output_graph import OutputGraph
@@ -30,7 +28,6 @@ from torch._dynamo.variables.higher_order_ops import (
     TorchHigherOrderOperatorVariable,
 )
 from torch._dynamo.variables.misc import DelayGraphBreakVariable, NumpyVariable, RandomVariable
-from torch._subclasses import fake_tensor
 from torch.fx import Proxy
 from torch.fx.experimental.symbolic_shapes import guard_scalar
 from torch.utils._device import DeviceContext
@@ -174,54 +171,13 @@ _QUESTIONS = (
 )
 
 
-# A program that has a path for compilers may loop over every token on its other path.
-_MOST_REPEATS_ON_EAGERS_PATH = 32
-
-
-def asks_whether_it_is_compiled(tx: Any, function: Any) -> bool:
-    return (
-        isinstance(function, variables.TorchInGraphFunctionVariable)
-        and any(function.value is question for question in _QUESTIONS)
-        and not tx.f_code.co_filename.startswith(pytorch.NOT_THE_PROGRAM)
-    )
-
-
-def replaces_a_context_variable(tx: Any) -> bool:
-    """Whether a method of an object that holds one is asking, maybe through a helper.
-
-    Dynamo cannot set one, so libraries keep its value elsewhere while they are traced.
-    """
-    owners = [frame.symbolic_locals.get("self") for frame in (tx, tx.parent) if frame]
-    return any(
-        isinstance(attribute, ContextVar)
-        for owner in owners
-        for attribute in getattr(getattr(owner, "value", None), "__dict__", {}).values()
-    )
-
-
-def answer_as_eager_does(tx: Any) -> None:
-    """On its path for compilers, Transformers makes masks that rule out flash attention.
-
-    This is for `tp.compile`. Whoever calls `torch.compile` may count on its one graph.
-    """
-    if trace := Trace.current():
-        trace.note_altered()
-        trace.is_on_eagers_path = True
-    tx.push(variables.ConstantVariable.create(False))
-
-
-def _refuse_long_loop(trace: Trace, tx: Any) -> None:
-    place = tx, tx.instruction_pointer
-    trace.operators_at[place] += 1
-    if trace.operators_at[place] > _MOST_REPEATS_ON_EAGERS_PATH:
-        trace.leave_function("is_compiling", "its path for eager PyTorch has a long loop")
-
-
 @intercepts(InstructionTranslatorBase, "call_function")
-def _other_path(trace: Trace, proceed: Proceed, tx: Any, function: Any, *_: Any) -> Any:
+def _path_for_inductor(trace: Trace, proceed: Proceed, tx: Any, function: Any, *_: Any) -> Any:
     instruction = trace.translator.current_instruction
-    if asks_whether_it_is_compiled(tx, function):
-        trace.first_question = trace.first_question or instruction
+    if isinstance(function, variables.TorchInGraphFunctionVariable):
+        is_program = not tx.f_code.co_filename.startswith(pytorch.NOT_THE_PROGRAM)
+        if is_program and any(function.value is question for question in _QUESTIONS):
+            trace.first_question = trace.first_question or instruction
     elif trace.first_question and _is_for_inductor(function):
         # Only a generated kernel makes such an operator lean. In eager PyTorch, the answer is no.
         reason = "it takes a path for Inductor while it is being compiled"
@@ -229,14 +185,7 @@ def _other_path(trace: Trace, proceed: Proceed, tx: Any, function: Any, *_: Any)
             trace.leave_call("is_compiling", reason)
         trace.note("is_compiling", reason)
         raise LeftToEager
-    if not trace.is_on_eagers_path:
-        return proceed()
-    try:
-        # Fake tensors log each failure, and some refuse what real ones take, as in `grouped_mm`.
-        with mock.patch.object(fake_tensor.log, "disabled", True):
-            return proceed()
-    except exc.TorchRuntimeError:
-        trace.leave_call("is_compiling", "its path for eager PyTorch cannot be traced")
+    return proceed()
 
 
 def _is_for_inductor(function: Any) -> bool:
@@ -261,8 +210,6 @@ def _generator(trace: Trace, proceed: Proceed, generator: Any) -> Any:
 @intercepts(OutputGraph, "create_proxy")
 def _operator(trace: Trace, proceed: Proceed, output: Any, *args: Any, **_: Any) -> Any:
     tx = None if output.should_exit else output.current_tx
-    if tx is not None and trace.is_on_eagers_path:
-        _refuse_long_loop(trace, tx)
     while tx is not None:
         is_covered = tx.block_stack or tx.current_instruction.exn_tab_entry
         if is_covered and handlers.catches_operator_errors(tx.f_code):

@@ -23,7 +23,7 @@ from torch._dynamo.symbolic_convert import InstructionTranslatorBase
 from torch._dynamo.types import ConvertFrameReturn
 
 from torch_postops._platform import checkpoint_runs, pytorch
-from torch_postops._platform.dynamo import reasons, recompile_limits
+from torch_postops._platform.dynamo import recompile_limits
 
 # Takes a function and its arguments.
 Runner = Callable[..., Any]
@@ -120,10 +120,7 @@ class SelectiveCompiler:
                 _break("at a module that is compiled by itself")
             return call_module(variable, tx, *args)
 
-        def call_function(tx: Any, function: Any, args: Any, kwargs: Any) -> Any:
-            asks = reasons.asks_whether_it_is_compiled(tx, function)
-            if asks and not reasons.replaces_a_context_variable(tx):
-                return reasons.answer_as_eager_does(tx)
+        def break_at_index(tx: Any, function: Any, args: Any, kwargs: Any) -> Any:
             has_index = any(map(self._is_index, [*args, *kwargs.values()]))
             if has_index and _is_method_of_plain_object(function) and _can_resume(tx):
                 _break("where a block passes on its index")
@@ -139,7 +136,7 @@ class SelectiveCompiler:
         module_variable = variables.UnspecializedNNModuleVariable
         with (
             mock.patch.object(module_variable, "call_function", break_at_boundary),
-            mock.patch.object(InstructionTranslatorBase, "call_function", call_function),
+            mock.patch.object(InstructionTranslatorBase, "call_function", break_at_index),
             mock.patch.object(OutputGraph, "compile_subgraph", end_without_reading_indices),
         ):
             yield

@@ -4,7 +4,6 @@ import contextlib
 import functools
 import inspect
 import warnings
-from collections import Counter
 from collections.abc import Callable, Iterator
 from types import CodeType
 from typing import Any, NoReturn
@@ -53,8 +52,6 @@ class Trace:
         self.guarded: set[object] = set()  # Dynamo would keep each repeat of a guard.
         # The instruction during which the program first asked whether it is being compiled.
         self.first_question: object = None
-        self.is_on_eagers_path = False  # The answer was no.
-        self.operators_at = Counter[object]()  # since then, by their frame and instruction
         translator.postops_trace = self
 
     @staticmethod
