@@ -4,6 +4,7 @@ Run this file, on the oldest supported PyTorch, to save a program that is missin
 a file: the old bytes are the test.
 """
 
+import pickle
 from pathlib import Path
 
 import torch
@@ -108,6 +109,15 @@ def save_without_paths(program, path):
         for key in ("stack_trace", "from_node"):
             node.meta.pop(key, None)
     torch.export.save(program, path)
+
+
+def save_missing_forms(program, inputs, export_path, trace, trace_path):
+    """For a program whose inputs all have the batch as their first dimension."""
+    if not export_path.exists():
+        shapes = [{0: torch.export.Dim("batch", min=2, max=64)}] * len(inputs)
+        save_without_paths(torch.export.export(program, inputs, dynamic_shapes=shapes), export_path)
+    if not trace_path.exists():
+        trace_path.write_bytes(pickle.dumps(trace(), protocol=4))
 
 
 if __name__ == "__main__" and not PATH.exists():

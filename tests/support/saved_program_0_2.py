@@ -3,8 +3,6 @@
 Run this file to save a form that is missing. It never replaces a file: the old bytes are the test.
 """
 
-import pickle
-
 import torch
 import torch.nn.functional as F
 from torch import nn
@@ -12,7 +10,7 @@ from torch import nn
 import torch_postops as tp
 from support import small_integers
 from support.saved_layers import DIRECTORY, SCALES, SLOPES, ZERO_POINTS
-from support.saved_program import save_without_paths
+from support.saved_program import save_missing_forms
 from torch_postops import steps
 
 EXPORT_PATH = DIRECTORY / "program_0_2.pt2"
@@ -139,9 +137,4 @@ def _trace():
 
 
 if __name__ == "__main__":
-    if not EXPORT_PATH.exists():
-        batch = {0: torch.export.Dim("batch", min=2, max=64)}
-        program = torch.export.export(Program(), inputs(2), dynamic_shapes=[batch] * 3)
-        save_without_paths(program, EXPORT_PATH)
-    if not TRACE_PATH.exists():
-        TRACE_PATH.write_bytes(pickle.dumps(_trace(), protocol=4))
+    save_missing_forms(Program(), inputs(2), EXPORT_PATH, _trace, TRACE_PATH)

@@ -12,7 +12,7 @@ from torch import nn
 import torch_postops as tp
 from support import small_integers
 from support.saved_layers import DIRECTORY, SCALES, SLOPES, ZERO_POINTS
-from support.saved_program import save_without_paths
+from support.saved_program import save_missing_forms
 from support.saved_program_0_2 import MATRIX
 from torch_postops import steps
 
@@ -72,12 +72,9 @@ def model():
 
 
 if __name__ == "__main__":
-    if not EXPORT_PATH.exists():
-        batch = {0: torch.export.Dim("batch", min=2, max=64)}
-        program = torch.export.export(Program(), inputs(2), dynamic_shapes=[batch] * 3)
-        save_without_paths(program, EXPORT_PATH)
-    if not TRACE_PATH.exists():
-        TRACE_PATH.write_bytes(pickle.dumps(torch.fx.symbolic_trace(Program()), protocol=4))
+    save_missing_forms(
+        Program(), inputs(2), EXPORT_PATH, lambda: torch.fx.symbolic_trace(Program()), TRACE_PATH
+    )
     if not MODEL_PATH.exists():
         compiled = tp.compile(model())
         compiled(torch.ones(2, 3))
