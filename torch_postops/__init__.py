@@ -7,6 +7,7 @@ from torch_postops._functional.losses import linear_cross_entropy
 from torch_postops._functional.norms import batch_norm, group_norm, layer_norm, rms_norm
 from torch_postops._functional.products import conv2d, linear
 from torch_postops._model.entry import compile
+from torch_postops._public_names import publish as _publish
 
 __version__ = "0.4.0"
 
@@ -29,3 +30,5 @@ __all__ = [
     "rms_norm",
     "steps",
 ]
+
+_publish(globals())
