@@ -109,7 +109,7 @@ def compile_separately(
 
 
 def write_record(library: Path, cuda: Toolkit | NoCuda) -> None:
-    """Writes what torch_postops/_platform/build_record.py reads before the library is loaded."""
+    """Writes what torch_postops/_extension/build_record.py reads before the library is loaded."""
     record = {
         "torch_version": str(torch.__version__),
         "torch_cuda_version": torch.version.cuda,

@@ -6,8 +6,8 @@ import torch
 from torch import Tensor
 
 from torch_postops import fused_postops, steps
-from torch_postops._platform.build_record import describe_torch
-from torch_postops._platform.extension import _C, BUILD
+from torch_postops._extension import _C, BUILD
+from torch_postops._extension.build_record import describe_torch
 
 
 def _print_build() -> None:

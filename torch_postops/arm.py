@@ -10,9 +10,9 @@ from collections.abc import Callable, Iterable, Iterator
 from typing import Any, Generic, TypeAlias, TypeVar
 
 from torch_postops import steps
+from torch_postops._extension.step_table import CODES
 from torch_postops._functional.lowering import Compound, CompoundList
 from torch_postops._operators.encoding import describe, is_number, unwrap
-from torch_postops._platform.step_table import CODES
 from torch_postops.steps import Step, _show
 
 __all__ = [

@@ -18,9 +18,9 @@ import torch
 from torch import Tensor
 from torch.fx import Proxy
 
-from torch_postops._platform.extension import _C
-from torch_postops._platform.step_table import CODES as _CODES
-from torch_postops._platform.step_table import ROWS as _ROWS
+from torch_postops._extension import _C
+from torch_postops._extension.step_table import CODES as _CODES
+from torch_postops._extension.step_table import ROWS as _ROWS
 
 __all__ = [
     "INPUT",

@@ -16,7 +16,7 @@ from torch.utils._pytree import tree_leaves
 
 import torch_postops as tp
 from torch_postops import steps
-from torch_postops._platform.step_table import CODES
+from torch_postops._extension.step_table import CODES
 
 pytestmark = pytest.mark.malformed
 

@@ -19,7 +19,7 @@ from torch._subclasses import FakeTensorMode
 
 import torch_postops as tp
 from torch_postops import steps
-from torch_postops._platform.step_table import CODES
+from torch_postops._extension.step_table import CODES
 
 ops = torch.ops.torch_postops
 

@@ -14,7 +14,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 import torch_postops as tp
 from torch_postops import steps
-from torch_postops._platform import pytorch
+from torch_postops._compat import pytorch
 
 STEPS = [
     "round()",

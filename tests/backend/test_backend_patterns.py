@@ -9,8 +9,8 @@ import torch.nn.functional as F
 from support import on_gpu, randn
 from support.backend_support import check
 
-from torch_postops._backend.graph.calls import read_call
-from torch_postops._backend.match.patterns import PATTERNS
+from torch_postops._compiler.graph.calls import read_call
+from torch_postops._compiler.match.patterns import PATTERNS
 
 pytestmark = pytest.mark.slow
 

@@ -13,7 +13,7 @@ from support import channels_last, on_gpu, randn
 from support.backend_support import check, count_fresh_buffers, logged, through_backend
 from torch.utils.checkpoint import checkpoint
 
-from torch_postops._backend import postops
+from torch_postops._compiler.backend import postops
 
 pytestmark = pytest.mark.slow
 

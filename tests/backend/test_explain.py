@@ -12,7 +12,7 @@ from torch import nn
 from torch._dynamo.testing import CompileCounter
 
 import torch_postops as tp
-from torch_postops._backend import pipeline
+from torch_postops._compiler import pipeline
 
 pytestmark = pytest.mark.slow
 

@@ -18,7 +18,7 @@ from benchmarks.gpu_counts.measure import count
 from benchmarks.steps import plain_models
 from simulated_cuda.counting import counting
 from torch_postops import _C, steps
-from torch_postops._backend import pipeline
+from torch_postops._compiler import pipeline
 
 pytestmark = pytest.mark.slow
 

@@ -14,7 +14,7 @@ from support.profiling import profiled
 from torch import nn
 
 import torch_postops as tp
-from torch_postops._backend.plan import cut
+from torch_postops._compiler.plan import cut
 
 pytestmark = pytest.mark.slow
 

@@ -4,7 +4,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import torch
 
-from torch_postops._platform.extension import BUILD
+from torch_postops._extension import BUILD
 
 
 def tag():

@@ -92,11 +92,11 @@ def test_the_version_is_the_distributions():
         (
             "torch_postops",
             r"from torch_postops\.(_\w+)",
-            "_platform _operators _functional _backend _model _diagnostics",
+            "_compat _extension _operators _functional _compiler _model _diagnostics",
         ),
         (
-            "torch_postops/_backend",
-            r"from torch_postops\._backend\.(\w+)",
+            "torch_postops/_compiler",
+            r"from torch_postops\._compiler\.(\w+)",
             "graph options report tracing match analysis plan prepared lean_calls emit "
             "loss_call accounting pipeline",
         ),

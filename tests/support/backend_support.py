@@ -5,7 +5,7 @@ import contextlib
 import torch
 
 from support.profiling import profiled
-from torch_postops._backend import pipeline
+from torch_postops._compiler import pipeline
 
 
 class Log:

@@ -5,7 +5,7 @@ import math
 import torch
 
 from support import FLOATS, INTEGERS, cases
-from torch_postops._platform.step_table import CODES
+from torch_postops._extension.step_table import CODES
 
 # Around the limits of the encoding's fields, and of each width that might hold one.
 WHOLE = [-65, -2, -1, 0, 1, 12, 13, 33, 34, 63, 64, 127, 128, 255, 256, 257, 2**16 + 31, 2**31]

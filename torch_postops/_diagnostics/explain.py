@@ -9,10 +9,10 @@ from typing import TYPE_CHECKING, Any
 
 from torch import nn
 
-from torch_postops._platform import pytorch
+from torch_postops._compat import pytorch
 
 if TYPE_CHECKING:
-    from torch_postops._backend.report import Report
+    from torch_postops._compiler.report import Report
 
 
 def explain(model: Callable[..., Any], /, *args: Any, **kwargs: Any) -> "Report":
@@ -30,9 +30,9 @@ def explain(model: Callable[..., Any], /, *args: Any, **kwargs: Any) -> "Report"
     if not callable(model):
         raise TypeError(f"explain: model must be callable, got {type(model).__name__}")
     # The backend imports SymPy, which is slow.
-    from torch_postops._backend import postops
-    from torch_postops._backend.accounting import accounting
-    from torch_postops._backend.pipeline import reporting
+    from torch_postops._compiler.accounting import accounting
+    from torch_postops._compiler.backend import postops
+    from torch_postops._compiler.pipeline import reporting
     from torch_postops._model.regions import region_of
 
     module, is_in_parts = pytorch.uncompiled(model), region_of(model) is not None

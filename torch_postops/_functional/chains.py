@@ -7,10 +7,10 @@ small tensor. Dynamo cannot see into that entry, so it always takes the general 
 from torch import Tensor
 from torch.compiler import is_dynamo_compiling
 
+from torch_postops._extension import _C
 from torch_postops._functional import lowering
 from torch_postops._functional.lowering import PostOps
 from torch_postops._operators import dispatch
-from torch_postops._platform.extension import _C
 
 
 def relu(input: Tensor, inplace: bool = False, *, out: Tensor | None = None) -> Tensor:

@@ -5,10 +5,10 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
+from torch_postops._compat import pytorch
 from torch_postops._functional.lowering import PLAIN_TYPES, Entry, operand_of
 from torch_postops._operators import quantization
 from torch_postops._operators.encoding import is_tensor
-from torch_postops._platform import pytorch
 
 
 def _as_destination(dead: Tensor) -> Tensor | None:

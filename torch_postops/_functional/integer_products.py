@@ -3,9 +3,9 @@
 import torch
 from torch import Tensor
 
+from torch_postops._compat import pytorch
 from torch_postops._functional.lowering import PLAIN_TYPES, as_one_traced_call
 from torch_postops._operators.encoding import describe
-from torch_postops._platform import pytorch
 
 # So many products of two int8 add up to at most 2^24, which float32 holds exactly. Each factor fits
 # bfloat16 too, so a lowered `float32_matmul_precision` changes nothing.

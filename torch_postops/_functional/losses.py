@@ -5,11 +5,11 @@ from numbers import Integral
 import torch
 from torch import Tensor
 
+from torch_postops._extension.step_table import CODES, ROWS
 from torch_postops._functional import lowering
 from torch_postops._functional.lowering import PostOps
 from torch_postops._operators import dispatch
 from torch_postops._operators.encoding import describe, is_number, is_tensor, unwrap
-from torch_postops._platform.step_table import CODES, ROWS
 from torch_postops.steps import Step, _is_quantizer
 
 _OP = "linear_cross_entropy"

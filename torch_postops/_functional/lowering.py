@@ -14,10 +14,10 @@ from torch.compiler import is_dynamo_compiling
 from torch.fx import Proxy
 from torch.nn import Parameter
 
+from torch_postops._extension import _C
+from torch_postops._extension.step_table import ROWS, TAKE_OPERANDS
 from torch_postops._operators import dispatch, quantization
 from torch_postops._operators.encoding import describe, encode
-from torch_postops._platform.extension import _C
-from torch_postops._platform.step_table import ROWS, TAKE_OPERANDS
 from torch_postops.steps import Step, _is_quantizer
 
 MAX_STEPS = _C.MAX_STEPS

@@ -13,13 +13,13 @@ from torch import Tensor
 from torch.compiler import is_dynamo_compiling
 
 from torch_postops import steps
+from torch_postops._compat import pytorch
+from torch_postops._extension import _C
 from torch_postops._functional import lowering
 from torch_postops._functional.chains import fused_postops
 from torch_postops._functional.lowering import PostOps
 from torch_postops._functional.norm_call import Kind, Norm
 from torch_postops._operators import dropout
-from torch_postops._platform import pytorch
-from torch_postops._platform.extension import _C
 from torch_postops.steps import Step
 
 

@@ -13,14 +13,14 @@ from torch import Tensor
 from torch.compiler import is_dynamo_compiling
 
 from torch_postops import steps
+from torch_postops._compat import pytorch
+from torch_postops._extension import _C
 from torch_postops._functional import integer_products, lowering
 from torch_postops._functional.dead_buffers import destination_in
 from torch_postops._functional.lowering import Entry, PostOps
 from torch_postops._functional.product_call import Form
 from torch_postops._operators import quantization
 from torch_postops._operators.encoding import describe, is_tensor
-from torch_postops._platform import pytorch
-from torch_postops._platform.extension import _C
 
 
 def linear(

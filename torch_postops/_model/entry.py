@@ -5,8 +5,8 @@ from typing import TypeVar
 
 from torch import nn
 
+from torch_postops._compat import pytorch
 from torch_postops._model.structure import read_structure
-from torch_postops._platform import pytorch
 
 Model = TypeVar("Model", bound=nn.Module)
 
@@ -23,7 +23,7 @@ def compile(model: Model, options: Mapping[str, object] | None = None) -> Model:
     if not isinstance(options, Mapping | None):
         raise TypeError(f"compile: options must be a dict or None, got {type(options).__name__}")
     # These import Dynamo, which is slow.
-    from torch_postops._backend.options import Options
+    from torch_postops._compiler.options import Options
     from torch_postops._model.regions import install_regions, region_of
 
     plan = read_structure(model), Options.read(None, options or {})

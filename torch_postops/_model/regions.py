@@ -12,12 +12,12 @@ from typing import Any, cast
 import torch
 from torch import Tensor, nn
 
-from torch_postops._backend import postops
-from torch_postops._backend.options import Options
+from torch_postops._compat import pytorch
+from torch_postops._compat.dynamo import selective
+from torch_postops._compat.dynamo.selective import Runner, SelectiveCompiler
+from torch_postops._compiler.backend import postops
+from torch_postops._compiler.options import Options
 from torch_postops._model.structure import Structure, calls_cross_entropy, code_of, computes_a_loss
-from torch_postops._platform import pytorch
-from torch_postops._platform.dynamo import selective
-from torch_postops._platform.dynamo.selective import Runner, SelectiveCompiler
 
 # A function may be compiled this often. Blocks that differ in a constant each need their own code.
 _COMPILATIONS, _MORE_FOR_EACH_BLOCK = 32, 8

@@ -8,6 +8,7 @@ from torch import Tensor
 from torch.nn import Parameter
 
 from torch_postops import steps
+from torch_postops._compat.pytorch import in_forward_ad, is_exporting
 from torch_postops._operators import dropout, quantization
 from torch_postops._operators.distributed import is_partial, reduced
 from torch_postops._operators.encoding import (
@@ -19,7 +20,6 @@ from torch_postops._operators.encoding import (
     unwrap,
 )
 from torch_postops._operators.symbolic import with_tensor_operand
-from torch_postops._platform.pytorch import in_forward_ad, is_exporting
 from torch_postops.steps import Step
 
 _ops = torch.ops.torch_postops

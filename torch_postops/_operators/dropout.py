@@ -7,10 +7,10 @@ from torch import Tensor
 from torch.nn import Parameter
 
 from torch_postops import steps
+from torch_postops._compat import pytorch
+from torch_postops._extension import _C
+from torch_postops._extension.step_table import CODES
 from torch_postops._operators.encoding import is_tensor
-from torch_postops._platform import pytorch
-from torch_postops._platform.extension import _C
-from torch_postops._platform.step_table import CODES
 from torch_postops.steps import Step
 
 CODE = CODES["dropout"]

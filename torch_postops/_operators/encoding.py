@@ -14,8 +14,8 @@ from typing import Any, TypeGuard
 from torch import SymFloat, SymInt, Tensor
 from torch.fx import Proxy
 
-from torch_postops._platform.extension import _C
-from torch_postops._platform.step_table import TAKE_OPERANDS
+from torch_postops._extension import _C
+from torch_postops._extension.step_table import TAKE_OPERANDS
 from torch_postops.steps import INPUT, Step, _arguments
 
 _INT64_MIN = -(2**63)

@@ -8,9 +8,9 @@ import torch
 from torch import Tensor
 
 from torch_postops import steps
+from torch_postops._extension.step_table import CODES, ROWS
 from torch_postops._operators import symbolic
 from torch_postops._operators.encoding import is_number
-from torch_postops._platform.step_table import CODES, ROWS
 from torch_postops.steps import Step
 
 _DEQUANTIZE, _SHIFT = CODES["dequantize"], CODES["shift_levels"]

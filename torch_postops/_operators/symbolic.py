@@ -8,8 +8,8 @@ from typing import Any, TypeGuard
 import torch
 from torch import Tensor
 
-from torch_postops._platform.pytorch import is_exporting
-from torch_postops._platform.step_table import TAKE_OPERANDS
+from torch_postops._compat.pytorch import is_exporting
+from torch_postops._extension.step_table import TAKE_OPERANDS
 from torch_postops.steps import Step
 
 _INTEGERS = (torch.int8, torch.int16, torch.int32, torch.int64, torch.uint8)

@@ -1,1 +1,0 @@
-"""What the package stands on: the compiled library, and PyTorch's private API."""
