@@ -508,19 +508,28 @@ def test_a_hook_that_compresses_is_as_accurate_as_in_eager(device):
     torch.testing.assert_close(gradient(ours), gradient(F.cross_entropy))
 
 
-@everywhere
-def test_a_gpus_returned_logits_are_an_ordinary_tensor(gpu):
-    """PyTorch would copy copy-on-write memory on the default stream."""
-    x, weight = randn(8, 4, device=gpu), randn(51, 4, device=gpu, grad=True)
-    target = torch.arange(8, device=gpu)
+def check_overwriting_the_returned_logits(device, context):
+    x, weight = randn(8, 4, device=device), randn(51, 4, device=device, grad=True)
+    target = torch.arange(8, device=device)
 
     def function(x):
         logits = F.linear(x, weight)
         return F.cross_entropy(logits, target), logits
 
-    with on_a_late_stream(gpu):
+    with context:
         loss, logits = through_backend(function)(x)
         assert not torch._C._is_cow_tensor(logits)
         logits.detach().zero_()
         found = torch.autograd.grad(loss, weight)
     torch.testing.assert_close(found, torch.autograd.grad(function(x)[0], weight))
+
+
+@everywhere
+def test_a_gpus_returned_logits_are_an_ordinary_tensor(gpu):
+    check_overwriting_the_returned_logits(gpu, contextlib.nullcontext())
+
+
+@everywhere
+def test_returned_logits_may_be_overwritten_on_a_side_stream(cuda):
+    """PyTorch would copy copy-on-write memory on the default stream."""
+    check_overwriting_the_returned_logits(cuda, on_a_late_stream(cuda))

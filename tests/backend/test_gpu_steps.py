@@ -1,12 +1,13 @@
 """Whole training steps on a GPU: their memory, and that they are good citizens there."""
 
+import contextlib
 import copy
 import math
 
 import pytest
 import torch
 import torch.nn.functional as F
-from support import assert_equal, randn
+from support import assert_equal, randn, switches
 from support.backend_support import logged, through_backend
 from support.gpu import captured, on_a_late_stream, synchronisation_forbidden
 
@@ -16,9 +17,19 @@ from benchmarks.allocations import footprint
 from benchmarks.models.measure import gradient_tolerance
 from benchmarks.steps.plain_models import MODELS
 
-pytestmark = pytest.mark.usefixtures("own_losses_everywhere", "_repeatable_convolutions")
+pytestmark = pytest.mark.usefixtures("_loss_threshold", "_repeatable_convolutions")
+each_loss_threshold = pytest.mark.parametrize("_loss_threshold", ["off", "default"], indirect=True)
 each_model = pytest.mark.parametrize("name", MODELS)
 each_half = pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16], ids=str)
+
+
+@pytest.fixture
+def _loss_threshold(request):
+    """These models are too small for the fused loss, so the threshold is off unless a test asks."""
+    is_off = getattr(request, "param", "off") == "off"
+    torch.compiler.reset()  # A compiled graph keeps the choice that was made when it was traced.
+    with switches.own_losses_everywhere() if is_off else contextlib.nullcontext():
+        yield
 
 
 @pytest.fixture
@@ -59,6 +70,7 @@ class Step:
 
 
 @each_model
+@each_loss_threshold
 def test_float32_gives_eagers_results_and_masks(gpu, name):
     ours, eager = Step(name, gpu, None, {}), Step(name, gpu, None)
     check_agreement(ours.seeded(), eager.seeded(), None, gradient_tolerance(eager.model))
@@ -153,6 +165,7 @@ def test_a_step_on_a_side_stream(cuda, name):
 
 @pytest.mark.parametrize("name", ["ResNet-50", "Llama"])
 @pytest.mark.parametrize("compile", [through_backend, tp.compile], ids=["whole", "in parts"])
+@each_loss_threshold
 @pytest.mark.usefixtures("recomputation_everywhere")
 def test_a_graph_captures_a_whole_step(cuda, name, compile):
     step = Step(name, cuda, options={}, compile=compile)

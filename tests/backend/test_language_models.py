@@ -11,7 +11,8 @@ import torch_postops as tp
 
 transformers = pytest.importorskip("transformers")
 
-pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("own_losses_everywhere")]
+pytestmark = pytest.mark.slow
+everywhere = pytest.mark.usefixtures("own_losses_everywhere")
 
 CLASSES = 300
 SIZES = {"hidden_size": 32, "intermediate_size": 48, "num_hidden_layers": 2}
@@ -30,6 +31,10 @@ MODELS = {
     "T5ForConditionalGeneration": {"d_model": 32, "d_kv": 8, "d_ff": 48, "num_layers": 1},
     "WhisperForConditionalGeneration": WHISPER | {"d_model": 32, "max_source_positions": 8},
 }
+# The first shifts its labels, the second caps its logits, and the third does neither.
+each_kind_of_loss = pytest.mark.parametrize(
+    "name", ["LlamaForCausalLM", "Gemma2ForCausalLM", "BertForMaskedLM"]
+)
 
 
 def twins(name, device, classes=CLASSES):
@@ -59,21 +64,43 @@ def assert_near(ours, eager, tolerance):
     assert (ours - eager).norm() <= tolerance * eager.norm()
 
 
-@pytest.mark.parametrize("name", MODELS)
-def test_accumulated_gradients_and_logits(device, name):
-    batches, results = [batch(name, device) for _ in range(2)], []
-    for model in twins(name, device):
+def check_two_steps(name, device, classes=CLASSES, length=12):
+    """Compares the logits and the accumulated gradients. Returns how many losses were fused."""
+    batches, results = [batch(name, device, length) for _ in range(2)], []
+    for model in twins(name, device, classes):
         torch.manual_seed(0)
         with logged() as log:
             kept = model(**batches[0])
             kept.loss.backward()
             model(**batches[1]).loss.backward()
         results.append([kept.loss, kept.logits, flat(p.grad for p in model.parameters())])
-    assert sum(chain.endswith("cross_entropy") for chain in log.operators) == 2
     for eager, ours in zip(*results, strict=True):
         assert_near(ours, eager, 1e-5)
+    return sum(chain.endswith("cross_entropy") for chain in log.operators)
 
 
+@everywhere
+@pytest.mark.parametrize("name", MODELS)
+def test_accumulated_gradients_and_logits(device, name):
+    assert check_two_steps(name, device) == 2
+
+
+@each_kind_of_loss
+def test_by_default_a_small_loss_is_pytorchs(device, name):
+    assert check_two_steps(name, device) == 0
+
+
+@each_kind_of_loss
+def test_by_default_a_large_loss_is_fused(name):
+    assert check_two_steps(name, "cpu", classes=4000, length=32) == 2
+
+
+@each_kind_of_loss
+def test_by_default_a_large_loss_is_fused_on_a_gpu(cuda, name):
+    assert check_two_steps(name, cuda, classes=20_000, length=320) == 2
+
+
+@everywhere
 @pytest.mark.parametrize("way", ["float32", "scaled float16", "checkpoints"])
 def test_twins_end_with_the_same_weights(device, way):
     name, is_scaled = "LlamaForCausalLM", way == "scaled float16"
@@ -106,6 +133,7 @@ def test_tensors_of_the_logits_size_at_the_peak(name, tensors):
     assert peak_bytes(lambda: model(**inputs).loss.backward()) < (tensors + 0.3) * 384 * 20_000 * 4
 
 
+@everywhere
 def test_a_model_with_a_cache_is_one_graph_with_its_loss():
     name = "LlamaForCausalLM"
     (model, _), inputs = twins(name, "cpu"), batch(name, "cpu")

@@ -1,4 +1,4 @@
-"""Streams, graphs and synchronisation, on a GPU or as far as the simulated one has them."""
+"""Streams and graphs, which need a real GPU, and synchronisation, which the simulator counts."""
 
 import contextlib
 
@@ -24,14 +24,11 @@ def synchronisation_forbidden(device):
 @contextlib.contextmanager
 def on_a_late_stream(device):
     """What runs in the block waits on its stream. Work on any other would overtake it."""
-    if device.type != "cuda":
-        yield
-        return
-    torch.cuda.synchronize()
-    with torch.cuda.stream(torch.cuda.Stream()):
+    torch.cuda.synchronize(device)
+    with torch.cuda.stream(torch.cuda.Stream(device)):
         torch.cuda._sleep(200_000_000)
         yield
-    torch.cuda.synchronize()
+    torch.cuda.synchronize(device)
 
 
 def captured(function):
