@@ -20,6 +20,9 @@ jobs:
     timeout-minutes: 60
     env:
       TORCH: ${{ matrix.torch }}
+      # On a machine without a GPU, make would otherwise leave the CUDA kernels out.
+      FORCE_CUDA: "1"
+      TORCH_CUDA_ARCH_LIST: "9.0"
     steps:
       - uses: actions/checkout@v4
       - uses: actions/setup-python@v5
@@ -29,8 +32,9 @@ jobs:
       - if: matrix.torch == '2.14.1'
         run: .ci/run
       - if: matrix.torch != '2.14.1'
-        run: make test
+        run: make cuda-toolkit test
 
+  # These build and test the CPU kernels only.
   arm:
     strategy:
       fail-fast: false
