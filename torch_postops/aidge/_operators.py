@@ -1,96 +1,28 @@
-"""The operators: attributes, one input, one output, and a backend that computes it."""
+"""The operators, and how they choose and run an implementation."""
 
 import copy
-from abc import ABC, abstractmethod
 from typing import ClassVar, TypeVar
 
 import torch
 from torch import Tensor
 
 from torch_postops._functional.chains import leaky_relu, relu
-from torch_postops._operators.encoding import describe, is_tensor
-from torch_postops.aidge._attributes import Attributes, LeakyReLUAttr, LeakyReLUAttributes
+from torch_postops._operators.encoding import describe
+from torch_postops.aidge._attributes import Attributes, LeakyReLUAttributes
 from torch_postops.aidge._registry import BuiltIn, OperatorImpl, Registry
+from torch_postops.aidge._tensors import OperatorTensor
 
 _Self = TypeVar("_Self", bound="Operator")
 
 
-class Operator(ABC):
-    """What `LeakyReLUOp` and `ReLUOp` share."""
+class Operator(OperatorTensor):
+    """What `LeakyReLUOp` and `ReLUOp` share: they choose an implementation, and run it."""
 
-    Type: ClassVar[str]
     _registry: ClassVar[Registry]
 
     def __init__(self, attr: Attributes) -> None:
-        self.attr = attr
-        self._input: Tensor | None = None
-        self._output: Tensor | None = None
-        self._backend = ""
+        super().__init__(attr)
         self._impl: OperatorImpl | None = None
-        # The output's. None leaves it as the implementation made it.
-        self._device: torch.device | None = None
-        self._dtype: torch.dtype | None = None
-
-    @abstractmethod
-    def _compute(self, input: Tensor) -> Tensor: ...
-
-    def type(self) -> str:
-        return self.Type
-
-    @staticmethod
-    def get_inputs_name() -> list[str]:
-        return ["data_input"]
-
-    @staticmethod
-    def get_outputs_name() -> list[str]:
-        return ["data_output"]
-
-    def nb_inputs(self) -> int:
-        return 1
-
-    def nb_data(self) -> int:
-        return 1
-
-    def nb_param(self) -> int:
-        return 0
-
-    def nb_outputs(self) -> int:
-        return 1
-
-    def get_attr(self, key: LeakyReLUAttr | str) -> float:
-        return self.attr.get_attr(key)
-
-    def set_attr(self, key: LeakyReLUAttr | str, value: float) -> None:
-        self.attr.set_attr(key, value)
-
-    def associate_input(self, i: int, t: Tensor) -> None:
-        """Keeps `t` itself, and reads it at each `forward`."""
-        self._check_index("input", i)
-        self._input = self._checked_tensor("input", t)
-
-    set_input = associate_input
-
-    def get_input(self, i: int) -> Tensor | None:
-        self._check_index("input", i)
-        return self._input
-
-    def set_output(self, i: int, t: Tensor) -> None:
-        self._check_index("output", i)
-        self._output = self._checked_tensor("output", t)
-
-    def get_output(self, i: int) -> Tensor | None:
-        self._check_index("output", i)
-        return self._output
-
-    def set_datatype(self, dtype: torch.dtype) -> None:
-        """Sets the output's dtype, which is otherwise the input's."""
-        if not isinstance(dtype, torch.dtype):
-            raise TypeError(f"{self.Type}: dtype must be a torch.dtype, got {describe(dtype)}")
-        self._dtype = dtype
-        self._place_output()
-
-    def backend(self) -> str:
-        return self._backend
 
     def set_backend(self, name: str, device: int = 0) -> None:
         """Picks the implementation. "cpu" and "cuda" also put the output on that device."""
@@ -151,15 +83,6 @@ class Operator(ABC):
         self._output = self._placed(self._output)
         return self._output
 
-    def _placed(self, output: Tensor) -> Tensor:
-        if self._device is None and self._dtype is None:
-            return output
-        return output.to(device=self._device, dtype=self._dtype)
-
-    def _place_output(self) -> None:
-        if self._output is not None:
-            self._output = self._placed(self._output)
-
     def _device_of(self, backend: str, index: int) -> torch.device | None:
         if type(index) is not int:
             raise TypeError(f"{self.Type}: device must be an int, got {describe(index)}")
@@ -170,20 +93,6 @@ class Operator(ABC):
         if backend == "cuda":
             return torch.device("cuda", index)
         return torch.device("cpu") if backend == "cpu" else None
-
-    def _required_input(self) -> Tensor:
-        if self._input is None:
-            raise RuntimeError(f"{self.Type}: forward needs an input; call associate_input first")
-        return self._input
-
-    def _check_index(self, role: str, i: int) -> None:
-        if i != 0:
-            raise IndexError(f"{self.Type}: the only {role} has index 0, got {i!r}")
-
-    def _checked_tensor(self, role: str, t: Tensor) -> Tensor:
-        if not is_tensor(t):
-            raise TypeError(f"{self.Type}: the {role} must be a tensor, got {describe(t)}")
-        return t
 
 
 class LeakyReLUOp(Operator):

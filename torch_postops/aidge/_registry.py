@@ -1,22 +1,18 @@
 """Implementations, and the table from a backend's name to one."""
 
-from typing import TYPE_CHECKING
-
 import torch
 
 from torch_postops._operators.encoding import describe
-
-if TYPE_CHECKING:
-    from torch_postops.aidge._operators import Operator
+from torch_postops.aidge._tensors import OperatorTensor
 
 
 class OperatorImpl:
     """The base of a backend's implementation of an operator."""
 
-    def __init__(self, op: "Operator") -> None:
+    def __init__(self, op: OperatorTensor) -> None:
         self._op = op
 
-    def get_operator(self) -> "Operator":
+    def get_operator(self) -> OperatorTensor:
         return self._op
 
     def forward(self) -> None:
