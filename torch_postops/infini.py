@@ -1,5 +1,8 @@
 """InfiniOps' `Relu`: it writes to `out`, with any strides and any overlap, and has no gradient."""
 
+from collections.abc import Callable
+from numbers import Integral
+
 import torch
 from torch import Tensor
 
@@ -7,6 +10,8 @@ from torch_postops._functional import chains
 from torch_postops._operators.encoding import describe
 
 __all__ = ["Relu", "relu"]
+
+_OnStream = Callable[[Tensor, Tensor, int], Tensor]
 
 
 class Relu:
@@ -30,12 +35,47 @@ class Relu:
         _check_match("out", out, self._records[1])
         return chains.relu(input, out=out)
 
+    @staticmethod
+    def active_implementation_indices(device: str | torch.device) -> list[int]:
+        """The values that `relu` takes as `implementation_index`. Every device has only 0."""
+        if not isinstance(device, (str, torch.device)):
+            raise TypeError(
+                f"Relu: device must be a string or a torch.device, got {describe(device)}"
+            )
+        return [0]
 
-def relu(input: Tensor, out: Tensor) -> Tensor:
-    """`Relu(input, out)(input, out)`."""
+
+def relu(input: Tensor, out: Tensor, *, stream: int = 0, implementation_index: int = 0) -> Tensor:
+    """`Relu(input, out)(input, out)`.
+
+    `stream` is a raw CUDA stream of the tensors' device, such as `torch.cuda.Stream().cuda_stream`,
+    or 0 for PyTorch's current one. The only `implementation_index` is 0.
+    """
     # Tensors match their own record, so only the operator's checks remain. It would take None.
     _check_dense("relu", "out", out)
-    return chains.relu(input, out=out)
+    _check_integer("implementation_index", implementation_index)
+    _check_integer("stream", stream)
+    if implementation_index != 0:
+        raise ValueError(f"relu: implementation_index must be 0, got {implementation_index}")
+    if stream == 0:
+        return chains.relu(input, out=out)
+    if not 0 < stream < 1 << 63:
+        raise ValueError(f"relu: stream must be 0 or the address of a CUDA stream, got {stream}")
+    if not out.is_cuda:
+        raise ValueError(f"relu: stream must be 0 for tensors on {out.device}, got {stream}")
+    # A compiled graph may not keep the stream. A decorator would import Dynamo with the package.
+    disable: Callable[[_OnStream], _OnStream] = torch.compiler.disable
+    return disable(_relu_on_stream)(input, out, int(stream))
+
+
+def _relu_on_stream(input: Tensor, out: Tensor, stream: int) -> Tensor:
+    with torch.cuda.stream(torch.cuda.get_stream_from_external(stream, out.device)):
+        return chains.relu(input, out=out)
+
+
+def _check_integer(name: str, value: object) -> None:
+    if isinstance(value, bool) or not isinstance(value, (int, Integral)):
+        raise TypeError(f"relu: {name} must be an int, got {describe(value)}")
 
 
 def _check_dense(op: str, role: str, tensor: object) -> None:

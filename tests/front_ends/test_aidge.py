@@ -1,12 +1,16 @@
 """`torch_postops.aidge`. The comparison with Aidge itself is in test_aidge_original.py."""
 
 import copy
+import pickle
+import re
 import weakref
+from pathlib import Path
 
 import pytest
 import torch
 import torch.nn.functional as F
 from support import assert_equal, assert_relu_bits, assert_same_bits, randn, with_gradients
+from support.saved_layers import DIRECTORY
 
 from torch_postops import aidge
 
@@ -150,6 +154,74 @@ def test_users_backend(device, make, formula):
     assert_equal(make()(x), 2 * x)
 
 
+@each_node
+@pytest.mark.parametrize("shape", [(), (0, 3), (2, 3)], ids=str)
+def test_forward_dims_describes_what_forward_gives(device, make, formula, shape):
+    op, x = make().get_operator(), torch.randn(shape, device=device, requires_grad=True)
+    op.set_input(0, x)
+    assert op.get_inputs()[0] is x
+    assert op.get_outputs() == [None]
+    assert op.forward_dims()
+    assert_equal(op.get_outputs(), [torch.zeros_like(x)])
+    op.set_backend(device.type, device.index or 0)
+    op.forward()
+    assert op.forward_dims()
+    assert_equal(with_gradients(op.get_output(0), [x]), with_gradients(formula(x), [x]))
+
+
+def test_forward_dims_follows_the_datatype_and_the_backend():
+    op, old = aidge.ReLUOp(), torch.ones(5)
+    op.set_output(0, old)
+    op.set_input(0, torch.empty(2, 3, device="meta"))
+    op.set_backend("cpu")
+    op.set_datatype(torch.float16)
+    op.forward_dims()
+    assert_equal(op.get_output(0), torch.zeros(2, 3, dtype=torch.float16))
+    assert_equal(old, torch.ones(5))
+
+
+@each_node
+def test_a_node_runs_the_implementation_that_was_set(device, make, formula):
+    node, x = make(), randn(5, device=device, grad=True)
+    op = node.get_operator()
+    op.set_backend("cpu")
+    op.set_impl(Doubling(op))
+    for twin in (node, copy.deepcopy(node), pickle.loads(pickle.dumps(node))):
+        assert_equal(with_gradients(twin(x), [x]), with_gradients(2 * x, [x]))
+    op.set_impl(None)
+    assert_equal(node(x), formula(x))
+
+
+def test_an_implementation_brings_its_device_back(cuda):
+    node, x = aidge.ReLU(), torch.tensor([-1.0, 2.0])
+    op = node.get_operator()
+    op.set_backend("cuda", cuda.index)
+    on_gpu = op.get_impl()
+    op.set_backend("cpu")
+    op.set_impl(on_gpu)
+    assert op.backend() == "cuda"
+    assert_equal(node(x), x.relu().to(cuda))
+
+
+def test_the_implementation_of_an_old_pickle_can_be_put_back():
+    node = pickle.loads((DIRECTORY / "aidge_leaky_relu.pickle").read_bytes())
+    op, x = node.get_operator(), torch.tensor([-4.0, 4.0])
+    built_in = op.get_impl()
+    op.set_impl(Doubling(op))
+    assert (op.backend(), node(x).tolist()) == ("", [-8, 8])
+    op.set_impl(built_in)
+    assert (op.backend(), node(x).tolist()) == ("cpu", [-1, 4])
+
+
+@pytest.mark.filterwarnings("ignore:.*nested tensors")
+def test_a_nested_tensor_has_no_dims_to_forward():
+    op = aidge.ReLUOp()
+    op.set_input(0, torch.nested.nested_tensor([torch.ones(2), torch.ones(3)]))
+    with pytest.raises(TypeError, match="forward_dims needs one shape"):
+        op.forward_dims()
+    assert not op.dims_forwarded()
+
+
 def test_implementation_that_sets_no_output():
     aidge.register_ReLUOp("idle", type("Idle", (aidge.OperatorImpl,), {"forward": lambda _: None}))
     node = aidge.ReLU()
@@ -168,6 +240,10 @@ def test_implementation_that_sets_no_output():
         (lambda op: op.set_backend("cpu", "0"), TypeError, "device must be an int"),
         (lambda op: op.forward(), RuntimeError, "needs an input"),
         (lambda op: (op.set_input(0, torch.ones(1)), op.forward()), RuntimeError, "a backend"),
+        (lambda op: op.forward_dims(), RuntimeError, "forward_dims needs an input"),
+        (lambda op: op.forward_dims("no"), TypeError, "allow_data_dependency must be a bool"),
+        (lambda op: op.set_impl(Doubling), TypeError, "instance of OperatorImpl .*got type"),
+        (lambda op: op.set_impl(Doubling(op.clone())), ValueError, "made for this operator"),
         (lambda op: op.get_attr("slope"), AttributeError, "got 'slope'"),
         (lambda op: op.attr.set_attr("slope", 1), AttributeError, "got 'slope'"),
         (lambda op: setattr(op.attr, "slope", 1), AttributeError, "'slope'"),
@@ -190,3 +266,12 @@ def test_wrong_argument_is_named_and_changes_nothing(call, error, message):
     with pytest.raises(error, match=message):
         call(op)
     assert (op.backend(), op.attr.negative_slope, op.get_output(0)) == ("", 0.5, None)
+    assert op.get_impl() is None
+
+
+def test_imports_point_one_way():
+    """Each module may import those before it."""
+    order = ["_attributes", "_tensors", "_registry", "_operators", "_node", "__init__"]
+    for path in Path(aidge.__file__).parent.glob("*.py"):
+        used = re.findall(r"from torch_postops\.aidge\.(\w+)", path.read_text())
+        assert set(used) <= set(order[: order.index(path.stem)]), path

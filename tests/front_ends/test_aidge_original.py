@@ -11,10 +11,19 @@ pytest.importorskip("aidge_backend_cpu")
 np = pytest.importorskip("numpy")
 
 pytestmark = pytest.mark.usefixtures("own_aidge_registries")
+each_kind = pytest.mark.parametrize("kind", ["LeakyReLU", "ReLU"])
+
+
+def tensor(api, x):
+    return x if api is aidge else original.Tensor(x.numpy())
+
+
+def dims(t):
+    return list(t.shape) if isinstance(t, torch.Tensor) else t.dims
 
 
 def forward(api, op, x):
-    op.associate_input(0, x if api is aidge else original.Tensor(x.numpy()))
+    op.associate_input(0, tensor(api, x))
     dtype = str(x.dtype).removeprefix("torch.")
     op.set_datatype(getattr(torch if api is aidge else original.dtype, dtype))
     op.set_backend("cpu")
@@ -49,7 +58,7 @@ def test_relu_values(dtype):
     assert_same_bits(*on_both(lambda api: forward(api, api.ReLUOp(), x)))
 
 
-@pytest.mark.parametrize("kind", ["LeakyReLU", "ReLU"])
+@each_kind
 def test_description_and_life_cycle(kind):
     def script(api):
         cls, node = getattr(api, f"{kind}Op"), getattr(api, kind)()
@@ -89,6 +98,10 @@ def test_errors_are_of_the_same_type(api):
         (AttributeError, lambda: op.attr.get_attr("slope")),
         (RuntimeError, lambda: op.set_backend("unknown")),
         (RuntimeError, op.forward),
+        (RuntimeError, op.forward_dims),
+        (TypeError, lambda: op.forward_dims("no")),
+        (TypeError, lambda: op.set_impl("cpu")),
+        (TypeError, lambda: op.set_impl(api.OperatorImpl)),
     ]:
         with pytest.raises(error):
             call()
@@ -103,7 +116,7 @@ def test_users_backend():
 
         api.register_LeakyReLUOp(key, Identity)
         op = api.LeakyReLUOp(0.5)
-        op.associate_input(0, x if api is aidge else original.Tensor(x.numpy()))
+        op.associate_input(0, tensor(api, x))
         op.set_backend(key)
         op.forward()
         return key in api.get_keys_LeakyReLUOp(), np.asarray(op.get_output(0)).tolist()
@@ -111,3 +124,84 @@ def test_users_backend():
     # Aidge takes only a key that its tensors have a backend for.
     key, x = "export_serialize", torch.tensor([-2.0, 3.0])
     assert on_both(script) == ((True, [-2, 3]),) * 2
+
+
+@each_kind
+def test_lists_of_inputs_and_outputs(kind):
+    def script(api):
+        op = getattr(api, kind)().get_operator()
+        seen = [op.get_inputs(), len(op.get_outputs())]
+        forward(api, op, torch.tensor([-2.0, 3.0]))
+        for get_all, get_one in [(op.get_inputs, op.get_input), (op.get_outputs, op.get_output)]:
+            get_all().clear()
+            seen.append([(t is get_one(0), np.asarray(t).tolist()) for t in get_all()])
+        return seen
+
+    ours, theirs = on_both(script)
+    assert ours == theirs
+
+
+@each_kind
+@pytest.mark.parametrize("options", [{}, {"allow_data_dependency": True}], ids=str)
+def test_forward_dims(kind, options):
+    def script(api):
+        op = getattr(api, kind)().get_operator()
+        seen = [op.dims_forwarded()]
+        for shape in [(2, 3), (4,), (), (1, 2, 3, 4)]:
+            op.associate_input(0, tensor(api, torch.ones(shape)))
+            seen += [op.dims_forwarded(), op.forward_dims(**options), op.dims_forwarded()]
+            seen.append(dims(op.get_output(0)))
+        return [*seen, op.clone().dims_forwarded(), dims(op.clone().get_output(0))]
+
+    ours, theirs = on_both(script)
+    assert ours == theirs
+
+
+@each_kind
+def test_forward_dims_keeps_an_output_of_the_right_shape(kind):
+    def script(api):
+        op = getattr(api, kind)().get_operator()
+        op.set_output(0, tensor(api, torch.tensor([7.0, 8.0])))
+        seen = [op.dims_forwarded()]
+        op.associate_input(0, tensor(api, torch.ones(2)))
+        seen += [op.dims_forwarded(), op.forward_dims()]
+        return [*seen, np.asarray(op.get_output(0)).tolist()]
+
+    assert on_both(script) == ([False, True, True, [7, 8]],) * 2
+
+
+@each_kind
+def test_forward_also_forwards_the_dims(kind):
+    def script(api):
+        op = getattr(api, kind)().get_operator()
+        forward(api, op, torch.ones(2, 3))
+        return op.dims_forwarded(), dims(op.get_output(0))
+
+    assert on_both(script) == ((True, [2, 3]),) * 2
+
+
+@each_kind
+def test_get_impl_and_set_impl(kind):
+    def script(api):
+        class Constant(api.OperatorImpl):
+            def forward(self):
+                self.get_operator().set_output(0, tensor(api, torch.tensor([7.0, 8.0])))
+
+        op = getattr(api, kind)().get_operator()
+        seen = [op.get_impl()]
+        forward(api, op, torch.tensor([-2.0, 3.0]))
+        built_in = op.get_impl()
+        seen += [isinstance(built_in, api.OperatorImpl), built_in.get_operator() is op]
+        for impl in (built_in, Constant(op), built_in):
+            op.set_impl(implementation=impl)
+            op.forward()
+            seen += [op.get_impl() is impl, op.backend(), np.asarray(op.get_output(0)).tolist()]
+            twin = op.clone()
+            seen += [twin.backend(), twin.get_impl() is None, twin.get_impl() is impl]
+        op.set_impl(None)
+        with pytest.raises(RuntimeError):
+            op.forward()
+        return [*seen, op.get_impl(), op.backend()]
+
+    ours, theirs = on_both(script)
+    assert ours == theirs

@@ -53,3 +53,6 @@ def test_infini_relu_compiles(device):
     expected, op = x.relu().t(), infini.Relu(x, x.t())
     freshly_compiled(lambda x: op(x, x.t()))(x)
     assert_equal(x, expected)
+    y = randn(5, 5, device=device)
+    freshly_compiled(lambda y, x: infini.relu(y, x, stream=0, implementation_index=0))(y, x)
+    assert_equal(x, y.relu())

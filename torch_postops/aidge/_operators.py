@@ -30,26 +30,54 @@ class Operator(OperatorTensor):
             raise TypeError(f"{self.Type}: the backend must be a string, got {describe(name)}")
         cls = self._registry.find(name)
         target = self._device_of(name, device)
-        self._impl, self._backend, self._device = cls(self), name, target
-        self._place_output()
+        self._change_impl(cls(self), name, target)
+
+    def get_impl(self) -> OperatorImpl | None:
+        return self._impl
+
+    def set_impl(self, implementation: OperatorImpl | None) -> None:
+        """Picks an implementation that was made for this operator, or with None removes it.
+
+        The backend becomes "", unless the implementation came from `set_backend`.
+        """
+        if implementation is None:
+            self._change_impl(None, "", None)
+            return
+        if not isinstance(implementation, OperatorImpl):
+            raise TypeError(
+                f"{self.Type}: the implementation must be an instance of OperatorImpl or None, "
+                f"got {describe(implementation)}"
+            )
+        # Any other would read and write that operator's tensors, and leave ours stale.
+        if getattr(implementation, "_op", None) is not self:
+            raise ValueError(
+                f"{self.Type}: the implementation must be made for this operator, "
+                "which it passes to OperatorImpl.__init__"
+            )
+        if implementation is not self._impl:
+            self._change_impl(implementation, *implementation._backend_and_device)
 
     def forward(self) -> None:
         """Computes the output from the input. Gradients flow from `get_output(0)` by autograd."""
-        self._required_input()
+        self._required_input("forward")
         if self._impl is None:
-            raise RuntimeError(f"{self.Type}: forward needs a backend; call set_backend first")
+            raise RuntimeError(
+                f"{self.Type}: forward needs a backend; call set_backend or set_impl first"
+            )
         self._run(self._impl)
 
     def clone(self: _Self) -> _Self:
-        """Copies the attributes and the output. The copy has a fresh implementation, no input."""
+        """Copies the attributes and the output. The copy has no input.
+
+        Its implementation is a new one for the same backend, or None if the backend is "".
+        """
         twin = object.__new__(type(self))
         vars(twin).update(vars(self))
         twin.attr = copy.copy(self.attr)
         twin._input = None
         if self._output is not None:
             twin._output = self._output.detach().clone()
-        if self._impl is not None:
-            twin._impl = self._registry.find(self._backend)(twin)
+        twin._impl = self._registry.find(self._backend)(twin) if self._backend else None
         return twin
 
     def __copy__(self: _Self) -> _Self:
@@ -57,6 +85,14 @@ class Operator(OperatorTensor):
 
     def __repr__(self) -> str:
         return f"{type(self).__name__}({self.attr})"
+
+    def _change_impl(
+        self, impl: OperatorImpl | None, backend: str, device: torch.device | None
+    ) -> None:
+        if self._impl is not None:
+            self._impl._backend_and_device = self._backend, self._device
+        self._impl, self._backend, self._device = impl, backend, device
+        self._place_output()
 
     def _call(self, input: Tensor) -> Tensor:
         """The output for `input`, with the operator's own tensors left as they were."""

@@ -9,6 +9,10 @@ from torch_postops.aidge._tensors import OperatorTensor
 class OperatorImpl:
     """The base of a backend's implementation of an operator."""
 
+    # An operator leaves its backend and output device here when it changes implementation, so
+    # that `set_impl` can restore them.
+    _backend_and_device: tuple[str, torch.device | None] = ("", None)
+
     def __init__(self, op: OperatorTensor) -> None:
         self._op = op
 
@@ -24,7 +28,7 @@ class BuiltIn(OperatorImpl):
     """This package's kernels, under the keys "cpu" and "cuda"."""
 
     def forward(self) -> None:
-        self._op.set_output(0, self._op._compute(self._op._required_input()))
+        self._op.set_output(0, self._op._compute(self._op._required_input("forward")))
 
 
 class Registry:

@@ -67,6 +67,9 @@ class OperatorTensor(ABC):
         self._check_index("input", i)
         return self._input
 
+    def get_inputs(self) -> list[Tensor | None]:
+        return [self._input]
+
     def set_output(self, i: int, t: Tensor) -> None:
         self._check_index("output", i)
         self._output = self._checked_tensor("output", t)
@@ -74,6 +77,32 @@ class OperatorTensor(ABC):
     def get_output(self, i: int) -> Tensor | None:
         self._check_index("output", i)
         return self._output
+
+    def get_outputs(self) -> list[Tensor | None]:
+        return [self._output]
+
+    def forward_dims(self, allow_data_dependency: bool = False) -> bool:
+        """Gives the output the input's shape. An output of another shape is replaced by zeros.
+
+        No shape here depends on values, so the argument changes nothing and the result is True.
+        """
+        if not isinstance(allow_data_dependency, int):
+            raise TypeError(
+                f"{self.Type}: allow_data_dependency must be a bool, "
+                f"got {describe(allow_data_dependency)}"
+            )
+        input = self._required_input("forward_dims")
+        if input.is_nested:
+            raise TypeError(f"{self.Type}: forward_dims needs one shape, got a nested tensor")
+        if self._output is None or self._output.shape != input.shape:
+            self._output = torch.zeros(
+                input.shape, dtype=self._dtype or input.dtype, device=self._device or input.device
+            )
+        return True
+
+    def dims_forwarded(self) -> bool:
+        """Whether there is an input and an output. As in Aidge, their shapes are not compared."""
+        return self._input is not None and self._output is not None
 
     def set_datatype(self, dtype: torch.dtype) -> None:
         """Sets the output's dtype, which is otherwise the input's."""
@@ -94,9 +123,9 @@ class OperatorTensor(ABC):
         if self._output is not None:
             self._output = self._placed(self._output)
 
-    def _required_input(self) -> Tensor:
+    def _required_input(self, method: str) -> Tensor:
         if self._input is None:
-            raise RuntimeError(f"{self.Type}: forward needs an input; call associate_input first")
+            raise RuntimeError(f"{self.Type}: {method} needs an input; call associate_input first")
         return self._input
 
     def _check_index(self, role: str, i: int) -> None:
