@@ -37,15 +37,6 @@ POSTOPS_INLINE Vec<T> nearest(Vec<T> x) {
   return with_aten(x, [](auto vector) { return vector.round(); });
 }
 
-template <class T, class... Rest>
-POSTOPS_INLINE Vec<T> polynomial([[maybe_unused]] Vec<T> x, double constant, Rest... higher) {
-  if constexpr (sizeof...(higher) == 0) {
-    return constant;
-  } else {
-    return fma(polynomial(x, higher...), x, Vec<T>(constant));
-  }
-}
-
 // The coefficients below are minimax fits, by Lawson's iteration.
 
 // Adding this rounds to an integer, and leaves that in the low bits with an exponent's bias.
@@ -150,14 +141,9 @@ POSTOPS_INLINE Floats sigmoid(Floats x) {
   return select(x < 0, tail, 1 - tail);
 }
 
-// The tail's logarithm is nearly a parabola, so one fit serves every x and needs no division. It
-// falls for ever, and gives x times the tail within 2e-8.
 POSTOPS_INLINE Floats normal_cdf(Floats x) {
   const Floats magnitude = Floats::of(Floats::Native(Words(x.native) & 0x7fffffffu));
-  const Floats log2_tail =
-      at_least(polynomial(magnitude, -1, -1.151106, -0.459198266, -0.0525336154, 0.0071268687,
-                          -0.000191706509, -0.000161292497, 3.37375095e-05, -2.33492119e-06),
-               Floats(-127));
+  const Floats log2_tail = at_least(log2_normal_tail(magnitude), Floats(-127));
   const Floats rounded = log2_tail + kRounder;
   // 2^f for |f| up to 1/2, within 1e-7 of itself.
   const Floats tail = polynomial(log2_tail - (rounded - kRounder), 1, 0.693147004, 0.240222424,

@@ -62,7 +62,6 @@ POSTOPS_FROM_LIBM(log)
 POSTOPS_FROM_LIBM(log1p)
 POSTOPS_FROM_LIBM(sqrt)
 POSTOPS_FROM_LIBM(tanh)
-POSTOPS_FROM_LIBM(erf)
 #undef POSTOPS_FROM_LIBM
 
 POSTOPS_INLINE Float nearest(Float x) { return ::rintf(x.native); }
@@ -77,9 +76,13 @@ POSTOPS_INLINE Lane<T> sigmoid(Lane<T> x) {
   return reciprocal(1 + exp(-x));
 }
 
-template <class T>
-POSTOPS_INLINE Lane<T> normal_cdf(Lane<T> x) {
-  return fma(erf(x * 0.7071067811865476), Lane<T>(0.5), Lane<T>(0.5));
+POSTOPS_INLINE Double normal_cdf(Double x) {
+  return ::fma(::erf(x.native * 0.7071067811865476), 0.5, 0.5);
+}
+// It takes half the instructions of erff, which would make GELU's backward slower than memory.
+POSTOPS_INLINE Float normal_cdf(Float x) {
+  const Float tail = ::exp2f(log2_normal_tail(Float(::fabsf(x.native))).native);
+  return select(x < 0, tail, 1 - tail);
 }
 
 template <class F, class T>

@@ -85,6 +85,25 @@ POSTOPS_INLINE Lanes<Spec> minimum(Lanes<Spec> x, Lanes<Spec> y) {
   return select(y != y, y, at_most(x, y));
 }
 
+template <class Spec, class... Rest>
+POSTOPS_INLINE Lanes<Spec> polynomial([[maybe_unused]] Lanes<Spec> x, double constant,
+                                      Rest... higher) {
+  if constexpr (sizeof...(higher) == 0) {
+    return constant;
+  } else {
+    return fma(polynomial(x, higher...), x, Lanes<Spec>(constant));
+  }
+}
+
+// The logarithm of the normal distribution's tail is nearly a parabola, so in float32 one minimax
+// fit serves every x and needs no division. It falls for ever, and gives x times the tail within
+// 2e-8.
+template <class Spec>
+POSTOPS_INLINE Lanes<Spec> log2_normal_tail(Lanes<Spec> magnitude) {
+  return polynomial(magnitude, -1, -1.151106, -0.459198266, -0.0525336154, 0.0071268687,
+                    -0.000191706509, -0.000161292497, 3.37375095e-05, -2.33492119e-06);
+}
+
 // Holds any product of two T plus a third.
 template <class T>
 using Exact = std::conditional_t<sizeof(T) <= 2, int32_t,
