@@ -133,9 +133,25 @@ def test_tensors_of_the_logits_size_at_the_peak(name, tensors):
     assert peak_bytes(lambda: model(**inputs).loss.backward()) < (tensors + 0.3) * 384 * 20_000 * 4
 
 
+def test_a_long_sequence_gets_no_mask_that_eager_skips():
+    tokens = torch.randint(CLASSES, (1, 2048))
+
+    def step(model):
+        model(input_ids=tokens, labels=tokens).loss.backward()
+
+    eager, _ = twins("LlamaForCausalLM", "cpu")
+    models = eager, torch.compile(eager, backend="postops")
+    for model in models:
+        step(model)
+    eagers, ours = (peak_bytes(lambda model=model: step(model)) for model in models)
+    assert ours <= eagers
+
+
 @everywhere
 def test_a_model_with_a_cache_is_one_graph_with_its_loss():
     name = "LlamaForCausalLM"
     (model, _), inputs = twins(name, "cpu"), batch(name, "cpu")
-    report = tp.explain(lambda: model(**inputs, use_cache=True).loss)
-    assert report.fused[-1].operators == ("linear", "cross_entropy")
+    settings = {"backend": "postops", "fullgraph": True}
+    with logged() as log:
+        torch.compile(lambda: model(**inputs, use_cache=True).loss, **settings)()
+    assert log.operators[-1] == "linear, cross_entropy"

@@ -420,6 +420,30 @@ def test_a_path_that_is_meant_for_inductor(compile):
     check(compile, Stack(scans), "Inductor")
 
 
+def is_traced():
+    return torch.compiler.is_compiling()
+
+
+def causal_mask(h):
+    """As in Transformers, two functions each have a say."""
+
+    def unless_needless():
+        return torch.ones(1, 1, len(h), len(h)).tril().bool() if is_traced() or is_packed else None
+
+    is_packed = is_traced() or h.isnan().any()
+    return unless_needless()
+
+
+@each_way
+def test_a_mask_that_is_made_only_while_compiling(compile):
+    def attends(_, h):
+        mask, heads = causal_mask(h), h[None, None]
+        y = F.scaled_dot_product_attention(heads, heads, heads, mask, is_causal=mask is None)
+        return y[0, 0] * (2 if mask is None else 1)
+
+    check(compile, Stack(attends), "attention mask")
+
+
 class WarnsOnce(Layer):
     def forward(self, x):
         h = self.inner(x)

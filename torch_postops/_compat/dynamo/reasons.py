@@ -8,11 +8,13 @@ PyTorch, and says why.
 import contextlib
 import inspect
 import operator
+import traceback
 import warnings
+from types import CodeType
 from typing import Any
 
 import torch
-from torch._dynamo import variables
+from torch._dynamo import exc, variables
 from torch._dynamo.eval_frame import OptimizedModule
 from torch._dynamo.guards import GuardBuilder
 from torch._dynamo.output_graph import OutputGraph
@@ -160,7 +162,10 @@ def _python_function(
     # A context manager sees no error of a graph, since that runs after the whole `with` block.
     if method and method.name == "__enter__" and handlers.may_suppress(method.owner_class):
         trace.leave_function("with", _CATCHES)
-    return proceed()
+    questions, result = trace.questions, proceed()
+    if trace.questions > questions:
+        _note_a_maker_of_masks(trace, function, result)
+    return result
 
 
 # Other paths. Libraries ask whether they are being compiled, mostly in order to be traceable.
@@ -171,13 +176,27 @@ _QUESTIONS = (
 )
 
 
+# Functions that have returned an attention mask after asking. Unless it is being compiled,
+# Transformers makes none where `is_causal` will do, and attention then takes half the time.
+_MAKERS_OF_MASKS: set[tuple[str, int]] = set()
+
+
+def _place_of(code: CodeType) -> tuple[str, int]:
+    """Dynamo runs a copy of the code, which is from the same place."""
+    return code.co_filename, code.co_firstlineno
+
+
 @intercepts(InstructionTranslatorBase, "call_function")
-def _path_for_inductor(trace: Trace, proceed: Proceed, tx: Any, function: Any, *_: Any) -> Any:
+def _other_path(trace: Trace, proceed: Proceed, tx: Any, function: Any, *_: Any) -> Any:
+    if trace.has_found_a_maker:  # Its callers have had their turn to return the mask too.
+        raise exc.SpeculationRestartAnalysis(restart_reason="torch_postops")
     instruction = trace.translator.current_instruction
     if isinstance(function, variables.TorchInGraphFunctionVariable):
         is_program = not tx.f_code.co_filename.startswith(pytorch.NOT_THE_PROGRAM)
         if is_program and any(function.value is question for question in _QUESTIONS):
+            trace.questions += 1
             trace.first_question = trace.first_question or instruction
+            _leave_a_maker_of_masks(trace, tx)
     elif trace.first_question and _is_for_inductor(function):
         # Only a generated kernel makes such an operator lean. In eager PyTorch, the answer is no.
         reason = "it takes a path for Inductor while it is being compiled"
@@ -186,6 +205,31 @@ def _path_for_inductor(trace: Trace, proceed: Proceed, tx: Any, function: Any, *
         trace.note("is_compiling", reason)
         raise LeftToEager
     return proceed()
+
+
+def _note_a_maker_of_masks(trace: Trace, function: Any, result: Any) -> None:
+    is_a_mask = result.is_tensor() and result.dtype == torch.bool and result.ndim == 4
+    if is_a_mask and isinstance(function, variables.UserFunctionVariable):
+        # A decorator's own code serves other functions too.
+        code = getattr(inspect.unwrap(function.fn), "__code__", None)
+        if code and _place_of(code) not in _MAKERS_OF_MASKS:
+            _MAKERS_OF_MASKS.add(_place_of(code))
+            trace.has_found_a_maker = True
+
+
+def _leave_a_maker_of_masks(trace: Trace, tx: Any) -> None:
+    """Whoever asks inside such a function gets eager's answer, unless the graph may not break."""
+    if trace.must_be_one_graph:
+        return
+    reason = "it makes an attention mask in another way while it is being compiled"
+    callers = (frame.f_code for frame, _ in traceback.walk_stack(None))
+    if any(_place_of(code) in _MAKERS_OF_MASKS for code in (trace.code, *callers)):
+        trace.note_altered()  # The call of that function has been noted.
+        raise LeftToEager
+    while tx is not None:
+        if _place_of(tx.f_code) in _MAKERS_OF_MASKS:
+            trace.break_graph(tx.f_code.co_name, reason)
+        tx = tx.parent
 
 
 def _is_for_inductor(function: Any) -> bool:

@@ -52,6 +52,8 @@ class Trace:
         self.guarded: set[object] = set()  # Dynamo would keep each repeat of a guard.
         # The instruction during which the program first asked whether it is being compiled.
         self.first_question: object = None
+        self.questions = 0  # how often it has asked
+        self.has_found_a_maker = False  # of attention masks, which this attempt has traced
         translator.postops_trace = self
 
     @staticmethod
