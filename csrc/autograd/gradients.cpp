@@ -5,6 +5,7 @@
 #include "autograd/shared_gradients.h"
 #include "autograd/smooth_backward.h"
 #include "composite/plain_backward.h"
+#include "composite/second_backward.h"
 #include "pytorch/internals.h"
 
 namespace postops {
@@ -54,6 +55,69 @@ struct LinearBackward : torch::autograd::Function<LinearBackward> {
   }
 };
 
+// Whether one gradient is computed from a saved tensor that needs a gradient itself.
+bool reads_trained_tensor(const SavedForward& forward, Wanted one) {
+  const SavePlan& plan = forward.plan;
+  const auto has_trained_operand = [&](const Step& step) {
+    const auto index = step.operand == kNone ? std::nullopt : plan.saved_operand(step.operand);
+    return index && forward.saved[*index].requires_grad();
+  };
+  for (int k = 0; k < int(forward.chain.size()); ++k) {
+    const unsigned reads = one.reads(forward.chain, k);
+    if (reads & kOperand && has_trained_operand(forward.chain[k])) return true;
+    if (!(reads & kValue)) continue;
+    if (forward.saved[plan.saved_snapshot(plan.steps[k].snapshot)].requires_grad()) return true;
+    for (int j = plan.snapshots[plan.steps[k].snapshot]; j < k; ++j) {
+      if (has_trained_operand(forward.chain[j])) return true;
+    }
+  }
+  return false;
+}
+
+// Any other backward as one node. Recorded operator by operator, it would keep several float32
+// tensors for each step until the second backward. This keeps the incoming gradient at most.
+struct RecordedBackward : torch::autograd::Function<RecordedBackward> {
+  static variable_list forward(AutogradContext* ctx, const at::Tensor& grad, at::TensorList saved,
+                               const NodeState& state, const SavedForward& saved_forward,
+                               Wanted wanted) {
+    ctx->set_materialize_grads(false);
+    variable_list kept = saved.vec();
+    // Backward is linear in the gradient, so only the saved tensors' derivatives read its values.
+    kept.push_back(any_requires_grad(saved) ? grad : grad.new_zeros({}).expand(grad.sizes()));
+    ctx->save_for_backward(std::move(kept));
+    state.save(ctx);
+    ctx->saved_data["wanted"] = wanted.bits;
+    ctx->saved_data["order"] = at::IntArrayRef(saved_forward.geometry.order);
+    variable_list grads = private_calls::backward(saved_forward, state.encoded(), grad, wanted);
+    variable_list constants;
+    auto next = grads.begin();
+    for (int64_t rest = wanted.bits; rest != 0; rest &= rest - 1, ++next) {
+      if (!grad.requires_grad() && !reads_trained_tensor(saved_forward, {rest & -rest}))
+        constants.push_back(*next);
+    }
+    ctx->mark_non_differentiable(constants);
+    return grads;
+  }
+
+  static variable_list backward(AutogradContext* ctx, const variable_list& output_grads) {
+    SavedForward forward = NodeState(ctx).with_saved(ctx, /*more=*/1);
+    forward.geometry.order = ctx->saved_data["order"].toDimVector();
+    const at::Tensor grad = std::move(forward.saved.back());
+    forward.saved.pop_back();
+    const int64_t wanted = ctx->saved_data["wanted"].toInt();
+    variable_list directions(1 + forward.geometry.operands.size());
+    auto next = output_grads.begin();
+    for (size_t i = 0; i < directions.size(); ++i) {
+      if (wanted >> i & 1) directions[i] = *next++;
+    }
+    c10::SmallVector<bool, 16> needed;
+    for (size_t i = 0; i <= forward.saved.size(); ++i) needed.push_back(ctx->needs_input_grad(i));
+    variable_list grads = second_backward(forward, grad, directions, needed);
+    grads.resize(grads.size() + 3);  // for the arguments that are no tensors
+    return grads;
+  }
+};
+
 }  // namespace
 
 variable_list gradients(const NodeState& state, const SavedForward& forward,
@@ -62,7 +126,7 @@ variable_list gradients(const NodeState& state, const SavedForward& forward,
   const at::Tensor& grad = arriving.back();
   const auto defined = std::mem_fn(&at::Tensor::defined);
   if (std::any_of(arriving.begin(), arriving.end() - 1, defined)) {
-    return plain_backward(forward, arriving, wanted);
+    return sliced_backward(forward, arriving, wanted);
   }
   if (!grad.defined()) return variable_list(count);
 
@@ -73,19 +137,22 @@ variable_list gradients(const NodeState& state, const SavedForward& forward,
   const auto all = [&](bool (*test)(const at::Tensor&)) {
     return test(grad) && std::all_of(forward.saved.begin(), forward.saved.end(), test);
   };
-  const bool on_engine =
-      all(is_ordinary) ? !creates_graph || linear : !creates_graph && all(is_stand_in);
-  if (!on_engine) {
-    auto grads =
-        creates_graph && all(is_ordinary) ? smooth_backward(forward, grad, wanted) : std::nullopt;
-    return grads ? std::move(*grads) : plain_backward(forward, arriving, wanted);
+  const bool on_engine = all(is_ordinary) ? !creates_graph || linear || !in_func_transform()
+                                          : !creates_graph && all(is_stand_in);
+  if (!on_engine) return plain_backward(forward, arriving, wanted);
+  if (creates_graph && !linear) {
+    if (auto grads = smooth_backward(forward, grad, wanted)) return std::move(*grads);
   }
   const SharedGradients shared(forward, grad, wanted);
   variable_list computed;
-  if (shared.computed().bits != 0) {
-    computed = creates_graph && grad.requires_grad()
-                   ? LinearBackward::apply(grad, state, forward, shared.computed())
-                   : private_calls::backward(forward, state.encoded(), grad, shared.computed());
+  if (shared.computed().bits == 0) return shared.spread(computed, grad, count);
+  if (!creates_graph || !(grad.requires_grad() || any_requires_grad(forward.saved))) {
+    computed = private_calls::backward(forward, state.encoded(), grad, shared.computed());
+  } else if (linear) {
+    computed = LinearBackward::apply(grad, state, forward, shared.computed());
+  } else {
+    computed = RecordedBackward::apply(grad, at::TensorList(forward.saved), state, forward,
+                                       shared.computed());
   }
   return shared.spread(computed, grad, count);
 }

@@ -22,13 +22,17 @@ NumberSteps derivative_of(const Step& f, bool from_output) {
     return {};
   }
   if (f.code == Code::parabola) return {{Code::mul, -2}, {Code::add, f.second.real, 1}};
-  constexpr Code kOrders[][3] = {{Code::silu, Code::silu_slope, Code::silu_bend},
-                                 {Code::gelu, Code::gelu_slope, Code::gelu_bend},
-                                 {Code::gelu_tanh, Code::gelu_tanh_slope, Code::gelu_tanh_bend}};
-  for (const auto& orders : kOrders) {
-    for (const int order : {0, 1}) {
-      if (f.code == orders[order]) return {{orders[order + 1]}};
-    }
+  constexpr std::pair<Code, Code> kDerivatives[] = {{Code::silu, Code::silu_slope},
+                                                    {Code::silu_slope, Code::silu_bend},
+                                                    {Code::gelu, Code::gelu_slope},
+                                                    {Code::gelu_slope, Code::gelu_bend},
+                                                    {Code::gelu_tanh, Code::gelu_tanh_slope},
+                                                    {Code::gelu_tanh_slope, Code::gelu_tanh_bend},
+                                                    {Code::elu, Code::elu_slope},
+                                                    {Code::hardswish, Code::hardswish_slope},
+                                                    {Code::softplus, Code::softplus_slope}};
+  for (const auto& [function, derivative] : kDerivatives) {
+    if (f.code == function) return {{derivative, f.first.real, f.second.real}};
   }
   return {};
 }

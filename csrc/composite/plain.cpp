@@ -165,6 +165,12 @@ at::Tensor formula(Code code, const at::Tensor& v, const at::Tensor& tensor, con
       return derivative<Slope<GeluTanh>>(v, a, b);
     case Code::gelu_tanh_bend:
       return derivative<Bend<GeluTanh>>(v, a, b);
+    case Code::elu_slope:
+      return derivative<Slope<Elu>>(v, a, b);
+    case Code::hardswish_slope:
+      return derivative<Slope<Hardswish>>(v, a, b);
+    case Code::softplus_slope:
+      return derivative<Slope<Softplus>>(v, a, b);
     case Code::round:
       return v.round();
     case Code::to_levels:

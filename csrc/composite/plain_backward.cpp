@@ -3,7 +3,6 @@
 #include <ATen/ops/arange.h>
 #include <ATen/ops/elu_backward.h>
 #include <ATen/ops/hardswish_backward.h>
-#include <ATen/ops/softplus.h>
 
 #include "composite/plain.h"
 #include "composite/tensor_lanes.h"
@@ -86,7 +85,7 @@ class Reader {
       strides[*d] = stride;
       stride *= sizes_[*d];
     }
-    return bits.contiguous().as_strided_symint(sizes_, strides);
+    return bits.contiguous().as_strided_symint(sizes_, strides, forward_.first_mask_bit);
   }
 
   const SavedForward& forward_;
@@ -95,24 +94,11 @@ class Reader {
   mutable std::vector<at::Tensor> casts_;
 };
 
-// Recorded operator by operator, these steps' formulas would keep more than PyTorch's graph does.
-at::Tensor pytorchs_grad(const Step& step, const at::Tensor& g, const at::Tensor& v) {
-  switch (step.code) {
-    case Code::elu:
-      return at::elu_backward(g, step.first.real, 1, 1, /*is_result=*/false, v);
-    case Code::hardswish:
-      return at::hardswish_backward(g, v);
-    case Code::mish: {
-      const at::Tensor gate = at::softplus(v).tanh();
-      return g * gate.addcmul(v * v.sigmoid(), 1 - gate * gate);
-    }
-    default:
-      return {};
-  }
-}
-
 at::Tensor value_grad(const Step& step, const At<TensorLanes>& x, bool from_output) {
-  if (at::Tensor grad = pytorchs_grad(step, x.g.tensor, x.v.tensor); grad.defined()) return grad;
+  // On whole tensors, these formulas' selections take twice the time of PyTorch's kernels.
+  if (step.code == Code::elu)
+    return at::elu_backward(x.g.tensor, step.first.real, 1, 1, /*is_result=*/false, x.v.tensor);
+  if (step.code == Code::hardswish) return at::hardswish_backward(x.g.tensor, x.v.tensor);
   TensorLanes grad;
   visit(step.code, [&](auto formula) {
     if constexpr (formula.kFromOutput) {

@@ -45,6 +45,29 @@ POSTOPS_INLINE V higher_derivative(Gelu, V input) {
   return exp(square * -0.5) * Gelu::kDensityAtZero * (kOrder == 2 ? 2 - square : v * (square - 4));
 }
 
+template <class F, class V>
+POSTOPS_INLINE V second_derivative(F, const At<V>& x) {
+  return higher_derivative<2>(F{}, x.v);
+}
+
+// Where two pieces meet, these take PyTorch's side.
+
+template <class V>
+POSTOPS_INLINE V second_derivative(Elu, const At<V>& x) {
+  return select(x.v >= 0, V(0), x.a * exp(at_most(x.v, V(0))));
+}
+
+template <class V>
+POSTOPS_INLINE V second_derivative(Hardswish, const At<V>& x) {
+  return select((x.v > -3) & (x.v < 3), V(1.0 / 3), V(0));
+}
+
+template <class V>
+POSTOPS_INLINE V second_derivative(Softplus, const At<V>& x) {
+  const V z = x.v * x.a, gate = sigmoid(z);
+  return select(z < x.b, x.a * gate * (1 - gate), V(0));
+}
+
 template <class F>
 struct Slope : Formula {
   static constexpr bool kHalves = false;
@@ -53,7 +76,7 @@ struct Slope : Formula {
     unit.g = V(1);
     return F::grad(unit);
   }
-  POSTOPS_FORMULA(grad) { return x.g * higher_derivative<2>(F{}, x.v); }
+  POSTOPS_FORMULA(grad) { return x.g * second_derivative(F{}, x); }
 };
 
 template <class F>

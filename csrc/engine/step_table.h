@@ -83,7 +83,10 @@ enum class Backend : uint8_t { custom, chained, alone, alone32 };
   STEP(52, to_float32,      to,            To<DType::f32>,  low,  absent,  fast,     custom) \
   STEP(53, to_float64,      to,            To<DType::f64>,  low,  absent,  fast,     custom) \
   STEP(54, to_float16,      to,            To<DType::f16>,  low,  absent,  fast,     custom) \
-  STEP(55, to_bfloat16,     to,            To<DType::bf16>, low,  absent,  fast,     custom)
+  STEP(55, to_bfloat16,     to,            To<DType::bf16>, low,  absent,  fast,     custom) \
+  STEP(56, elu_slope,       elu,           Slope<Elu>,      high, nonzero, fast,     custom) \
+  STEP(57, hardswish_slope, hardswish,     Slope<Hardswish>, low, nonzero, fast,     custom) \
+  STEP(58, softplus_slope,  softplus,      Slope<Softplus>, high, nonzero, fast,     custom)
 // clang-format on
 
 enum class Code : uint8_t {

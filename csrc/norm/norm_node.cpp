@@ -90,11 +90,10 @@ struct NormGradients : torch::autograd::Function<NormGradients> {
     const Norm norm = saved_norm(ctx, saved[2], {});
     if (!norm.weight.defined()) directions.emplace(directions.begin() + 1);
     directions.resize(3);
-    const auto [of_grad, of_input, of_weight] =
-        PlainNorm(norm, saved[1])
-            .second_gradients(saved[0], {directions[0], directions[1], directions[2]},
-                              ctx->needs_input_grad(1));
-    return {of_grad, of_input, of_weight, {}, {}};
+    variable_list grads =
+        second_gradients(norm, saved[1], saved[0], directions, ctx->needs_input_grad(1));
+    grads.resize(5);
+    return grads;
   }
 };
 

@@ -3,6 +3,8 @@
 #include <ATen/TensorOperators.h>
 
 #include "chain/chain.h"
+#include "composite/slices.h"
+#include "plan/allocation.h"
 #include "pytorch/internals.h"
 
 namespace postops {
@@ -12,6 +14,13 @@ at::DimVector dims_from(int64_t first, int64_t end) {
   at::DimVector dims;
   for (int64_t d = first; d < end; ++d) dims.push_back(d);
   return dims;
+}
+
+// A view of a weight or a bias, or of its gradient, that broadcasts to the input.
+at::Tensor along_input(const Norm& norm, int64_t rank, at::Tensor parameter) {
+  for (int64_t d = 2; d < rank && parameter.defined() && !norm.has_rows(); ++d)
+    parameter = parameter.unsqueeze(-1);
+  return parameter;
 }
 
 }  // namespace
@@ -42,9 +51,9 @@ std::vector<at::Tensor> PlainNorm::gradients(const at::Tensor& grad) const {
 // With n the normalised input, r the inverse deviation and P for projected(), the input's gradient
 // is r P(h), where h is the weighted gradient. Along u, its derivative for the input is
 //   -r^2 (n mean(u P(h)) + P(u) mean(h n) + P(h) mean(u n)).
-std::array<at::Tensor, 3> PlainNorm::second_gradients(const at::Tensor& grad,
-                                                      const std::array<at::Tensor, 3>& directions,
-                                                      bool for_input) const {
+std::vector<at::Tensor> PlainNorm::second_gradients(const at::Tensor& grad,
+                                                    at::TensorList directions,
+                                                    bool for_input) const {
   const NoAutocast no_autocast;
   const at::Tensor g = grad.to(computed_type(dtype_));
   const at::Tensor &n = normalised_, &r = inverse_deviation_;
@@ -74,8 +83,7 @@ std::array<at::Tensor, 3> PlainNorm::second_gradients(const at::Tensor& grad,
     if (for_input) add_to(of_input, projected(g * direction) * r);
   }
   if (directions[2].defined()) add_to(of_grad, broadcastable(directions[2]).expand_as(g));
-  return {of_grad.defined() ? of_grad.to(grad.scalar_type()) : of_grad,
-          of_input.defined() ? of_input.to(dtype_) : of_input, of_weight};
+  return {of_grad, of_input, of_weight};
 }
 
 at::Tensor PlainNorm::projected(const at::Tensor& tensor) const {
@@ -105,9 +113,40 @@ at::Tensor PlainNorm::mean_of(const at::Tensor& tensor) const {
 }
 
 at::Tensor PlainNorm::broadcastable(const at::Tensor& parameter) const {
-  at::Tensor result = parameter.to(computed_type(dtype_));
-  for (int64_t d = 2; d < rank_ && !norm_.has_rows(); ++d) result = result.unsqueeze(-1);
-  return result;
+  return along_input(norm_, rank_, parameter.to(computed_type(dtype_)));
+}
+
+std::vector<at::Tensor> second_gradients(const Norm& norm, const at::Tensor& input,
+                                         const at::Tensor& grad, at::TensorList directions,
+                                         bool for_input) {
+  const auto along = [&](const at::Tensor& t) { return along_input(norm, input.dim(), t); };
+  const auto flat = [&](const at::Tensor& t) {
+    return t.defined() && !norm.has_rows() ? t.flatten() : t;
+  };
+  const at::Tensor weight = along(norm.weight);
+  std::vector<ResultKind> results{{at::DimVector(grad.sizes()), grad.scalar_type()},
+                                  {at::DimVector(input.sizes()), input.scalar_type()}};
+  if (weight.defined()) results.push_back({at::DimVector(weight.sizes()), weight.scalar_type()});
+  // A slice holds all the elements that share a statistic.
+  const uint64_t divisible = norm.has_rows() ? (uint64_t(1) << (input.dim() - norm.size)) - 1
+                             : norm.kind == NormKind::batch ? 0b10
+                                                            : 0b01;
+  const auto on_slice = [&](std::vector<at::Tensor> parts, int64_t) {
+    Norm part = norm;
+    if (weight.defined()) part.weight = flat(parts[2]).to(computed_type(weight.scalar_type()));
+    std::vector<at::Tensor> grads =
+        PlainNorm(part, parts[0])
+            .second_gradients(parts[1], {parts[3], flat(parts[4]), flat(parts[5])}, for_input);
+    grads[2] = along(grads[2]);
+    grads.resize(results.size());
+    return grads;
+  };
+  std::vector<at::Tensor> grads =
+      in_slices(input, memory_order(input), divisible,
+                {input, grad, weight, directions[0], along(directions[1]), along(directions[2])},
+                results, on_slice);
+  if (weight.defined()) grads[2] = flat(grads[2]);
+  return grads;
 }
 
 }  // namespace postops

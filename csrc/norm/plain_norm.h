@@ -15,11 +15,9 @@ class PlainNorm {
   // From the result's gradient: the input's, then the weight's and the bias's where those exist.
   std::vector<at::Tensor> gradients(const at::Tensor& grad) const;
 
-  // The derivatives of gradients(grad) along `directions`, which may be undefined and stand for its
-  // three results. They are those for `grad`, the input if that is asked for, and the weight.
-  std::array<at::Tensor, 3> second_gradients(const at::Tensor& grad,
-                                             const std::array<at::Tensor, 3>& directions,
-                                             bool for_input) const;
+  // As the function of this name below, on whole tensors.
+  std::vector<at::Tensor> second_gradients(const at::Tensor& grad, at::TensorList directions,
+                                           bool for_input) const;
 
  private:
   // The part of a tensor that normalising lets through, either way.
@@ -35,5 +33,12 @@ class PlainNorm {
   int64_t rank_;
   at::Tensor inverse_deviation_, normalised_;
 };
+
+// The derivatives of PlainNorm::gradients(grad) along `directions`, which may be undefined and
+// stand for its three results. They are those for `grad`, the input if that is asked for, and the
+// weight.
+std::vector<at::Tensor> second_gradients(const Norm& norm, const at::Tensor& input,
+                                         const at::Tensor& grad, at::TensorList directions,
+                                         bool for_input);
 
 }  // namespace postops

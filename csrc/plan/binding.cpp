@@ -25,7 +25,7 @@ void bind_recording(Planner& planner, const SavePlan& plan, at::TensorList writt
 
 void bind_backward(Planner& planner, const SavedForward& forward, Wanted wanted,
                    at::TensorList grads) {
-  const auto& [chain, plan, geometry, saved, spare] = forward;
+  const auto& [chain, plan, geometry, saved, spare, first_mask_bit] = forward;
   Program& program = planner.program();
   program.first = wanted.first_step(chain);
   if (plan.mask_planes > 0) planner.bind_masks(saved[0]);

@@ -13,6 +13,7 @@ struct SavedForward {
   std::vector<at::Tensor> saved;
   // A saved tensor that nobody will read again, and that is laid out like the input's gradient.
   at::Tensor spare = {};
+  int64_t first_mask_bit = 0;  // The masks of a slice may start inside a byte.
 
   // From a private operator's arguments, which may be anything.
   static SavedForward checked(const at::Tensor& grad, Encoded encoded, at::TensorList saved,

@@ -66,7 +66,8 @@ def test_step_codes_never_change():
         "sub_reverse mul div div_reverse minimum maximum prelu prelu_reverse masked_fill dropout "
         "parabola silu_slope silu_bend gelu_slope gelu_bend gelu_tanh_slope gelu_tanh_bend "
         "round to_levels shift_levels bound_levels from_levels dequantize to_int8 to_uint8 "
-        "to_int16 to_float32 to_float64 to_float16 to_bfloat16"
+        "to_int16 to_float32 to_float64 to_float16 to_bfloat16 "
+        "elu_slope hardswish_slope softplus_slope"
     )
     assert names.split() == list(CODES)
     variants = {

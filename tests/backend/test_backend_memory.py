@@ -3,7 +3,7 @@
 import pytest
 import torch
 import torch.nn.functional as F
-from support import kept_bytes, peak_bytes, randn
+from support import kept_bytes, peak_bytes, randn, thread_count
 from support.backend_support import check, count_fresh_buffers, logged, through_backend
 
 pytestmark = pytest.mark.slow
@@ -146,7 +146,17 @@ def test_autocast_casts_a_depthwise_weight_once():
     assert kept_bytes(lambda: ours(x)) <= kept_bytes(lambda: eager(x))
 
 
-@pytest.mark.parametrize("activation", [torch.nn.Mish, torch.nn.SiLU, torch.nn.Tanh])
+@pytest.mark.parametrize(
+    "activation",
+    [
+        torch.nn.Mish,
+        torch.nn.SiLU,
+        torch.nn.Tanh,
+        torch.nn.Softplus,
+        torch.nn.ELU,
+        torch.nn.Hardswish,
+    ],
+)
 def test_a_gradient_penalty_through_linear_layers_does_not_raise_the_peak(activation):
     def step(function):
         (slope,) = torch.autograd.grad(function(x).sum(), x, create_graph=True)
@@ -157,3 +167,32 @@ def test_a_gradient_penalty_through_linear_layers_does_not_raise_the_peak(activa
     compiled = through_backend(model)
     torch.testing.assert_close(step(compiled), step(model), rtol=1e-4, atol=1e-4)
     assert peak_bytes(lambda: step(compiled)) <= peak_bytes(lambda: step(model))
+
+
+@pytest.mark.parametrize("dtype", [torch.float64, torch.bfloat16])
+@pytest.mark.parametrize("kind", ["none", "batch", "group", "layer", "rms"])
+def test_a_gradient_penalty_in_slices(kind, dtype):
+    """In 16 bits, whole temporaries of float32 would raise the peak."""
+
+    def stage():
+        norm = {
+            "none": torch.nn.Identity(),
+            "batch": torch.nn.BatchNorm1d(24),
+            "group": torch.nn.GroupNorm(4, 24),
+            "layer": torch.nn.LayerNorm(130),
+            "rms": torch.nn.RMSNorm(130),
+        }[kind]
+        return [torch.nn.Linear(130, 130), norm, torch.nn.Mish()]
+
+    def step(function):
+        (slope,) = torch.autograd.grad(function(x).square().sum(), x, create_graph=True)
+        return torch.autograd.grad(slope.square().sum(), [x, *model.parameters()])
+
+    model = torch.nn.Sequential(*stage(), *stage()).to(dtype)
+    x = torch.randn(171, 24, 130, dtype=dtype, requires_grad=True)
+    compiled = through_backend(model)
+    with thread_count(1):
+        found = step(compiled)
+        if dtype == torch.float64:
+            torch.testing.assert_close(found, step(model))
+        assert peak_bytes(lambda: step(compiled)) <= peak_bytes(lambda: step(model))

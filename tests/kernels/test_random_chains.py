@@ -5,7 +5,7 @@ The number in a test's name is its seed. `--cases N` runs more of them.
 
 import pytest
 import torch
-from support import FLOATS, INTEGERS, assert_equal, cases, oracle, whole_buffer
+from support import FLOATS, INTEGERS, assert_equal, cases, oracle, thread_count, whole_buffer
 from support.cases import random_input, report
 from support.formulas import Call, build, describe
 
@@ -129,6 +129,19 @@ def test_gradients(device, rng):
 def test_second_gradients(device, rng):
     limit = rng.choice([5_000, 5_000, 5_000, 40_000])
     x = random_input(rng, device, (torch.float32, *FLOATS), limit=limit)
+    check_second_gradients(rng, x)
+
+
+@pytest.mark.slow
+@pytest.mark.share_of_cases(0.15)
+def test_second_gradients_in_slices(device, rng):
+    """With one thread, a slice has 32,768 elements. Some start inside a byte of the masks."""
+    shape = rng.choice([(2, 7, 9_901), (1, 3, 37, 651), (67_001,), (611, 3, 41)])
+    with thread_count(1):
+        check_second_gradients(rng, cases.random_tensor(rng, shape, rng.choice(FLOATS), device))
+
+
+def check_second_gradients(rng, x):
     chain = cases.random_chain(rng, x)
     wrt = cases.require_some_gradients(rng, x, chain)
     grad = cases.similar_tensor(rng, x, x.dtype).requires_grad_()

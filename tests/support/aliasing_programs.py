@@ -61,6 +61,8 @@ def random_program(rng):
 
 def random_case(rng, device):
     source = random_program(rng)
+    if device.type == "cuda":  # There, PyTorch's takes its sixth in float32, even for float64.
+        source = source.replace("F.hardswish", "F.silu")
     names = {"torch": torch, "F": F, "checkpoint": checkpoint, "noisy": noisy}
     exec(source, names)
     training = rng.random() < 0.6
