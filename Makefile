@@ -11,7 +11,7 @@ TORCH_STAMP := $(STAMPS)/torch-$(TORCH)
 KERNEL_TESTS := tests -m "kernel and not large"
 GPU_PARTS := gpu-test gpu-test-large gpu-sanitize gpu-accuracy gpu-bench-forward gpu-bench-train \
   gpu-bench-steps
-NATIVE_SOURCES = $(shell find csrc simulated_cuda tests -name '*.cpp' -o -name '*.h' -o -name '*.cu' -o -name '*.cuh')
+NATIVE_SOURCES = $(shell find csrc examples simulated_cuda tests torch_postops -name '*.cpp' -o -name '*.h' -o -name '*.cu' -o -name '*.cuh')
 LOWER_CAPABILITIES = $(BIN)/python -c "import torch; best = torch.backends.cpu.get_cpu_capability(); \
   print({'AVX512': 'avx2 default', 'AVX2': 'default'}.get(best, ''))"
 

@@ -1,4 +1,4 @@
-"""Describes the extension `torch_postops._C`. The rest of the metadata is in pyproject.toml."""
+"""Describes the compiled libraries. The rest of the metadata is in pyproject.toml."""
 
 import os
 import platform
@@ -48,10 +48,10 @@ def capability(name: str) -> list[str]:
     return [f"-DCPU_CAPABILITY={name}", f"-DCPU_CAPABILITY_{name}"]
 
 
-BASELINE_KERNELS = {"csrc/cpu/kernels_baseline.cpp": capability("DEFAULT")}
+BASELINE_KERNELS = {"csrc/kernels/cpu/kernels_baseline.cpp": capability("DEFAULT")}
 X86_KERNELS = {
-    "csrc/cpu/kernels_avx2.cpp": ["-mavx2", "-mfma", "-mf16c", *capability("AVX2")],
-    "csrc/cpu/kernels_avx512.cpp": [
+    "csrc/kernels/cpu/kernels_avx2.cpp": ["-mavx2", "-mfma", "-mf16c", *capability("AVX2")],
+    "csrc/kernels/cpu/kernels_avx512.cpp": [
         *("-mavx512f", "-mavx512bw", "-mavx512vl", "-mavx512dq", "-mfma", "-mf16c"),
         *capability("AVX512"),
     ],
@@ -67,15 +67,15 @@ def x86_kernels() -> dict[str, list[str]]:
     return dict(list(X86_KERNELS.items())[:count])
 
 
-CHOICE_OF_KERNELS = {"csrc/cpu/choice.cpp": [f"-DPOSTOPS_WIDER_SETS={len(x86_kernels())}"]}
+CHOICE_OF_KERNELS = {"csrc/kernels/cpu/choice.cpp": [f"-DPOSTOPS_WIDER_SETS={len(x86_kernels())}"]}
 KERNEL_FLAGS = CHOICE_OF_KERNELS | BASELINE_KERNELS | x86_kernels()
 
 
 def extension(cuda: Toolkit | NoCuda) -> Extension:
     with_cuda = isinstance(cuda, Toolkit)
-    sources = {*glob("csrc/*/*.cpp"), *glob("csrc/*/*.cu")}
+    sources = {*glob("csrc/**/*.cpp", recursive=True), *glob("csrc/**/*.cu", recursive=True)}
     if not with_cuda:
-        sources -= {*glob("csrc/cuda/*")}
+        sources -= {*glob("csrc/kernels/cuda/*")}
 
     cxx_flags = list(CXX_FLAGS)
     for folder in cpp_extension.include_paths("cuda" if with_cuda else "cpu"):
@@ -90,7 +90,7 @@ def extension(cuda: Toolkit | NoCuda) -> Extension:
     result = make(
         "torch_postops._C",
         sorted((sources - X86_KERNELS.keys()) | KERNEL_FLAGS.keys()),
-        include_dirs=[os.path.abspath("csrc")],
+        include_dirs=[os.path.abspath("csrc"), os.path.abspath("torch_postops/include")],
         depends=sorted(glob("csrc/**/*.*h", recursive=True)),
         define_macros=[("POSTOPS_WITH_CUDA", None)] if with_cuda else [],
         extra_compile_args={"cxx": cxx_flags, "nvcc": NVCC_FLAGS},

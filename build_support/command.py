@@ -1,9 +1,10 @@
-"""PyTorch's `build_ext`, with flags for single files and a record of what was built."""
+"""PyTorch's `build_ext`, with flags for single files, a core library and a record of the build."""
 
 import hashlib
 import itertools
 import json
 import os
+import shutil
 import subprocess
 import sys
 import sysconfig
@@ -20,6 +21,10 @@ from build_support.cuda import NoCuda, Toolkit
 
 FileFlags = Mapping[str, Sequence[str]]
 
+BINDINGS = "python"  # This folder of csrc/ is the extension. All the others are the core library.
+CORE = "libtorch_postops" + sysconfig.get_config_var("EXT_SUFFIX")
+BESIDE_ITSELF = "@loader_path" if sys.platform == "darwin" else "$ORIGIN"
+
 
 def build_command(file_flags: FileFlags, cuda: Toolkit | NoCuda) -> type:
     """The `build_ext` class. The files of `file_flags` are linked last, in that order."""
@@ -34,6 +39,7 @@ def build_command(file_flags: FileFlags, cuda: Toolkit | NoCuda) -> type:
             self.force = True
 
         def build_extension(self, extension: Extension) -> None:
+            self.core = Path(self.get_ext_fullpath(extension.name)).with_name(CORE)
             compile_sources = self.compiler.compile
             add_flags = compile_together if self.use_ninja else compile_separately
 
@@ -42,14 +48,37 @@ def build_command(file_flags: FileFlags, cuda: Toolkit | NoCuda) -> type:
                 # that was compiled for a wider instruction set than its caller's.
                 others = [path for path in sources if path not in file_flags]
                 ordered = by_folder(others, Path("build", "folders")) + list(file_flags)
-                return add_flags(compile_sources, ordered, file_flags, options)
+                objects = add_flags(compile_sources, ordered, file_flags, options)
+                bindings = [path for path in objects if Path(path).stem == BINDINGS]
+                self.link_core(extension, [path for path in objects if path not in bindings])
+                return [*bindings, str(self.core), f"-Wl,-rpath,{BESIDE_ITSELF}"]
 
             with mock.patch.object(self.compiler, "compile", compile_in_link_order):
                 super().build_extension(extension)
 
+        def link_core(self, extension: Extension, objects: list[str]) -> None:
+            if sys.platform == "darwin":  # Nothing can link a bundle, which is what Python loads.
+                flags = ["-dynamiclib", f"-Wl,-install_name,@rpath/{CORE}"]
+            else:
+                flags = ["-shared", f"-Wl,-soname,{CORE}", "-Wl,--no-undefined"]
+            self.core.parent.mkdir(parents=True, exist_ok=True)
+            subprocess.run(
+                [
+                    *(*self.compiler.compiler_cxx, *objects, "-o", self.core),
+                    *(*flags, *extension.extra_link_args),
+                    *(f"-L{folder}" for folder in extension.library_dirs),
+                    *(f"-l{name}" for name in extension.libraries if name != "torch_python"),
+                ],
+                check=True,
+            )
+
         def run(self) -> None:
             super().run()
-            write_record(Path(self.get_ext_fullpath(self.extensions[0].name)), cuda)
+            library = Path(self.get_ext_fullpath(self.extensions[0].name))
+            if library.parent != self.core.parent:  # It has been copied into the checkout.
+                library.with_name(CORE).unlink(missing_ok=True)  # A process may be running it.
+                shutil.copy(self.core, library.parent)
+            write_record(library.with_name(CORE), cuda)
 
     return Build
 
@@ -57,10 +86,11 @@ def build_command(file_flags: FileFlags, cuda: Toolkit | NoCuda) -> type:
 def by_folder(sources: Sequence[str], build: Path) -> list[str]:
     """Each folder's C++ as one file, since parsing PyTorch's headers is most of a file's time."""
     units = []
-    cpp = [Path(source) for source in sources if source.endswith(".cpp")]
-    for folder, members in itertools.groupby(cpp, key=lambda path: path.parent.name):
-        text = "".join(f'#include "{folder}/{path.name}"\n' for path in members)
-        unit = build / f"{folder}.cpp"
+    cpp = [Path(source).relative_to("csrc") for source in sources if source.endswith(".cpp")]
+    by_parent = sorted(cpp, key=lambda path: (path.parent.parts, path.name))
+    for folder, members in itertools.groupby(by_parent, key=lambda path: path.parent.parts):
+        text = "".join(f'#include "{path}"\n' for path in members)
+        unit = build / f"{'_'.join(folder)}.cpp"
         # Written anew, it would be compiled anew.
         if not unit.exists() or unit.read_text() != text:
             build.mkdir(parents=True, exist_ok=True)

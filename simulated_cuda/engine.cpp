@@ -1,9 +1,9 @@
-// Stands where csrc/cuda/engine.cpp does, and tells the grid what each launch may touch.
+// Stands where csrc/kernels/cuda/engine.cpp does, and tells the grid what each launch may touch.
 #include <ATen/CPUGeneratorImpl.h>
 
 #include <deque>
 
-#include "cuda/launch_plan.h"
+#include "kernels/cuda/launch_plan.h"
 #include "launch.h"
 #include "work.h"
 

@@ -1,6 +1,6 @@
 // The product's own kernels, compiled for the host against the headers in toolkit/.
-#include "cuda/kernels_bfloat16.cu"
-#include "cuda/kernels_float16.cu"
-#include "cuda/kernels_float32.cu"
-#include "cuda/kernels_float64.cu"
-#include "cuda/kernels_integer.cu"
+#include "kernels/cuda/kernels_bfloat16.cu"
+#include "kernels/cuda/kernels_float16.cu"
+#include "kernels/cuda/kernels_float32.cu"
+#include "kernels/cuda/kernels_float64.cu"
+#include "kernels/cuda/kernels_integer.cu"

@@ -11,7 +11,7 @@ import filelock
 import torch
 from torch.utils import cpp_extension
 
-from torch_postops import _C
+import torch_postops as tp
 
 HERE = Path(__file__).parent
 ROOT = HERE.parent
@@ -32,10 +32,18 @@ def library() -> ctypes.CDLL:
         (folder / "lock").unlink(missing_ok=True)
         path = cpp_extension.load(
             "simulated_cuda",
-            [str(path) for path in (*HERE.glob("*.cpp"), ROOT / "csrc/cuda/launch_plan.cpp")],
-            extra_include_paths=[str(HERE / "toolkit"), str(HERE), str(ROOT / "csrc")],
+            [
+                str(path)
+                for path in (*HERE.glob("*.cpp"), ROOT / "csrc/kernels/cuda/launch_plan.cpp")
+            ],
+            extra_include_paths=[
+                str(HERE / "toolkit"),
+                str(HERE),
+                str(ROOT / "csrc"),
+                tp.get_include(),
+            ],
             extra_cflags=FLAGS,
-            extra_ldflags=[_C.__file__],
+            extra_ldflags=[tp.get_library()],
             build_directory=str(folder),
             is_python_module=False,
         )

@@ -1,9 +1,9 @@
-// Runs the works of csrc/engine/gpu_work.h, with a list of what each may touch.
+// Runs the works of csrc/kernels/common/gpu_work.h, with a list of what each may touch.
 #include "work.h"
 
 #include <cstring>
 
-#include "cuda/work.h"
+#include "kernels/cuda/work.h"
 #include "launch.h"
 
 namespace simulation {

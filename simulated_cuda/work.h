@@ -1,6 +1,6 @@
 #pragma once
 
-#include "engine/gpu_work.h"
+#include "kernels/common/gpu_work.h"
 
 namespace simulation {
 

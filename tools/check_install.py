@@ -109,6 +109,7 @@ def check_wheel(wheel: Path, clone: Path, torch: str) -> None:
         requirements = message_from_bytes(archive.read(metadata)).get_all("Requires-Dist", [])
     built = {
         f"torch_postops/_C{EXTENSION_SUFFIXES[0]}",
+        f"torch_postops/libtorch_postops{EXTENSION_SUFFIXES[0]}",
         f"torch_postops/_build.{sys.implementation.cache_tag}.json",
     }
     expect_same(

@@ -2,6 +2,7 @@
 
 from torch_postops import aidge, arm, infini, nn, steps
 from torch_postops._diagnostics.explain import explain
+from torch_postops._extension.paths import get_include, get_library
 from torch_postops._functional.chains import fused_postops, leaky_relu, relu
 from torch_postops._functional.losses import linear_cross_entropy
 from torch_postops._functional.norms import batch_norm, group_norm, layer_norm, rms_norm
@@ -19,6 +20,8 @@ __all__ = [
     "conv2d",
     "explain",
     "fused_postops",
+    "get_include",
+    "get_library",
     "group_norm",
     "infini",
     "layer_norm",

@@ -84,11 +84,17 @@ def test_the_version_is_the_distributions():
     [
         (
             "csrc",
-            r'#include "(\w+)/',
-            "pytorch engine cpu cuda chain plan composite recipe autograd head norm product loss "
-            "rotary call ops",
+            r'#include "(\w+)/(?!step_list|postops)',
+            "compat base kernels recompute ops python",
         ),
-        ("csrc/cpu", r'#include "cpu/(\w+)/', "chain norm product loss"),
+        ("csrc/kernels", r'#include "kernels/(\w+)/', "common cpu cuda"),
+        ("csrc/kernels/cpu", r'#include "kernels/cpu/(\w+)/', "chain norm product loss"),
+        (
+            "csrc/ops",
+            r'#include "ops/(\w+)/',
+            "chain fused norm product loss rotary pooling attention",
+        ),
+        ("csrc/ops/chain", r'#include "ops/chain/(\w+)/', "passes plain autograd library"),
         (
             "torch_postops",
             r"from torch_postops\.(_\w+)",
@@ -101,7 +107,7 @@ def test_the_version_is_the_distributions():
             "loss_call accounting pipeline",
         ),
     ],
-    ids=["csrc", "cpu", "package", "backend"],
+    ids=["csrc", "kernels", "cpu", "ops", "chain", "package", "backend"],
 )
 def test_includes_and_imports_point_one_way(folder, pattern, order):
     """Each folder or module may use those before it."""

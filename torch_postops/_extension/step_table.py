@@ -1,4 +1,4 @@
-"""The table of csrc/engine/step_table.h."""
+"""The table of csrc/kernels/common/step_table.h."""
 
 from typing import NamedTuple
 

@@ -1,10 +1,10 @@
-"""A normalisation's arguments, in the order in which csrc/norm/norm_head.cpp reads them."""
+"""A normalisation's arguments, in the order in which csrc/ops/norm/norm_head.cpp reads them."""
 
 from typing import Any, Final, NamedTuple
 
 
 class Kind:
-    """As in csrc/norm/shape.h."""
+    """As in csrc/ops/norm/shape.h."""
 
     BATCH: Final = 0
     GROUP: Final = 1

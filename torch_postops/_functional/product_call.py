@@ -1,4 +1,4 @@
-"""A product's arguments, in the order in which csrc/product/product_head.cpp reads them."""
+"""A product's arguments, in the order in which csrc/ops/product/product_head.cpp reads them."""
 
 from typing import Any, Final, NamedTuple
 

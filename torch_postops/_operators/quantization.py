@@ -1,4 +1,4 @@
-"""Turns the quantisation steps into the operator's, which csrc/engine/conversions.h lists."""
+"""Turns the quantisation steps into those of csrc/kernels/common/conversions.h."""
 
 import math
 from collections.abc import Callable, Sequence

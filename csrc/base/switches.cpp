@@ -1,0 +1,7 @@
+#include "base/switches.h"
+
+namespace postops {
+
+Switches switches;
+
+}  // namespace postops

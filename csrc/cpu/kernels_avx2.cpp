@@ -1,5 +1,0 @@
-#include "cpu/kernel_table.h"
-
-namespace postops::cpu {
-const Kernel kAvx2Kernel = kernel_named("AVX2");
-}

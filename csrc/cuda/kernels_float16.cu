@@ -1,5 +1,0 @@
-#include "cuda/kernels.cuh"
-
-namespace postops::cuda {
-POSTOPS_INSTANTIATE_FLOATING(Float16)
-}  // namespace postops::cuda

@@ -1,5 +1,0 @@
-#include "cuda/kernels.cuh"
-
-namespace postops::cuda {
-POSTOPS_INSTANTIATE_FLOATING(double)
-}  // namespace postops::cuda

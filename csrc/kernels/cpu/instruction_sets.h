@@ -1,0 +1,40 @@
+// The CPU kernels, which are compiled once for each instruction set.
+#pragma once
+
+#include <c10/macros/Export.h>
+
+#include "kernels/common/pass.h"
+#include "kernels/common/softmax_pass.h"
+#include "kernels/cpu/norm/norm_pass.h"
+#include "kernels/cpu/product/product_pass.h"
+#include "kernels/cpu/thresholds.h"
+
+namespace postops::cpu {
+
+// Each runs some rows on the calling thread.
+struct SoftmaxKernels {
+  void (*measure)(const SoftmaxPass& pass, int64_t begin, int64_t end);
+  void (*differentiate)(const SoftmaxPass& pass, int64_t begin, int64_t end);
+};
+
+// Each function runs the elements from `begin`, a multiple of kRangeAlignment, to `end` on the
+// calling thread.
+struct Kernel {
+  const char* instruction_set;
+  void (*forward)(const Pass& pass, int64_t begin, int64_t end);
+  // A summed view i is added to the accumulators at sums[i].
+  void (*backward)(const Pass& pass, int64_t begin, int64_t end, double* const* sums);
+  NormKernels norm;
+  ProductKernels product;
+  SoftmaxKernels softmax;
+  // An element is kept if its 32 random bits are at least `threshold`.
+  void (*draw)(uint64_t seed, uint64_t threshold, bool* kept, int64_t begin, int64_t end);
+};
+
+// A build for one machine leaves out what that cannot run.
+extern const Kernel kBaselineKernel, kAvx2Kernel, kAvx512Kernel;
+
+// Follows ATen's choice, so that ATEN_CPU_CAPABILITY applies.
+C10_EXPORT const Kernel& best_kernel();
+
+}  // namespace postops::cpu

@@ -1,0 +1,5 @@
+#include "kernels/cpu/kernel_table.h"
+
+namespace postops::cpu {
+const Kernel kBaselineKernel = kernel_named("baseline");
+}

@@ -1,0 +1,75 @@
+// Products, as the CPU kernels see them. Plain data, free of ATen.
+#pragma once
+
+#include "kernels/common/pass.h"
+
+namespace postops::cpu {
+
+struct Range {
+  int64_t begin, end;
+
+  constexpr int64_t size() const { return end - begin; }
+};
+
+// One of its first two strides is 1.
+struct Matrix {
+  const float* data;
+  int64_t row_stride, column_stride, batch_stride;
+};
+
+// For each of `batch` pairs: left (rows x depth) times right (depth x columns).
+struct MatrixProduct {
+  Matrix left, right;
+  int64_t batch, rows, columns, depth;
+  float* result;  // dense
+  const float* bias = nullptr;
+  bool bias_is_by_row = false;
+  bool adds_to_result = false;
+};
+
+// The height or the width of a convolution.
+struct Axis {
+  int64_t input, output, kernel, stride, padding, dilation;
+};
+
+// Depthwise kernels take this many channels at a time.
+constexpr int64_t kChannelGroup = 16;
+
+// Its tensors are dense: NCHW if `is_planar`, and otherwise channels-last.
+struct Depthwise {
+  DType dtype;
+  bool is_planar;
+  int64_t images, channels;
+  Axis height, width;
+  // As [group][tap][channel of the group], and padded with zeros. The bias is padded too, or null.
+  const float *weight, *bias;
+
+  constexpr int64_t groups() const { return (channels + kChannelGroup - 1) / kChannelGroup; }
+  constexpr int64_t taps() const { return height.kernel * width.kernel; }
+};
+
+// Of the output, before one of the units that ProductKernels::convolve takes.
+static inline int64_t elements_before(const Depthwise& convolution, int64_t unit) {
+  const int64_t width = convolution.width.output, channels = convolution.channels;
+  if (!convolution.is_planar) return unit * width * channels;
+  const int64_t image = unit / convolution.groups(), group = unit % convolution.groups();
+  return (image * channels + group * kChannelGroup) * convolution.height.output * width;
+}
+
+// Each function runs on the calling thread. A `chain` reads what the function writes, and follows
+// it over the whole multiples of kLongestTile among those elements.
+struct ProductKernels {
+  // `rows` count through the batch. With a chain, `columns` are all of them.
+  void (*multiply)(const MatrixProduct& product, Range rows, Range columns, const Pass* chain);
+
+  // From the input to the output, or else from the output's gradient to the input's. A unit of what
+  // is written is a group of an image's planes, or else a row of an image.
+  void (*convolve)(const Depthwise& convolution, bool is_backward, const void* from, void* to,
+                   Range units, const Pass* chain);
+
+  // `rows` of the output count through the images. `sums` are laid out like the weight.
+  void (*add_weight_grad)(const Depthwise& convolution, const void* input, const void* grad,
+                          Range rows, Range groups, float* sums);
+};
+
+}  // namespace postops::cpu

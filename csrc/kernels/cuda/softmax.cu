@@ -1,0 +1,231 @@
+// The softmax of cross-entropy. A team reads each row once, and rescales its sum of exponentials
+// whenever it meets a larger logit.
+#include <c10/macros/Macros.h>
+
+#include <limits>
+
+#include "kernels/cuda/work.cuh"
+
+// The simulated grid of the tests throws instead.
+#ifndef POSTOPS_ASSERT
+#define POSTOPS_ASSERT CUDA_KERNEL_ASSERT
+#endif
+
+namespace postops::cuda {
+namespace {
+
+constexpr int kSoftmaxThreads = 256;
+template <class T>
+constexpr int kSoftmaxValues = 128 / sizeof(T);
+template <class T>
+constexpr T kLowest = std::numeric_limits<T>::lowest();
+
+// Some classes of a row: where they lie in the logits, and in the tensor that is written.
+template <int N, int U>
+struct Classes {
+  static constexpr int kCount = N * U, kPack = N;
+
+  Packs<N, U> numbers, logits, written;
+
+  POSTOPS_INLINE int64_t number(int i) const { return numbers.at(i / N) + i % N; }
+};
+
+template <class Some>
+constexpr int kCountOf = std::decay_t<Some>::kCount;
+
+template <class T>
+class SoftmaxRow {
+ public:
+  POSTOPS_INLINE SoftmaxRow(const SoftmaxPass& pass, int64_t rows, const Team& team)
+      : exists(team.number < rows),
+        label(exists ? read(pass.labels + team.number) : -1),
+        logits{const_cast<void*>(pass.logits), pass.dtype},
+        written{pass.written, pass.dtype},
+        pass_(pass),
+        team_(team) {
+    const int64_t outer = pass.inner == 1 ? team.number : team.number / pass.inner;
+    const int64_t inner = team.number - outer * pass.inner;
+    start_ = outer * pass.strides.outer + inner;
+    written_start_ = outer * pass.written_strides.outer + inner;
+  }
+
+  // Calls function(classes) for this lane's share. A row may start anywhere, so its ends go one by
+  // one, and so does all of it if the two tensors are not aligned alike.
+  template <class Function>
+  POSTOPS_INLINE void for_each(Function function) const {
+    const int head = to_alignment(logits, start_);
+    const bool is_wide = pass_.inner == 1 && pass_.classes >= 2 * kWidePack &&
+                         (!written.data || to_alignment(written, written_start_) == head);
+    if (!is_wide) return walk<1, kSoftmaxValues<T> / 2>(0, pass_.classes, function);
+    const int64_t tail = pass_.classes - (pass_.classes - head) % kWidePack;
+    walk<kWidePack, kSoftmaxValues<T> / kWidePack>(head, tail, function);
+    walk<1, 1>(0, head, function);
+    walk<1, 1>(tail, pass_.classes, function);
+  }
+
+  POSTOPS_INLINE void write_zeros() const {
+    if (!exists || !written.data) return;
+    for_each([&](const auto& classes) {
+      const Lane<T> zeros[kCountOf<decltype(classes)>] = {};
+      store<T>(written, classes.written, zeros);
+    });
+  }
+
+  POSTOPS_INLINE T logit(int64_t index) const {
+    return read_element<T>(logits, start_ + index * pass_.strides.classes);
+  }
+  POSTOPS_INLINE T smoothing(int64_t index) const {
+    return read(static_cast<const T*>(pass_.smoothing) + index);
+  }
+  POSTOPS_INLINE T* number(int line) const {
+    return static_cast<T*>(pass_.numbers) + line * pass_.numbers_stride + team_.number;
+  }
+
+  const bool exists;
+  const int64_t label;  // negative for a row that is ignored
+  const Array logits, written;
+
+ private:
+  // The elements before the first whole pack.
+  static POSTOPS_INLINE int to_alignment(const Array& array, int64_t start) {
+    const int shift = sizeof(T) == 8 ? 3 : array.dtype == DType::f32 ? 2 : 1;
+    return -((reinterpret_cast<uintptr_t>(array.data) >> shift) + start) % kWidePack;
+  }
+
+  template <int N, int U, class Function>
+  POSTOPS_INLINE void walk(int64_t begin, int64_t end, Function function) const {
+    const int step = team_.lanes * N;
+#pragma unroll 1
+    for (int64_t first = begin + team_.lane * N; first < end; first += U * step) {
+      const auto numbers = Packs<N, U>::within(first, step, end);
+      const auto placed = [&](int64_t start, int64_t stride) {
+        return N > 1 ? numbers.moved(start)
+                     : Packs<N, U>{start + first * stride, step * stride, numbers.present};
+      };
+      function(Classes<N, U>{numbers, placed(start_, pass_.strides.classes),
+                             placed(written_start_, pass_.written_strides.classes)});
+    }
+  }
+
+  const SoftmaxPass& pass_;
+  const Team& team_;
+  int64_t start_, written_start_;
+};
+
+template <class T>
+__global__ void __launch_bounds__(kSoftmaxThreads, sizeof(T) == 4 ? 3 : 1)
+    softmax_moments_kernel(const __grid_constant__ Shared<SoftmaxMoments> arguments) {
+  using V = Lane<T>;
+  const SoftmaxPass& pass = arguments.work.pass;
+  const Team team(arguments.teams);
+  const SoftmaxRow<T> row(pass, arguments.work.rows, team);
+  const bool counts = row.label >= 0;
+
+  // A NaN is never the largest, and reaches the sum instead.
+  T own_largest = kLowest<T>;
+  V own_sum = 0;
+  if (counts) {
+    row.for_each([&](const auto& classes) {
+      V x[kCountOf<decltype(classes)>];
+      load<T>(row.logits, classes.logits, x);
+      if (row.written.data) store<T>(row.written, classes.written, x);
+      const T before = own_largest;
+      classes.numbers.for_each([&](int i) { own_largest = ::fmax(own_largest, x[i].native); });
+      V terms = 0;
+      classes.numbers.for_each([&](int i) { terms = terms + exp(x[i] - own_largest); });
+      own_sum = fma(own_sum, exp(V(before - own_largest)), terms);
+    });
+  } else {
+    row.write_zeros();
+  }
+  const T largest = team.largest(own_largest);
+  T sums[] = {(own_sum * exp(V(own_largest - largest))).native, 0};
+  if (counts && pass.smoothing) {
+#pragma unroll 4
+    for (int64_t index = team.lane; index < pass.classes; index += team.lanes) {
+      sums[1] += (row.logit(index) - largest) * row.smoothing(index);
+    }
+  }
+  team.add_up(sums);
+  if (!row.exists || team.lane != 0) return;
+  write(row.number(kLargest), counts ? largest : 0);
+  write(row.number(kSum), counts ? sums[0] : 1);
+  write(row.number(kPicked), counts ? row.logit(row.label) : 0);
+  write(row.number(kSmoothed), sums[1]);
+}
+
+template <class T>
+__global__ void __launch_bounds__(kSoftmaxThreads, sizeof(T) == 4 ? 3 : 1)
+    softmax_gradient_kernel(const __grid_constant__ Shared<SoftmaxGradient> arguments) {
+  using V = Lane<T>;
+  const SoftmaxPass& pass = arguments.work.pass;
+  const Team team(arguments.teams);
+  const SoftmaxRow<T> row(pass, arguments.work.rows, team);
+  if (row.label < 0) return row.write_zeros();
+  const V shift = read(row.number(kShift)), scale = read(row.number(kSoftmaxScale));
+  const V hit = read(row.number(kHit)), incoming = read(row.number(kIncoming));
+  row.for_each([&](const auto& classes) {
+    V x[kCountOf<decltype(classes)>];
+    load<T>(row.logits, classes.logits, x);
+    POSTOPS_UNROLL
+    for (V& value : x) value = exp(value - shift) * scale;
+    if (pass.smoothing) {
+      classes.numbers.for_each([&](int i) { x[i] = x[i] - row.smoothing(classes.number(i)); });
+    }
+    if (classes.number(0) <= row.label && row.label <= classes.number(classes.kCount - 1)) {
+      const int place = int(row.label - classes.number(0)), step = int(classes.numbers.step);
+      POSTOPS_UNROLL
+      for (int i = 0; i < classes.kCount; ++i) {
+        if (i / classes.kPack * step + i % classes.kPack == place) x[i] = x[i] - hit;
+      }
+    }
+    POSTOPS_UNROLL
+    for (V& value : x) value = value * incoming;
+    store<T>(row.written, classes.written, x);
+  });
+}
+
+template <class Work>
+void launch_softmax(void (*for_float)(Shared<Work>), void (*for_double)(Shared<Work>),
+                    const Work& work, const Queue& queue) {
+  const SoftmaxPass& pass = work.pass;
+  // Where the classes lie apart, neighbouring threads should have neighbouring rows, as long as
+  // there are enough rows to fill the GPU.
+  const int most_lanes = pass.inner == 1                                    ? kSoftmaxThreads
+                         : work.rows >= kMultiprocessors * kMostTeamThreads ? 1
+                                                                            : 4;
+  const Teams teams =
+      Teams::sharing(divide_up(pass.classes, kSoftmaxValues<float>), 128, most_lanes);
+  launch(pass.dtype == DType::f64 ? for_double : for_float, {work, teams},
+         blocks_of(teams, work.rows), queue);
+}
+
+template <class T, class Work>
+__global__ void criterion_kernel(const Work work) {
+  const int64_t row = int64_t(blockIdx.x) * blockDim.x + threadIdx.x;
+  const bool target_is_within_bounds = row >= work.rows || run_row<T>(work, row);
+  POSTOPS_ASSERT(target_is_within_bounds);
+}
+
+template <class Work>
+void launch_criterion(const Work& work, const Queue& queue) {
+  launch(
+      work.computed == DType::f64 ? criterion_kernel<double, Work> : criterion_kernel<float, Work>,
+      work, {divide_up(work.rows, kThreads), kThreads, 0}, queue);
+}
+
+}  // namespace
+
+void launch(const SoftmaxMoments& work, const Queue& queue) {
+  launch_softmax(softmax_moments_kernel<float>, softmax_moments_kernel<double>, work, queue);
+}
+
+void launch(const SoftmaxGradient& work, const Queue& queue) {
+  launch_softmax(softmax_gradient_kernel<float>, softmax_gradient_kernel<double>, work, queue);
+}
+
+void launch(const RowLabels& work, const Queue& queue) { launch_criterion(work, queue); }
+void launch(const RowLosses& work, const Queue& queue) { launch_criterion(work, queue); }
+void launch(const RowSlopes& work, const Queue& queue) { launch_criterion(work, queue); }
+
+}  // namespace postops::cuda

@@ -1,0 +1,34 @@
+// Runs a product on the CPU kernels. The tensors have the sizes that the shape was made from.
+#pragma once
+
+#include "ops/product/shape.h"
+
+namespace postops::run {
+
+// Laid out as PyTorch's would be, and not yet computed.
+at::Tensor fresh_product(const ProductShape& shape, const at::Tensor& input);
+
+// The bias may be undefined. A `chain` has `result` as its source.
+void product(const ProductShape& shape, const at::Tensor& input, const at::Tensor& weight,
+             const at::Tensor& bias, const at::Tensor& result, const Pass* chain);
+
+// An input or a gradient as the kernels read it, which may be a copy. A linear layer's is a matrix,
+// or is contiguous.
+at::Tensor readable(const ProductShape& shape, const at::Tensor& images);
+
+// For these three, `grad` is readable. With `by_columns`, a linear layer's result is column-major.
+at::Tensor input_grad(const ProductShape& shape, const at::Tensor& grad, const at::Tensor& weight,
+                      bool by_columns);
+// It gets the weight's `strides`, which are those of a dense tensor.
+at::Tensor weight_grad(const ProductShape& shape, const at::Tensor& grad, const at::Tensor& input,
+                       at::IntArrayRef strides);
+at::Tensor bias_grad(const ProductShape& shape, const at::Tensor& grad);
+
+// Of float32 matrices, with a contiguous result. The bias is contiguous or undefined. A product
+// that `adds` to the result has no bias, and sums no more than kLongestPlainSum terms.
+void matrix_product(const at::Tensor& left, const at::Tensor& right, const at::Tensor& bias,
+                    const at::Tensor& result, bool adds);
+
+at::DimVector weight_sizes(const ProductShape& shape);
+
+}  // namespace postops::run
