@@ -9,8 +9,7 @@ BIN := $(VENV)/bin
 STAMPS := $(VENV)/stamps
 TORCH_STAMP := $(STAMPS)/torch-$(TORCH)
 KERNEL_TESTS := tests -m "kernel and not large"
-GPU_PARTS := gpu-test gpu-test-large gpu-sanitize gpu-accuracy gpu-bench-forward gpu-bench-train \
-  gpu-bench-steps
+GPU_PARTS := gpu-test gpu-test-large gpu-sanitize gpu-accuracy gpu-bench-chains gpu-bench-steps
 NATIVE_SOURCES = $(shell find csrc examples simulated_cuda tests torch_postops -name '*.cpp' -o -name '*.h' -o -name '*.cu' -o -name '*.cuh')
 LOWER_CAPABILITIES = $(BIN)/python -c "import torch; best = torch.backends.cpu.get_cpu_capability(); \
   print({'AVX512': 'avx2 default', 'AVX2': 'default'}.get(best, ''))"
@@ -38,7 +37,6 @@ export PYTHONPATH := $(CURDIR)$(if $(PYTHONPATH),:$(PYTHONPATH))
 .NOTPARALLEL:
 .PHONY: build venv demo test test-some test-large bench lint format clean
 .PHONY: test-download test-long test-arm sanitize accuracy cuda-toolkit wheel check-install
-.PHONY: bench-models bench-families bench-architectures figures
 .PHONY: gpu-check gpu-build $(GPU_PARTS)
 
 # egg_info is what tells torch.compile of the backend.
@@ -132,7 +130,7 @@ sanitize: $(STAMPS)/extra-test
 	$(call under_lower_capabilities,Sanitized tests,$(SANITIZED_PYTEST) --quick)
 
 accuracy: build
-	$(BIN)/python -m benchmarks.accuracy
+	$(BIN)/python -m benchmarks accuracy
 
 # A CUDA build of PyTorch has installed cuda-toolkit, so these extras come in the version that it needs.
 cuda-toolkit: venv
@@ -145,20 +143,8 @@ wheel: $(STAMPS)/extra-wheel cuda-toolkit
 check-install:
 	POSTOPS_NATIVE=0 $(PYTHON) tools/check_install.py --torch $(TORCH) $(ARGS)
 
-bench: build
-	$(BIN)/python -m benchmarks --device cpu $(ARGS)
-
-bench-models: $(STAMPS)/extra-bench build
-	$(BIN)/python -m benchmarks.models $(ARGS)
-
-bench-families: $(STAMPS)/extra-bench build
-	$(BIN)/python -m benchmarks.families $(ARGS)
-
-bench-architectures: $(STAMPS)/extra-bench build
-	$(BIN)/python -m benchmarks.architectures $(ARGS)
-
-figures: $(STAMPS)/extra-bench build
-	$(BIN)/python -m benchmarks.figures $(ARGS)
+bench: $(STAMPS)/extra-bench build
+	$(BIN)/python -m benchmarks $(ARGS)
 
 lint: $(STAMPS)/extra-lint
 	$(BIN)/ruff check .
@@ -206,13 +192,10 @@ gpu-sanitize:
 	  $(PYTHON) -m pytest $(KERNEL_TESTS) --backend cuda --quick -q --shard {}/$(GPU_JOBS)
 
 gpu-accuracy:
-	$(LIMITED) $(PYTHON) -m benchmarks.accuracy --device cuda
+	$(LIMITED) $(PYTHON) -m benchmarks accuracy --device cuda
 
-gpu-bench-forward:
-	$(LIMITED) $(PYTHON) -m benchmarks --device cuda --mode forward
-
-gpu-bench-train:
-	$(LIMITED) $(PYTHON) -m benchmarks --device cuda --mode train
+gpu-bench-chains:
+	$(LIMITED) $(PYTHON) -m benchmarks chains --device cuda
 
 gpu-bench-steps:
-	$(LIMITED) $(PYTHON) -m benchmarks.gpu --beside inductor
+	$(LIMITED) $(PYTHON) -m benchmarks gpu_models gpu_layers --device cuda --without liger

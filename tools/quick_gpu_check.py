@@ -25,7 +25,7 @@ FIRST_TESTS = [
         for name in ("cuda", "gpu_norms", "norms", "masks", "losses")
     ),
 ]
-TIMED = ["smollm", "gpt2", "unet", "rms", "batch_norm", "loss"]
+TIMED = "SmolLM2|GPT-2|U-Net|RMS norm|Batch norm|Cross-entropy"
 ONE_THREAD = {"OMP_NUM_THREADS": "1", "TORCHINDUCTOR_COMPILE_THREADS": "1"}
 SECONDS_TO_REPORT = 15  # for a part that is interrupted
 
@@ -56,8 +56,9 @@ def parts(device: str, jobs: int) -> list[Part]:
     others = ["tests/kernels", "tests/backend", "tests/autograd", "--quick"]
     others.append("--continue-on-collection-errors")
     others += [f"--ignore={path}" for path in FIRST_TESTS]
-    peers = ["liger"] if device == "cuda" and importlib.util.find_spec("liger_kernel") else []
-    benchmark = ["-m", "benchmarks.gpu", "--device", device, "--only", *TIMED, "--beside", *peers]
+    benchmark = ["-m", "benchmarks", "--device", device, "--only", TIMED, "--without", "inductor"]
+    if device != "cuda" or not importlib.util.find_spec("liger_kernel"):
+        benchmark.append("liger")
     return [
         Part(
             "build.log",

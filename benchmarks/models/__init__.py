@@ -1,1 +1,1 @@
-"""Whole models through `backend="postops"`. Run `python -m benchmarks.models --help`."""
+"""The networks and layers that several subjects, and some tests, share."""

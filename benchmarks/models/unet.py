@@ -69,7 +69,7 @@ class ClassicUNet(nn.Module):
         self.up = nn.ModuleList(
             _double_conv(wide + narrow, narrow) for narrow, wide in reversed(levels)
         )
-        self.head = nn.Conv2d(CLASSIC_WIDTHS[0], 2, 1)
+        self.head = nn.Conv2d(CLASSIC_WIDTHS[0], 3, 1)
 
     def forward(self, x: Tensor) -> Tensor:
         x, skips = self.stem(x), []

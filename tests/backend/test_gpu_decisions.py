@@ -6,16 +6,16 @@ from unittest import mock
 import pytest
 import torch
 import torch.nn.functional as F
-from support import assert_equal, channels_last, kept_bytes, randn, small_integers
+from support import assert_equal, channels_last, kept_bytes, plain_models, randn, small_integers
 from support.backend_support import check, through_backend
+from support.single_fusions import FUSIONS
 from torch import nn
 from torch._subclasses import FakeTensor, FakeTensorMode
 
 import simulated_cuda
 import torch_postops as tp
-from benchmarks.gpu_counts import blocks
-from benchmarks.gpu_counts.measure import count
-from benchmarks.steps import plain_models
+from benchmarks.models import blocks
+from benchmarks.subjects.counts import count
 from simulated_cuda.counting import counting
 from torch_postops import _C, steps
 from torch_postops._compiler import pipeline
@@ -27,23 +27,23 @@ BLOCKS = {
     for name, block in blocks.BLOCKS.items()
     if name.startswith(("bottleneck", "bert", "llama", "unet"))
 }
-WORKS = BLOCKS | {block.title: block for block in blocks.FUSIONS}
+WORKS = BLOCKS | {block.title: block for block in FUSIONS}
 
 
 @pytest.mark.parametrize("name", WORKS)
 def test_launches_and_bytes(simulator_library, name):
     block = WORKS[name]
     eager, ours, _ = count(block)
-    assert block.launches is None or ours.counts.launches <= block.launches * eager.counts.launches
-    assert round(ours.counts.bytes / eager.counts.bytes, 2) <= block.bytes
+    assert block.launches is None or ours.launches <= block.launches * eager.launches
+    assert round(ours.bytes / eager.bytes, 2) <= block.bytes
 
 
 def test_the_model_of_eager_agrees_with_a_count_by_hand(simulator_library):
     """Each batch norm is 3 launches and 6 bytes forward, and 2 and 10 in backward."""
     eager, _, elements = count(BLOCKS["bottleneck"])
     products, casts, counters, norms, relus, additions = 9, 6, 3, 15, 6, 2
-    assert eager.counts.launches == products + casts + counters + norms + relus + additions
-    assert round(eager.counts.bytes / elements) == 1.5 * (16 + 10) + 2 * 6
+    assert eager.launches == products + casts + counters + norms + relus + additions
+    assert round(eager.bytes / elements) == 1.5 * (16 + 10) + 2 * 6
 
 
 def prepared_calls(block, device):

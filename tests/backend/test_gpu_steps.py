@@ -10,12 +10,11 @@ import torch.nn.functional as F
 from support import assert_equal, randn, switches
 from support.backend_support import logged, through_backend
 from support.gpu import captured, on_a_late_stream, synchronisation_forbidden
+from support.plain_models import MODELS
 
 import torch_postops as tp
-from benchmarks.agreement import check_agreement, exact_convolutions
-from benchmarks.allocations import footprint
-from benchmarks.models.measure import gradient_tolerance
-from benchmarks.steps.plain_models import MODELS
+from benchmarks.harness.agreement import check_agreement, exact_convolutions, gradient_tolerance
+from benchmarks.harness.allocations import footprint
 
 pytestmark = pytest.mark.usefixtures("_loss_threshold", "_repeatable_convolutions")
 each_loss_threshold = pytest.mark.parametrize("_loss_threshold", ["off", "default"], indirect=True)

@@ -14,8 +14,7 @@ echo "$*" >> "$LOG"
 case "$*" in *"$HANG"*) exec sleep 60;; *"$FAIL"*) exit 1;; esac
 """
 BUILD = "build_ext"
-PARTS = ("-n 2", "test_large", "--shard 1/2", "--shard 2/2", "accuracy", "forward", "train")
-PARTS += ("benchmarks.gpu",)
+PARTS = ("-n 2", "test_large", "--shard 1/2", "--shard 2/2", "accuracy", "chains", "gpu_models")
 
 
 @pytest.fixture

@@ -1,1 +1,0 @@
-"""Training steps and single layers on a GPU, beside eager PyTorch, Inductor and Liger-Kernel."""

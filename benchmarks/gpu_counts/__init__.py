@@ -1,1 +1,0 @@
-"""What a training step would launch and move on a GPU, counted on the simulated grid."""

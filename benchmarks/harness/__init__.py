@@ -1,0 +1,1 @@
+"""Checks, measures and publishes any subject."""

@@ -1,1 +1,0 @@
-"""Whole training steps of language models, with their heads and losses."""
