@@ -9,8 +9,8 @@ import torch.nn.functional as F
 from support import on_gpu, randn
 from support.backend_support import check
 
+from torch_postops._compiler.chains.patterns import PATTERNS
 from torch_postops._compiler.graph.calls import read_call
-from torch_postops._compiler.match.patterns import PATTERNS
 
 pytestmark = pytest.mark.slow
 
@@ -152,7 +152,7 @@ def test_every_pattern_has_a_spelling():
     for spelling in [*SPELLINGS, *CLAMPS, *IN_FLOAT32]:
         torch.compiler.reset()
         torch.compile(function_of(spelling), backend=note_names)(*on_every_kink("cpu", grad=False))
-    in_test_backend_heads = {"group_norm", "layer_norm", "rms_norm", "masked_fill"}
+    in_test_backend_heads = {"masked_fill"}
     # test_backend_conversions.py has these.
     conversions = {"half", "bfloat16", *(p.name for p in PATTERNS if "quantize" in p.name)}
     assert {pattern.name for pattern in PATTERNS} - names == in_test_backend_heads | conversions

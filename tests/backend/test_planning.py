@@ -12,9 +12,10 @@ from support import assert_equal, channels_last, each_layout, kept_bytes, peak_b
 from support.backend_support import check, through_backend
 from support.profiling import profiled
 from torch import nn
+from torch.utils.checkpoint import checkpoint
 
 import torch_postops as tp
-from torch_postops._compiler.plan import cut
+from torch_postops._compiler.memory import cut
 
 pytestmark = pytest.mark.slow
 
@@ -317,6 +318,40 @@ def test_never_more_than_eager(function, dynamic):
     ours, eagers = (kept_bytes(lambda f=f: f(x, *weights).sum()) for f in (compiled, function))
     assert ours <= eagers
     assert peak_bytes(lambda: step(compiled)) <= peak_bytes(lambda: step(function))
+
+
+def test_the_planner_fuses_a_lone_step_only_where_that_frees_its_result():
+    x, weight = torch.randn(512, 64), torch.randn(64, 64, requires_grad=True)
+    frozen_weight = weight.detach()
+
+    def fused(function):
+        return [entry.operators for entry in tp.explain(function, x).fused]
+
+    assert fused(lambda x: (x @ weight).relu() @ frozen_weight) == [("relu",)]
+    assert fused(lambda x: (x @ weight).relu() @ weight) == []
+    assert fused(lambda x: (x @ weight).relu()) == []
+    assert fused(lambda x: F.layer_norm(x @ weight, [64]) @ weight) == [("layer_norm",)]
+    assert fused(lambda x: F.layer_norm(x @ weight, [64]) @ frozen_weight) == []
+
+
+@pytest.mark.parametrize("layer", [torch.relu, lambda x: F.layer_norm(x, [64])])
+def test_a_checkpoint_runs_again_through_a_graph_that_made_another_choice(layer):
+    """The lone layer is too small to be offered in the first graph, but not in the second."""
+
+    def block(x):
+        return F.linear(
+            layer(F.linear(x, weight)), weight.detach() if layer is torch.relu else weight
+        )
+
+    def gradient(function):
+        outputs = [checkpoint(function, x, use_reentrant=False) for x in inputs]
+        return torch.autograd.grad(sum(y.square().mean() for y in outputs), weight)
+
+    weight = torch.randn(64, 64, requires_grad=True)
+    inputs = [torch.randn(rows, 64) for rows in (8, 1024, 512)]
+    torch.testing.assert_close(
+        gradient(through_backend(block)), gradient(block), rtol=1e-4, atol=1e-3
+    )
 
 
 def without_hooks(x):

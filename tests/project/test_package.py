@@ -98,13 +98,13 @@ def test_the_version_is_the_distributions():
         (
             "torch_postops",
             r"from torch_postops\.(_\w+)",
-            "_compat _extension _operators _functional _compiler _model _diagnostics",
+            "_compat _extension _operators _functional _compiler",
         ),
         (
             "torch_postops/_compiler",
             r"from torch_postops\._compiler\.(\w+)",
-            "graph options report tracing match analysis plan prepared lean_calls emit "
-            "loss_call accounting pipeline",
+            "options graph report tracing memory chains fusions emit accounting pipeline backend "
+            "regions explain",
         ),
     ],
     ids=["csrc", "kernels", "cpu", "ops", "chain", "package", "backend"],
@@ -131,3 +131,22 @@ def test_includes_and_imports_point_one_way(folder, pattern, order):
 def test_a_function_that_the_first_release_pickled(module, name):
     """As in a module with `self.activation = tp.relu`."""
     assert pickle.loads(f"ctorch_postops.{module}\n{name}\n.".encode()) is getattr(tp, name)
+
+
+def lines_that_match(pattern, folder, allowed):
+    paths = (path for path in folder.rglob("*.py") if not allowed & {*path.parts})
+    lines = ((path.name, line) for path in paths for line in path.read_text().splitlines())
+    return [(name, line) for name, line in lines if re.search(pattern, line)]
+
+
+def test_only_one_folder_uses_pytorchs_private_api():
+    # `torch._check` is in PyTorch's manual, and the operators under `torch.ops` are ours.
+    private = r"\btorch(?!\.ops\.torch_postops)(\.\w+)*(\.| import )_(?!_|check\b)"
+    assert lines_that_match(private, PACKAGE, allowed={"_compat"}) == []
+
+
+def test_only_the_table_and_the_fusions_compare_the_names_of_operators():
+    comparison = r"\b(call|link)\.name( [=!]= | (not )?in |\.(starts|ends)with)"
+    # A fusion gives the matcher its names.
+    allowed = {"operators.py", "fusions", "chains", "matching.py"}
+    assert lines_that_match(comparison, PACKAGE / "_compiler", allowed) == []

@@ -5,7 +5,7 @@ import contextlib
 import torch
 
 from support.profiling import profiled
-from torch_postops._compiler import pipeline
+from torch_postops._compiler.report import reporting
 
 
 class Log:
@@ -25,7 +25,7 @@ class Log:
 
 @contextlib.contextmanager
 def logged():
-    with pipeline.reporting() as report:
+    with reporting() as report:
         yield Log(report)
 
 
@@ -65,7 +65,9 @@ def weights_for(y):
     return (torch.arange(y.numel()) % 5 - 2.5).view(y.shape).to(y)
 
 
-def check(function, leaves, prepare=None, afterwards=None, tolerance=None, **options):
+def check(
+    function, leaves, prepare=None, afterwards=None, tolerance=None, has_kernel=True, **options
+):
     """Asserts that the backend changes nothing, and returns its log."""
     expected_facts, expected = observe(function, leaves, prepare, afterwards)
     with logged() as log, profiled() as profile:
@@ -74,7 +76,7 @@ def check(function, leaves, prepare=None, afterwards=None, tolerance=None, **opt
     torch.testing.assert_close(values, expected, equal_nan=True, **tolerance or {})
     # The report must not claim a chain that PyTorch ran. A lone normalisation may be PyTorch's.
     has_steps = any("," in chain or not chain.endswith("_norm") for chain in log.operators)
-    assert profile.our_operators or not has_steps
+    assert profile.our_operators or not (has_steps and has_kernel)
     return log
 
 

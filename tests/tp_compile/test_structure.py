@@ -5,7 +5,7 @@ from support import stacks
 from support.stacks import Block
 from torch import nn
 
-from torch_postops._model.structure import read_structure
+from torch_postops._compiler.regions.structure import read_structure
 
 
 class Holder(nn.Module):
@@ -28,11 +28,11 @@ def parts(model):
     return {key: " ".join(names[m] or "." for m in found) for key, found in lists.items() if found}
 
 
-def test_hosts_are_traced_only_down_to_the_loss():
+def test_outer_modules_are_traced_only_down_to_the_loss():
     assert parts(stacks.Wrapper(2)) == {
         "blocks": "model.trunk.layers.0 model.trunk.layers.1",
-        "eager_hosts": "model.trunk",
-        "loss_hosts": "model .",
+        "outer_in_eager": "model.trunk",
+        "outer_with_loss": "model .",
     }
 
 
@@ -42,7 +42,7 @@ def test_stages_of_several_widths_and_the_parts_between():
     assert parts(model) == {
         "blocks": "0.0 0.1 0.2 2.0 2.1 2.2",
         "others": "1",
-        "eager_hosts": "0 2 .",
+        "outer_in_eager": "0 2 .",
     }
 
 

@@ -11,7 +11,7 @@ from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from types import CodeType, FunctionType
-from typing import Any
+from typing import Any, cast
 from unittest import mock
 
 import torch
@@ -109,6 +109,11 @@ def suggests_channels_last(tensor: Tensor) -> bool:
     return suggest_memory_format(tensor) != torch.contiguous_format
 
 
+def storage_id(storage: torch.UntypedStorage) -> int:
+    """The address of its C++ object, by which the extension names it too."""
+    return int(storage._cdata)
+
+
 def untracked_view(contiguous: Tensor) -> Tensor:
     """The same memory, which autograd takes for a tensor of its own."""
     alias: Tensor = torch.ops.aten._unsafe_view.default(contiguous, contiguous.shape)
@@ -172,6 +177,10 @@ def example_value(node: Node) -> Any:
 
 def set_example_value(node: Node, value: Any) -> None:
     node.meta["example_value"] = value
+
+
+def fake_mode_of(example: Any) -> contextlib.AbstractContextManager[object]:
+    return cast(contextlib.AbstractContextManager[object], example.fake_mode)
 
 
 def forget_real_inputs(graph: Graph) -> None:

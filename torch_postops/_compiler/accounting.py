@@ -15,8 +15,9 @@ from torch.nn import Parameter
 
 from torch_postops._compat import pytorch
 from torch_postops._compiler.graph.operators import operator_named
-from torch_postops._compiler.plan.recomputation import MADE_BY_A_PRODUCT
-from torch_postops._compiler.report import Entry, source_line
+from torch_postops._compiler.memory.operators import MADE_BY_A_PRODUCT
+from torch_postops._compiler.memory.saves import NO_RECIPE
+from torch_postops._compiler.report import Entry, entry_at
 from torch_postops._extension import _C
 
 StorageWeakRef: Any = reductions.StorageWeakRef
@@ -44,10 +45,9 @@ class Ledger:
     def note_origin(self, results: object, origin: Entry | None, replaces: bool = False) -> None:
         """Without an origin, they are never listed."""
         for storage in _storages(pytorch.tree_leaves(results)):
-            reference = StorageWeakRef(storage)
-            known = self._origins.get(reference.cdata)
+            known = self._origins.get(key := pytorch.storage_id(storage))
             if known is None or (replaces and known[1] is not None):
-                self._origins[reference.cdata] = reference, origin
+                self._origins[key] = StorageWeakRef(storage), origin
 
     def note_saved(
         self, saver: Entry, held: Sequence[Tensor], recomputed: Sequence[tuple[int, int]]
@@ -61,7 +61,7 @@ class Ledger:
                 reason = MADE_BY_A_PRODUCT
             self.note_origin(tensor, replace(saver, reason=reason))
         for storage in _storages(held):
-            key = StorageWeakRef(storage).cdata
+            key = pytorch.storage_id(storage)
             if (origin := self._origins[key][1]) and storage.nbytes():
                 self._kept.setdefault(key, replace(origin, nbytes=storage.nbytes()))
         for key, nbytes in recomputed:
@@ -89,7 +89,7 @@ def _nodes_of(tensors: object) -> list[Any]:
 
 @contextmanager
 def accounting(arguments: object) -> Iterator[Ledger]:
-    """Each graph that runs inside this block adds its tensors. The `arguments` existed before."""
+    """Each graph that runs in this context adds its tensors. The `arguments` existed before."""
     ledger = Ledger()
     ledger.note_origin(arguments, None)
     token = open_ledger.set(ledger)
@@ -116,10 +116,10 @@ class Accountant(Interpreter):
         super().__init__(module)
         self.extra_traceback = False
         self._labels, self._ledger = labels, ledger
-        self._blocks = ExitStack()
+        self._open_contexts = ExitStack()
 
     def call(self, inputs: Sequence[Any]) -> Any:
-        with self._blocks:
+        with self._open_contexts:
             return self.run(*inputs, enable_io_processing=False)
 
     def run_node(self, n: Node) -> Any:
@@ -127,11 +127,9 @@ class Accountant(Interpreter):
         if "saved_tensors" in name:  # It changes the hooks, by which we watch.
             return super().run_node(n)
         result, held, recomputed = _C.watch_saving(partial(super().run_node, n))
-        if n.target is ExitStack:  # See tracing/blocks.py.
-            self._blocks.enter_context(result)
-        label = self._labels.get(n) or Entry(
-            (name,), source_line(n), "no recipe can run its operator"
-        )
+        if n.target is ExitStack:  # See tracing/with_statements.py.
+            self._open_contexts.enter_context(result)
+        label = self._labels.get(n) or entry_at(n, [name], NO_RECIPE)
         if n.op == "placeholder":
             is_state = isinstance(result, Parameter) or pytorch.is_module_state(n)
             origin = Entry(("input",), label.source, "it comes from outside its graph")

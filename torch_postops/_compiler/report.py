@@ -5,6 +5,7 @@ import os
 import re
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator, Sequence
+from contextlib import contextmanager
 from contextvars import ContextVar
 from dataclasses import dataclass, field, replace
 
@@ -57,6 +58,17 @@ class Report:
 open_report: ContextVar[Report | None] = ContextVar("open_report", default=None)
 
 
+@contextmanager
+def reporting() -> Iterator[Report]:
+    """Each graph that runs in this context adds its entries."""
+    report = Report()
+    token = open_report.set(report)
+    try:
+        yield report
+    finally:
+        open_report.reset(token)
+
+
 def note_left_to_eager(name: str, stack_trace: str, reason: str) -> None:
     """For code that gets no graph. Dynamo meets it again in each function that leads to it."""
     entry = Entry((name,), _users_line(stack_trace), reason)
@@ -65,9 +77,9 @@ def note_left_to_eager(name: str, stack_trace: str, reason: str) -> None:
         report.left.append(entry)
 
 
-def source_line(node: Node) -> str:
-    """The innermost line outside PyTorch that led to the node."""
-    return _users_line(node.stack_trace or "")
+def entry_at(node: Node, operators: Iterable[str], reason: str | None = None) -> Entry:
+    """Its source is the innermost line outside PyTorch that led to the node."""
+    return Entry(tuple(operators), _users_line(node.stack_trace or ""), reason)
 
 
 def _users_line(stack_trace: str) -> str:

@@ -1,1 +1,1 @@
-"""Reads Dynamo's graph, and says what each operator does."""
+"""Reads Dynamo's graph: its calls, its tensors, and what each operator may do."""

@@ -2,18 +2,18 @@
 
 import inspect
 import operator
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
-from torch import Tensor, UntypedStorage
-from torch.fx import Node, map_arg
-from torch.fx.experimental.symbolic_shapes import statically_known_true, sym_eq
+from torch import Tensor
+from torch.fx import Node
 
-from torch_postops._compat import pytorch
+from torch_postops._compiler.graph.examples import is_tensor
 from torch_postops._compiler.graph.replacements import NAMESPACES, is_replaced
-from torch_postops._extension import _C
+
+T = TypeVar("T")
 
 # Those with in-place and reflected forms, such as `__iadd__` and `__radd__`.
 _BINARY_OPERATORS = frozenset(
@@ -62,47 +62,16 @@ class Call:
     def argument(self, position: int, name: str, default: Any = None) -> Any:
         return self.args[position] if len(self.args) > position else self.kwargs.get(name, default)
 
-
-def example(value: object) -> Any:
-    """What Dynamo saw in a node's place: a fake tensor, or a symbolic number. Constants stay."""
-    return pytorch.example_value(value) if isinstance(value, Node) else value
-
-
-def is_tensor(value: object) -> bool:
-    return isinstance(example(value), Tensor)
-
-
-def is_dense_example(tensor: object) -> bool:
-    """Whether this example is a dense tensor. Inside `torch.func`, it is a wrapper instead."""
-    return (
-        type(tensor) is pytorch.FakeTensor
-        and tensor.layout == torch.strided
-        and not tensor.is_nested
-    )
+    def bind(self, function: Callable[..., T]) -> T | None:
+        """Calls a function that has the operator's parameters. None if it lacks one of them."""
+        try:
+            inspect.signature(function).bind(*self.args, **self.kwargs)
+        except TypeError:
+            return None
+        return function(*self.args, **self.kwargs)
 
 
-def on_gpu(tensor: Tensor) -> bool:
-    """Decisions ask this, so that a simulated GPU gets them too. Its tensors are the CPU's."""
-    return not tensor.is_cpu or _C.on_gpu(tensor.device)
-
-
-def tensors_of(value: Any) -> list[Tensor]:
-    """The dense tensors among some nodes' examples."""
-    return [
-        tensor
-        for tensor in pytorch.tree_leaves(map_arg(value, example))
-        if is_dense_example(tensor)
-    ]
-
-
-def storages_of(value: Any) -> list[UntypedStorage]:
-    """Those of some nodes' examples. Real tensors may share memory where these do not."""
-    return [tensor.untyped_storage() for tensor in tensors_of(value)]
-
-
-def same_sizes(these: Sequence[Any], those: Sequence[Any]) -> bool:
-    """For every size that this graph will serve, without adding a guard."""
-    return len(these) == len(those) and statically_known_true(sym_eq(tuple(these), tuple(those)))
+Calls = Mapping[Node, Call | None]
 
 
 def read_call(node: Node) -> Call | None:
@@ -162,3 +131,12 @@ def _read_operator(name: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> 
         inplace = name[0] == "i" and is_tensor(args[0])
         name, args = name[1:], args[::-1] if name[0] == "r" else args
     return Call(_SYNONYMS.get(name, name), args, kwargs, inplace, is_operator=True)
+
+
+def is_graph_input(node: Node) -> bool:
+    return node.op in ("placeholder", "get_attr")
+
+
+def function_of(node: Node) -> Any:
+    """What the node calls, as a function that takes all of its arguments."""
+    return getattr(Tensor, str(node.target)) if node.op == "call_method" else node.target

@@ -7,7 +7,13 @@ from torch import Tensor
 from torch.fx import Graph, Node, map_arg
 
 from torch_postops._compat import pytorch
-from torch_postops._compiler.graph.calls import Call, example, is_dense_example, on_gpu, read_call
+from torch_postops._compiler.graph.calls import function_of, read_call
+from torch_postops._compiler.graph.examples import (
+    example,
+    is_channels_last,
+    is_dense_example,
+    on_gpu,
+)
 from torch_postops._compiler.graph.operators import operator_of
 
 
@@ -21,7 +27,7 @@ def correct_examples(graph: Graph) -> None:
         call, old = read_call(node), example(node)
         if call is None or not is_dense_example(old) or "out" in call.kwargs:
             continue
-        if call.name == "group_norm" and _is_channels_last(input := example(call.first)):
+        if operator_of(call).keeps_channels_last and is_channels_last(input := example(call.first)):
             is_kept = not on_gpu(input) or _layout_is_unseen(node)
             pytorch.set_example_value(
                 node, _laid_out_as(input if is_kept else input.contiguous(), old)
@@ -35,15 +41,6 @@ def correct_examples(graph: Graph) -> None:
         corrected.add(node)
 
 
-def _is_channels_last(tensor: Tensor) -> bool:
-    formats = (torch.channels_last, torch.channels_last_3d)
-    return (
-        is_dense_example(tensor)
-        and not pytorch.is_laid_out_as(tensor, memory_format=torch.contiguous_format)
-        and any(pytorch.is_laid_out_as(tensor, memory_format=layout) for layout in formats)
-    )
-
-
 def _layout_is_unseen(node: Node) -> bool:
     """Whether it goes only to convolutions whose weights make their results channels-last."""
     waiting, seen = [node], {node}
@@ -52,24 +49,17 @@ def _layout_is_unseen(node: Node) -> bool:
             call = read_call(user)
             if call is None or "out" in call.kwargs:
                 return False
-            if call.name in ("conv2d", "conv3d") and call.first is value:
+            operator = operator_of(call)
+            if operator.follows_weight_layout and call.first is value:
                 weight = example(call.argument(1, "weight"))
-                if not (
-                    _is_channels_last(example(user)) and pytorch.suggests_channels_last(weight)
-                ):
+                if not (is_channels_last(example(user)) and pytorch.suggests_channels_last(weight)):
                     return False
-            elif operator_of(call).is_elementwise and not _draws(call):
+            elif operator.is_elementwise and not operator.may_draw(call):  # A mask follows layout.
                 waiting.append(user)
                 seen.add(user)
-            elif call.name not in ("size", "numel"):
+            elif operator.reads_values:
                 return False
     return True
-
-
-def _draws(call: Call) -> bool:
-    """A dropout's mask follows the layout."""
-    is_off = call.argument(1, "p") == 0 or call.argument(2, "training") is False
-    return operator_of(call).may_draw and not (call.name == "dropout" and is_off)
 
 
 def _laid_out_as(layout: Tensor, old: Tensor) -> Tensor:
@@ -78,6 +68,5 @@ def _laid_out_as(layout: Tensor, old: Tensor) -> Tensor:
 
 def _evaluate(node: Node, old: Any) -> Any:
     args, kwargs = map_arg((node.args, node.kwargs), example)
-    function: Any = getattr(Tensor, str(node.target)) if node.op == "call_method" else node.target
-    with old.fake_mode, torch.no_grad():
-        return function(*args, **kwargs)
+    with pytorch.fake_mode_of(old), torch.no_grad():
+        return function_of(node)(*args, **kwargs)

@@ -15,7 +15,8 @@ from torch.utils.checkpoint import checkpoint
 from torch_postops._compat import pytorch
 from torch_postops._compat.dynamo.reentrant_checkpoints import reentrant_checkpoint
 from torch_postops._compiler.graph.bodies import Bodies, find_bodies
-from torch_postops._compiler.graph.calls import example, is_dense_example, read_call
+from torch_postops._compiler.graph.calls import read_call
+from torch_postops._compiler.graph.examples import example, is_dense_example
 
 
 def restore(module: GraphModule, bodies: Bodies) -> None:

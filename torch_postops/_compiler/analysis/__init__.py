@@ -1,1 +1,0 @@
-"""What the rules must know: effects, lifetimes, and where a last bit matters."""

@@ -1,0 +1,149 @@
+"""What a fusion is, and what a row of the table gets to find one with."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from dataclasses import replace
+from typing import Any
+
+from torch import Tensor
+from torch.fx import Node
+
+from torch_postops._compiler.chains.links import Link
+from torch_postops._compiler.graph.calls import Call
+from torch_postops._compiler.graph.effects import Effects
+from torch_postops._compiler.graph.examples import example, kernels_take, why_not_device
+from torch_postops._compiler.graph.rewriting import copy_of, inputs_of, replace_nodes
+from torch_postops._compiler.graph.targets import function_at, named
+from torch_postops._compiler.memory.planner import MemoryPlan
+from torch_postops._compiler.memory.recipes import pass_recipes
+from torch_postops._compiler.memory.saves import Saves
+from torch_postops._compiler.options import Options
+from torch_postops._compiler.report import Entry, Report, entry_at
+
+_DECLINED = "it is too small to gain, or one of its arguments is unusual"
+
+
+class Fusion(ABC):
+    """One call that takes the place of `nodes`. They are in order, and the last has the result.
+
+    Without `saves`, it has one node, and the planner takes it for PyTorch's own operator. The
+    report's list of fusions has only those that are `is_listed`.
+    """
+
+    is_listed = True
+
+    def __init__(self, entry: Entry, nodes: Sequence[Node], saves: Saves | None) -> None:
+        self.entry, self.nodes, self.saves = entry, tuple(nodes), saves
+        self._functions_are_replaced = False
+        self._refusal: str | None = None
+
+    @abstractmethod
+    def replace_nodes(self) -> None:
+        """Leaves only the last node, which reads all that the call does. It comes before `emit`."""
+
+    def emit(self, recipes: Sequence[Node], plan: MemoryPlan) -> None:
+        """Has the call save the `recipes` of its inputs, and make its own if the plan says so."""
+        pass_recipes(self.nodes[-1], recipes, plan)
+
+    def set_functions_replaced(self, are_replaced: bool) -> None:
+        """While the program has replaced one of the nodes' functions, the nodes must run."""
+        self._functions_are_replaced = are_replaced
+
+    def attempt(self, function: Callable[..., Tensor | None], *values: Any) -> Tensor | None:
+        """Calls a function that may decline, and notes why if it gives no result."""
+        if self._functions_are_replaced:
+            self._refusal = "one of its functions has been replaced"
+            return None
+        result = function(*values)
+        self._refusal = _DECLINED if result is None else None
+        return result
+
+    @property
+    def refusal(self) -> str | None:
+        """Why the last call ran unfused."""
+        return self._refusal
+
+    @property
+    def label(self) -> Entry:
+        """What the report calls the result."""
+        return self.entry
+
+    def add_to(self, report: Report) -> None:
+        """Tells what the last call did."""
+        if self.is_listed:
+            entries = report.left if self.refusal else report.fused
+            entries.append(replace(self.entry, reason=self.refusal))
+
+
+class FunctionCall(Fusion):
+    """Calls `function(*arguments)`. Where that gives None, the original nodes run instead.
+
+    The arguments are nodes and constants, and the function gets a value for each node.
+    """
+
+    def __init__(
+        self,
+        name: str,
+        nodes: Iterable[Node],
+        function: Callable[..., Tensor | None],
+        arguments: Sequence[Any],
+        saves: Saves | None,
+        is_listed: bool = True,
+    ) -> None:
+        ordered = sorted(nodes)
+        super().__init__(entry_at(ordered[-1], [name]), ordered, saves)
+        self.is_listed, self._function, self._arguments = is_listed, function, arguments
+
+    def replace_nodes(self) -> None:
+        others = [node for node in inputs_of(self.nodes) if node not in self._arguments]
+        self._unfused = copy_of(self.nodes, arguments := [*self._arguments, *others])
+        run = function_at(self.entry.source, self.run)
+        replace_nodes(self.nodes, named(f"fused_{self.entry.operators[-1]}", run), arguments)
+
+    def run(self, *values: Any) -> Tensor:
+        result = self.attempt(self._function, *values[: len(self._arguments)])
+        return self._unfused(*values) if result is None else result
+
+
+class Search:
+    """One graph, and what the table's rows have found in it so far. No row changes the graph."""
+
+    def __init__(self, effects: Effects, options: Options) -> None:
+        self.effects, self.options = effects, options
+        self.fusions: dict[Node, Fusion] = {}  # by each of their nodes
+        self.reserved: set[Node] = set()  # These join no chain, and share no cast.
+        self.links: list[Link] = []  # These may start a chain, or join one.
+        self.left: list[Entry] = []
+
+    def calls_named(self, *names: str) -> Iterator[tuple[Node, Call]]:
+        """Those that no fusion has taken. graph/calls.py says how calls are named."""
+        for node, call in self.effects.calls.items():
+            if call and call.name in names and node not in self.fusions:
+                yield node, call
+
+    def propose(self, fusion: Fusion, has_eagers_bits: bool = False) -> None:
+        """Takes a fusion of pure operators if the graph allows it, and else reports why not."""
+        *inner, last = nodes = fusion.nodes
+        if not (self.reserved.isdisjoint(nodes) and self.fusions.keys().isdisjoint(nodes)):
+            return
+        objection: str | None
+        if not kernels_take(example(last)):
+            objection = "its result is not a dense floating tensor of known shape"
+        elif any(user not in nodes for node in inner for user in node.users):
+            objection = "a value inside it has another reader"
+        elif any(call and call.written for call in map(self.effects.calls.get, nodes)):
+            objection = "it works in place"
+        elif not has_eagers_bits and (use := self.effects.rounded_later.get(last)):
+            objection = f"its last bit could change the result of a later `{use}`"
+        elif not (objection := why_not_device(example(last)) or self.effects.why_not_merge(nodes)):
+            return self.take(fusion)
+        self.left.append(replace(fusion.entry, reason=objection))
+
+    def take(self, fusion: Fusion) -> None:
+        """For a fusion whose own file has checked that it keeps the program's meaning."""
+        self.fusions |= dict.fromkeys(fusion.nodes, fusion)
+        if fusion.saves is not None:
+            self.reserved.update(fusion.nodes)
+
+    def leave(self, node: Node, name: str, reason: str) -> None:
+        self.left.append(entry_at(node, [name], reason))

@@ -1,1 +1,0 @@
-"""Finds the pieces of a graph that can become steps or a head."""

@@ -1,1 +1,0 @@
-"""Decides what to fuse and what to keep for backward."""

@@ -1,1 +1,0 @@
-"""What the package tells about its own work."""
