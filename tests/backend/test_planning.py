@@ -334,20 +334,21 @@ def test_the_planner_fuses_a_lone_step_only_where_that_frees_its_result():
     assert fused(lambda x: F.layer_norm(x @ weight, [64]) @ frozen_weight) == []
 
 
-@pytest.mark.parametrize("layer", [torch.relu, lambda x: F.layer_norm(x, [64])])
-def test_a_checkpoint_runs_again_through_a_graph_that_made_another_choice(layer):
-    """The lone layer is too small to be offered in the first graph, but not in the second."""
+@pytest.mark.parametrize("name", ["relu", "layer_norm", "mul"])
+def test_a_checkpoint_runs_again_through_a_graph_that_made_another_choice(name):
+    """The lone step is too small to be offered in the first graph, but not in the second."""
 
     def block(x):
-        return F.linear(
-            layer(F.linear(x, weight)), weight.detach() if layer is torch.relu else weight
-        )
+        hidden = F.linear(x, weight)
+        if name == "relu":
+            return F.linear(hidden.relu(), weight.detach())
+        return F.linear(hidden * scale if name == "mul" else F.layer_norm(hidden, [64]), weight)
 
     def gradient(function):
         outputs = [checkpoint(function, x, use_reentrant=False) for x in inputs]
         return torch.autograd.grad(sum(y.square().mean() for y in outputs), weight)
 
-    weight = torch.randn(64, 64, requires_grad=True)
+    weight, scale = (torch.randn(shape, requires_grad=True) for shape in [(64, 64), (64,)])
     inputs = [torch.randn(rows, 64) for rows in (8, 1024, 512)]
     torch.testing.assert_close(
         gradient(through_backend(block)), gradient(block), rtol=1e-4, atol=1e-3
