@@ -37,7 +37,7 @@ class Pattern:
     name: str  # as in calls.Call
     build: Callable[..., list[Step] | list[ChainStep] | str]  # a string declines
     value: str = "input"  # the parameter that takes the running value
-    use: str = "chained"  # or "alone" or "alone32", as in csrc/engine/step_table.h
+    use: str = "chained"  # or "alone" or "alone32", as in csrc/kernels/common/step_table.h
 
 
 def _sub(input: Any, other: Any, *, alpha: Any = 1) -> list[Step] | str:

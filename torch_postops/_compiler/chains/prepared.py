@@ -1,4 +1,4 @@
-"""Describes one fused call to the C++ object that runs it (csrc/call/prepared_call.h)."""
+"""Describes one fused call to the C++ object that runs it (csrc/python/prepared_call.h)."""
 
 import logging
 import math
@@ -22,7 +22,7 @@ _log = logging.getLogger("torch_postops")
 
 @dataclass(frozen=True)
 class Rules:
-    """What a call may do with its tensors, as in csrc/call/rules.h. An integer is a set of them."""
+    """What a call may do with its tensors (csrc/ops/fused/rules.h). Integers are sets of them."""
 
     may_overwrite: bool = False
     must_overwrite: bool = False

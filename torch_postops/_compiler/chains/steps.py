@@ -32,7 +32,7 @@ class KeepMask:
 
 @dataclass(frozen=True)
 class ChainStep:
-    name: str  # as in csrc/engine/step_table.h
+    name: str  # as in csrc/kernels/common/step_table.h
     first: Any = 0  # the operand, or the first parameter
     second: Any = 0  # `alpha`, or the second parameter
     dim: int | None = None
@@ -46,7 +46,7 @@ class ChainStep:
 
     @property
     def codes(self) -> list[int]:
-        """As in csrc/chain/chain.h."""
+        """As in csrc/ops/chain/chain.h."""
         flags = self.rounding | (0 if self.dim is None else _C.HAS_DIM)
         flags |= 0 if self.tensor_operand is None else _C.TENSOR_OPERAND
         return [CODES[self.name], flags, self.dim or 0, 0, 0]

@@ -1,4 +1,4 @@
-"""Attention with dropout that saves less (csrc/call/lean_operators.h).
+"""Attention with dropout that saves less (csrc/ops/attention/attention.h).
 
 Matches: `scaled_dot_product_attention` with dropout, in training on the CPU.
 Saves:   the inputs that PyTorch does. Of its three float matrices, the softmax and a bit of a mask.

@@ -2,7 +2,7 @@
 
 Matches: the longest runs of links that `chains/` can join.
 Saves:   the least that the extension can take the derivatives from, which is often only mask bits.
-Calls:   a prepared call (csrc/call/prepared_call.h).
+Calls:   a prepared call (csrc/python/prepared_call.h).
 """
 
 import functools

@@ -1,4 +1,4 @@
-"""Cross-entropy, with as much as it can take of what leads to it (csrc/call/loss_call.h).
+"""Cross-entropy, with as much as it can take of what leads to it (csrc/ops/loss/loss_call.h).
 
 Matches: `cross_entropy`, and `nll_loss` of a `log_softmax`. The search goes back through views,
          casts and steps for as long as nothing else reads them, and then to a linear layer.
@@ -86,7 +86,7 @@ class Loss(NamedTuple):
     criterion: Criterion
     logits: Node
     class_dim: int
-    is_new: bool  # The graph made the logits. csrc/loss/logits_node.h explains these two.
+    is_new: bool  # The graph made the logits. csrc/ops/loss/logits_node.h explains these two.
     is_private: bool
     linear: Linear | None  # It makes the logits, and nothing else reads them.
     stages: tuple[Stage, ...]

@@ -1,4 +1,4 @@
-"""Normalisations, which become the first link of a chain (csrc/norm).
+"""Normalisations, which become the first link of a chain (csrc/ops/norm).
 
 Matches: batch, group, layer and RMS norm, and an RMS norm that is written out as in Llama:
          `x.float() * rsqrt(mean(x.float() ** 2, -1, keepdim=True) + eps)`, times a weight, cast

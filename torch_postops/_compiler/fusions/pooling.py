@@ -1,4 +1,4 @@
-"""Max pooling that saves less (csrc/call/lean_operators.h).
+"""Max pooling that saves less (csrc/ops/pooling/max_pool.h).
 
 Matches: `max_pool2d` in training, without dilation.
 Saves:   a byte or two for each window, where PyTorch saves the input and int64 indices.

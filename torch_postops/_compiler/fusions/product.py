@@ -1,7 +1,7 @@
-"""Linear layers and convolutions, with the chain after them inside (csrc/product).
+"""Linear layers and convolutions, with the chain after them inside (csrc/ops/product).
 
 Matches: on the CPU, linear layers and 1x1 and depthwise convolutions. On a GPU, a 16-bit linear
-         layer whose number of outputs makes PyTorch's slow (csrc/product/aligned.h).
+         layer whose number of outputs makes PyTorch's slow (csrc/ops/product/aligned.h).
 Saves:   what PyTorch's operator does.
 Calls:   a prepared call with the product as its head, or `_C.aligned_linear`. Either may decline
          any call, and PyTorch's product then runs as before.

@@ -1,4 +1,4 @@
-"""Rotary position embeddings on a GPU, in two launches for eager's 13 (csrc/rotary).
+"""Rotary position embeddings on a GPU, in two launches for eager's 13 (csrc/ops/rotary).
 
 Matches: `x * cos + torch.cat((-x[..., half:], x[..., :half]), dim=-1) * sin`.
 Saves:   `cos` and `sin`, which must need no gradient.
