@@ -113,7 +113,6 @@ py::object prepare_call(const py::kwargs& members) {
   read("is_read_once", d.rules.is_read_once);
   read("offers_recipe", d.rules.offers_recipe);
   read("kept_anyway", d.rules.kept_anyway);
-  read("recipe_share", d.rules.recipe_share);
   read("needs_recipe", d.needs_recipe);
   read("operand_places", d.operand_places);
   read("fast_dropout", d.fast_dropout);

@@ -96,7 +96,7 @@ class CallAgain {
 };
 
 RecipePointer recipe_for(const at::Tensor& result, std::unique_ptr<CallAgain> call,
-                         at::TensorList tensors, const Holding& holding,
+                         at::TensorList tensors, TensorBits exposed,
                          c10::ArrayRef<RecipePointer> known) {
   const auto is_readable = [](const at::Tensor& t) { return is_ordinary(t) && is_strided(t); };
   if (tensors.size() > kMaxIngredients ||
@@ -108,8 +108,7 @@ RecipePointer recipe_for(const at::Tensor& result, std::unique_ptr<CallAgain> ca
   if (std::any_of(tensors.begin(), tensors.end(), is_result)) return find_recipe(known, result);
   if (!result.is_non_overlapping_and_dense() || result.nbytes() != result.storage().nbytes())
     return nullptr;
-  auto ingredients =
-      gather_ingredients(tensors, holding, result.numel(), result.scalar_type(), known);
+  auto ingredients = gather_ingredients(tensors, {0, exposed}, result.numel(), known);
   if (!ingredients) return nullptr;
 
   const std::shared_ptr<CallAgain> shared(call.release(), [](CallAgain* owned) {
@@ -131,27 +130,24 @@ RecipePointer recipe_for(const at::Tensor& result, std::unique_ptr<CallAgain> ca
   return std::make_shared<Recipe>(result, compute, std::move(*ingredients));
 }
 
-// call_with_recipe(function, kept, exposed, share, recipes, *args, **kwargs) gives the result of a
-// pure function, and its recipe. The two sets number the tensors among the arguments, as in
-// Holding.
+// call_with_recipe(function, exposed, recipes, *args, **kwargs) gives the result of a pure
+// function, and its recipe. `exposed` is a set of the tensors among the arguments, as in Holding.
 PyObject* call_with_recipe(PyObject*, PyObject* const* args, Py_ssize_t count, PyObject* keywords) {
   HANDLE_TH_ERRORS
-  TORCH_CHECK_TYPE(count >= 5, "call_with_recipe: some arguments are missing");
-  const Holding holding{py::cast<int64_t>(args[1]), py::cast<int64_t>(args[2]),
-                        py::cast<double>(args[3])};
-  const Recipes known = recipes_in(args[4]);
+  TORCH_CHECK_TYPE(count >= 3, "call_with_recipe: some arguments are missing");
+  const Recipes known = recipes_in(args[2]);
   py::object object;
   {
     const SavingRecipes saving(known);
-    object = py::reinterpret_steal<py::object>(call(args[0], args + 5, count - 5, keywords));
+    object = py::reinterpret_steal<py::object>(call(args[0], args + 3, count - 3, keywords));
   }
   at::Tensor result;
   RecipePointer recipe;
   if (object && read_tensor(object.ptr(), result) && is_worth_a_recipe(result)) {
     std::vector<at::Tensor> tensors;
-    const Arguments all(args + 5, count - 5 + (keywords ? PyTuple_GET_SIZE(keywords) : 0));
+    const Arguments all(args + 3, count - 3 + (keywords ? PyTuple_GET_SIZE(keywords) : 0));
     auto again = std::make_unique<CallAgain>(args[0], all, keywords, tensors);
-    recipe = recipe_for(result, std::move(again), tensors, holding, known);
+    recipe = recipe_for(result, std::move(again), tensors, py::cast<TensorBits>(args[1]), known);
   }
   return with_recipe(object.release().ptr(), std::move(recipe));
   END_HANDLE_TH_ERRORS
@@ -162,15 +158,13 @@ py::object pair_of(const at::Tensor& tensor, RecipePointer recipe) {
       with_recipe(THPVariable_Wrap(tensor), std::move(recipe)));
 }
 
-py::object copy_entry(const std::optional<std::tuple<int64_t, int64_t, double>>& plan,
-                      const py::tuple& recipes, const at::Tensor& tensor, at::ScalarType dtype,
-                      bool is_contiguous, bool is_shared) {
+py::object copy_entry(std::optional<TensorBits> exposed, const py::tuple& recipes,
+                      const at::Tensor& tensor, at::ScalarType dtype, bool is_contiguous,
+                      bool is_shared) {
   const Recipes known = recipes_in(recipes.ptr());
-  std::optional<Holding> holding;
-  if (plan) holding = {std::get<0>(*plan), std::get<1>(*plan), std::get<2>(*plan)};
   const auto [copy, recipe] = [&] {
     const py::gil_scoped_release no_gil;
-    return copy_with_recipe(tensor, {dtype, is_contiguous, is_shared}, holding, known);
+    return copy_with_recipe(tensor, {dtype, is_contiguous, is_shared}, exposed, known);
   }();
   return pair_of(copy, recipe);
 }

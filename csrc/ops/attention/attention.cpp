@@ -34,7 +34,7 @@ std::pair<at::Tensor, RecipePointer> dropped(const at::Tensor& weights, double p
   chain.append(Code::dropout, 0, is_double ? 1 / (1 - p) : double(1 / float(1 - p)),
                eagers_keep_mask(weights, p));
   Rules rules;
-  rules.offers_recipe = true, rules.kept_anyway = weights.requires_grad() ? kInputBit : 0;
+  rules.offers_recipe = weights.requires_grad();  // The softmax then keeps them anyway.
   FusedCall call(nullptr, weights, std::make_shared<const Steps>(chain.encoded(), 1),
                  chain.operands, rules, {});
   const at::Tensor result = call.finish(nullptr);

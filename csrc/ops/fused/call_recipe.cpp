@@ -12,39 +12,21 @@ bool is_worth_a_recipe(int64_t bytes) {
   return bytes >= switches.least_recipe_bytes && may_save_recipes();
 }
 
-std::optional<Ingredients> gather_ingredients(at::TensorList tensors, const Holding& holding,
-                                              int64_t numel, at::ScalarType dtype,
-                                              c10::ArrayRef<RecipePointer> known) {
-  // The plan was made for typical sizes, and for recipes that a call may have gone without.
-  size_t own_bytes = holding.other_bytes;
-  TensorBits copied = 0;
+std::optional<Ingredients> gather_ingredients(at::TensorList tensors, Holding holding,
+                                              int64_t numel, c10::ArrayRef<RecipePointer> known) {
+  Ingredients ingredients;
   for (size_t bit = 0; bit < tensors.size(); ++bit) {
     const at::Tensor& tensor = tensors[bit];
-    if (find_recipe(known, tensor)) continue;
+    if (RecipePointer recipe = find_recipe(known, tensor)) {
+      ingredients.push_back(Ingredient::recomputed(std::move(recipe), tensor, /*is_reader=*/false));
+      continue;
+    }
     // With a copy, a later write has no effect, even one that leaves no trace.
     const bool is_kept = holding.kept >> bit & 1;
     const bool copies = holding.exposed >> bit & 1 &&
                         (!is_kept || is_trainable(tensor) || tensor.numel() <= numel / 8);
     if (tensor.is_inference() && !copies) return std::nullopt;
-    const auto shares_memory = [&](const at::Tensor& earlier) {
-      return earlier.is_alias_of(tensor);
-    };
-    if (copies) {
-      own_bytes += tensor.nbytes();
-    } else if (!is_kept && std::none_of(tensors.begin(), tensors.begin() + bit, shares_memory)) {
-      own_bytes += tensor.storage().nbytes();
-    }
-    copied |= TensorBits(copies) << bit;
-  }
-  if (own_bytes > holding.share * numel * c10::elementSize(dtype)) return std::nullopt;
-
-  Ingredients ingredients;
-  for (size_t bit = 0; bit < tensors.size(); ++bit) {
-    const at::Tensor& tensor = tensors[bit];
-    RecipePointer recipe = find_recipe(known, tensor);
-    ingredients.push_back(
-        recipe ? Ingredient::recomputed(std::move(recipe), tensor, /*is_reader=*/false)
-               : Ingredient::held(copied >> bit & 1 ? twin_of(tensor) : tensor));
+    ingredients.push_back(Ingredient::held(copies ? twin_of(tensor) : tensor));
   }
   return ingredients;
 }

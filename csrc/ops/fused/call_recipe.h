@@ -1,4 +1,5 @@
-// Makes the recipe for a result, if that holds little besides what the graph's plan keeps.
+// Makes the recipe for a result. Whether it is worth its memory is decided for the whole graph, in
+// Python.
 #pragma once
 
 #include "base/tensor_checks.h"
@@ -25,15 +26,12 @@ inline bool is_worth_a_recipe(const at::Tensor& tensor) {
 struct Holding {
   TensorBits kept;     // for backward, with or without the recipe
   TensorBits exposed;  // as in Rules
-  double share = 0.5;  // What else it holds may take this much of the result's bytes.
-  size_t other_bytes = 0;
 };
 
-// What the recipe for a result of this size and dtype would hold, or nothing where that is too
-// much. `known` has the recipes of the tensors.
-C10_EXPORT std::optional<Ingredients> gather_ingredients(at::TensorList tensors,
-                                                         const Holding& holding, int64_t numel,
-                                                         at::ScalarType dtype,
+// What the recipe for a result of `numel` elements holds, or nothing if it cannot hold a tensor.
+// `known` has the recipes of the tensors.
+C10_EXPORT std::optional<Ingredients> gather_ingredients(at::TensorList tensors, Holding holding,
+                                                         int64_t numel,
                                                          c10::ArrayRef<RecipePointer> known);
 
 // `replay` may be null, and the ingredients are then the chain's own input and operands.

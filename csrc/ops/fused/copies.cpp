@@ -15,7 +15,7 @@ at::Tensor additive_mask(const at::Tensor& mask, at::ScalarType dtype) {
 
 std::pair<at::Tensor, RecipePointer> copy_with_recipe(const at::Tensor& tensor,
                                                       const CopyKind& kind,
-                                                      const std::optional<Holding>& holding,
+                                                      std::optional<TensorBits> exposed,
                                                       c10::ArrayRef<RecipePointer> known) {
   const bool copies =
       tensor.scalar_type() != kind.dtype || (kind.is_contiguous && !tensor.is_contiguous());
@@ -23,9 +23,9 @@ std::pair<at::Tensor, RecipePointer> copy_with_recipe(const at::Tensor& tensor,
   // On a GPU, the number that hides a score depends on the kernel that attention chooses.
   if (tensor.scalar_type() == at::kBool && on_gpu(tensor.device())) return {tensor, nullptr};
   std::optional<Ingredients> ingredients;
-  if (holding && is_worth_a_recipe(tensor.numel() * c10::elementSize(kind.dtype))) {
+  if (exposed && is_worth_a_recipe(tensor.numel() * c10::elementSize(kind.dtype))) {
     // Like the view that PyTorch keeps of a weight, an alias ignores an assignment to `.data`.
-    ingredients = gather_ingredients(alias_of(tensor), *holding, tensor.numel(), kind.dtype, known);
+    ingredients = gather_ingredients(alias_of(tensor), {0, *exposed}, tensor.numel(), known);
   }
   if (!ingredients && !kind.is_shared) return {tensor, nullptr};
   const auto copy = [kind](at::TensorList tensors) {

@@ -149,9 +149,12 @@ at::Tensor FusedCall::finish(PlanCache* cache) {
 
 RecipePointer FusedCall::recipe_for_head() {
   if (!recomputable_ || !recomputable_->is_trained() || !is_worth_a_recipe(input_)) return nullptr;
-  auto held = gather_ingredients(recomputable_->kept_input(),
-                                 {kInputBit, exposed_, 0.5, recomputable_->replay_bytes()},
-                                 input_.numel(), input_.scalar_type(), known_);
+  // No graph's plan has weighed this recipe, so its copies must be small.
+  const at::Tensor& kept = recomputable_->kept_input();
+  if ((exposed_ & kInputBit && is_trainable(kept)) ||
+      2 * recomputable_->replay_bytes() > input_.nbytes())
+    return nullptr;
+  auto held = gather_ingredients(kept, {kInputBit, exposed_}, input_.numel(), known_);
   if (!held) return nullptr;
   return make_recipe(input_, std::move(*held), recomputable_->replay(input_.scalar_type()),
                      no_steps());
@@ -186,8 +189,7 @@ bool FusedCall::reads_a_recipe() const {
 
 std::optional<Ingredients> FusedCall::ingredients(const CallPlan& plan, TensorBits from_bits) {
   if (!rules_.offers_recipe || plan.keeps_result || !is_worth_a_recipe(input_)) return std::nullopt;
-  Holding holding{plan.kept | (rules_.kept_anyway & ~plan.copied) | from_bits, exposed_,
-                  rules_.recipe_share};
+  Holding holding{plan.kept | (rules_.kept_anyway & ~plan.copied) | from_bits, exposed_};
   if (plan.overwrites && !find_recipe(known_, input_)) return std::nullopt;
   for (const Step& step : steps_->chain) {
     const bool draws = step.operand != kNone && is_rate(step, operands_[step.operand]);
@@ -199,10 +201,8 @@ std::optional<Ingredients> FusedCall::ingredients(const CallPlan& plan, TensorBi
     tensors[0] = recomputable_->kept_input();
     holding.kept = (holding.kept & ~kInputBit) |
                    (recomputable_->is_trained() ? kInputBit : rules_.kept_anyway & kInputBit);
-    holding.other_bytes = recomputable_->replay_bytes();
   }
-  const at::ScalarType dtype = Dtypes(steps_->chain, input_.scalar_type()).result;
-  return gather_ingredients(tensors, holding, input_.numel(), dtype, known_);
+  return gather_ingredients(tensors, holding, input_.numel(), known_);
 }
 
 }  // namespace postops

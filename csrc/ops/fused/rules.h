@@ -30,9 +30,8 @@ struct Rules {
   bool is_read_once = false;  // Its gradient is then not a sum, and may stay in that dtype too.
 
   bool offers_recipe = false;  // for the result
-  // The graph's plan keeps these for backward, whatever the call does.
+  // Eager's backward reads these too, so the recipe needs no copy of a large one.
   TensorBits kept_anyway = 0;
-  double recipe_share = 0.5;  // as in Holding
 };
 
 }  // namespace postops

@@ -1,7 +1,6 @@
 """Describes one fused call to the C++ object that runs it (csrc/python/prepared_call.h)."""
 
 import logging
-import math
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -111,10 +110,7 @@ class PreparedCall:
         Errors show `source`, the user's "path:line".
         """
         self.handle = _C.prepare_call(
-            **self._members,
-            **vars(rules),
-            recipe_share=math.inf,
-            argument_count=len(self.arguments),
+            **self._members, **vars(rules), argument_count=len(self.arguments)
         )
         first = function_at(source, _C.run_here), self.handle, _logging(unfused)
         replace_nodes([node], named("fused_call", _C.run_call, *first), self.arguments)

@@ -1,6 +1,5 @@
 """Hands recipes to a call that is not a prepared one, as the memory plan says."""
 
-import math
 from collections.abc import Sequence
 
 from torch.fx import Node
@@ -17,7 +16,7 @@ def pass_recipes(node: Node, recipes: Sequence[Node], plan: MemoryPlan) -> None:
     If the node's own result is to be recomputed, the node gives that result and its recipe.
     """
     if way := plan.recomputed.get(node):
-        target = named("with_recipes", _C.call_with_recipe, node.target, *holding(way, plan))
+        target = named("with_recipes", _C.call_with_recipe, node.target, holding(way, plan))
     elif recipes:
         target = named("with_recipes", _C.call_saving, node.target)
     else:
@@ -25,6 +24,6 @@ def pass_recipes(node: Node, recipes: Sequence[Node], plan: MemoryPlan) -> None:
     node.op, node.target, node.args = "call_function", target, (tuple(recipes), *node.args)
 
 
-def holding(way: Recompute, plan: MemoryPlan) -> tuple[int, int, float]:
-    """The extension's `Holding`. The recipe copies what may change, and holds all the rest."""
-    return 0, as_bits(map(plan.may_change, way.tensors)), math.inf
+def holding(way: Recompute, plan: MemoryPlan) -> int:
+    """The set of tensors that the recipe copies, since they may change. It holds all the rest."""
+    return as_bits(map(plan.may_change, way.tensors))
