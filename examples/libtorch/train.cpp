@@ -26,7 +26,7 @@ int main(int argc, char** argv) {
 
     const torch::NoGradGuard no_grad;
     for (const at::Tensor& weight : {up, bias, down}) {
-      weight.sub_(weight.grad(), /*alpha=*/0.5);
+      weight.sub_(weight.grad(), /*alpha=*/3);
       weight.mutable_grad().reset();
     }
   }
