@@ -2,6 +2,7 @@
 
 import contextlib
 import copy
+import importlib.util
 import sys
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
@@ -111,17 +112,34 @@ def _by_liger(module: nn.Module, batch: Batch) -> Patches:
     return lambda: mock.patch.multiple(type(model).__module__, **replaced)
 
 
+def _as_onnx(module: nn.Module, batch: Batch) -> tuple[bytes, list[Tensor]]:
+    dense = {name: tensor.contiguous() for name, tensor in batch.items()}
+    exported = torch.onnx.export(module, kwargs=dense, dynamo=True, verbose=False)
+    return exported.model_proto.SerializeToString(), list(dense.values())
+
+
+def _by_openvino(module: nn.Module, batch: Batch) -> None:
+    import openvino
+
+    model, tensors = _as_onnx(module, batch)
+    core, feed = openvino.Core(), [tensor.numpy() for tensor in tensors]
+    settings = {"INFERENCE_PRECISION_HINT": "f32", "INFERENCE_NUM_THREADS": torch.get_num_threads()}
+    compiled = core.compile_model(
+        core.read_model(model), "CPU", settings | {"ENABLE_CPU_PINNING": False}
+    )
+    module.forward = lambda **_: torch.from_numpy(compiled(feed)[0])
+
+
 def _by_onnx_runtime(module: nn.Module, batch: Batch) -> None:
     import onnxruntime
 
-    dense = {name: tensor.contiguous() for name, tensor in batch.items()}
-    exported = torch.onnx.export(module, kwargs=dense, dynamo=True, verbose=False)
+    model, tensors = _as_onnx(module, batch)
     options = onnxruntime.SessionOptions()
     options.intra_op_num_threads = torch.get_num_threads()
     # Otherwise its threads would go on spinning while the next contender runs.
     options.add_session_config_entry("session.force_spinning_stop", "1")
-    session = onnxruntime.InferenceSession(exported.model_proto.SerializeToString(), options)
-    feed = {x.name: t.numpy() for x, t in zip(session.get_inputs(), dense.values(), strict=True)}
+    session = onnxruntime.InferenceSession(model, options)
+    feed = {x.name: t.numpy() for x, t in zip(session.get_inputs(), tensors, strict=True)}
     module.forward = lambda **_: torch.from_numpy(session.run(None, feed)[0])
 
 
@@ -131,3 +149,5 @@ FROZEN_INDUCTOR = {"frozen Inductor": _by_frozen_inductor}
 CHECKPOINTING = {"checkpointing": _by_checkpointing}
 LIGER = {"Liger-Kernel": _by_liger}
 ONNX_RUNTIME = {"ONNX Runtime": _by_onnx_runtime}
+# It is not among the requirements, since it would bring a package that reports its use.
+OPENVINO = {"OpenVINO": _by_openvino} if importlib.util.find_spec("openvino") else {}

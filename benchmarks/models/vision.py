@@ -39,6 +39,11 @@ def classifier(
     return WithLoss(model, F.cross_entropy), batch | {"target": target}
 
 
+def vgg_convolutions(count: int, shrink: int) -> tuple[nn.Module, Batch]:
+    model, batch = network("vgg16", count, shrink)
+    return model.features, {"input": batch["x"]}
+
+
 def image_to_image(
     make: Callable[[], nn.Module], count: int, side: int, shrink: int, channels_last: bool = True
 ) -> tuple[nn.Module, Batch]:

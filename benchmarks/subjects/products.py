@@ -3,7 +3,7 @@
 A linear layer's size is its rows, inputs and outputs. A convolution's is its input's shape and then
 its output channels, and it is channels-last unless marked NCHW. oneDNN runs the chain inside the
 product too, on weights that it has reordered beforehand, but has no backward. The product of a tiny
-linear layer or a dense 3x3 convolution is PyTorch's, and our chain follows it.
+linear layer is PyTorch's, and our chain follows it.
 """
 
 from collections.abc import Callable, Iterator
@@ -88,8 +88,17 @@ LAYERS = {
     ],
     "Depthwise 5x5": [_depthwise((8, 240, 28, 28), 5), _depthwise((8, 72, 56, 56), 5, stride=2)],
     "Dense 3x3": [
-        Layer((4, 64, 56, 56), 64, 3),
-        Layer((4, 64, 28, 28), 64, 3, channels_last=False),
+        Layer((8, 64, 56, 56), 64, 3),
+        Layer((8, 64, 56, 56), 64, 3, channels_last=False),
+        Layer((8, 128, 48, 48), 128, 3),
+        Layer((2, 320, 32, 32), 320, 3),
+    ],
+    "Dense 3x3, few pixels": [
+        Layer((1, 64, 56, 56), 64, 3),
+        Layer((8, 256, 14, 14), 256, 3),
+        Layer((8, 256, 14, 14), 256, 3, channels_last=False),
+        Layer((8, 72, 13, 17), 72, 3),
+        Layer((8, 512, 7, 7), 512, 3),
     ],
 }
 

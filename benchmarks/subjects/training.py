@@ -26,7 +26,10 @@ def cases(settings: Settings) -> Iterator[Modules]:
     yield _classifier("MobileNetV2", "mobilenet_v2", 8, peers=INDUCTOR, has_dropout=True)
     yield _classifier("MobileNetV2 in NCHW", "mobilenet_v2", 8, has_dropout=True)
     yield _classifier("EfficientNet-B0", "efficientnet_b0", 8, has_dropout=True)
-    yield _classifier("ResNet-50", "resnet50", 4)
+    for work, name, count in [("ResNet-18", "resnet18", 16), ("ResNet-50", "resnet50", 8)]:
+        yield _classifier(work, name, count)
+        yield _classifier(f"{work} in NCHW", name, count)
+    yield _case("VGG-16's convolutions", 2, partial(vision.vgg_convolutions, 2))
     yield _classifier("ConvNeXt-atto", "timm/convnext_atto", 4)
     yield _classifier("DenseNet-121", "densenet121", 2)
     yield _classifier("ViT-tiny", "timm/vit_tiny_patch16_224", 4, peers=INDUCTOR)

@@ -3,5 +3,6 @@
 namespace postops {
 
 Switches switches;
+TileCounts tile_counts;
 
 }  // namespace postops

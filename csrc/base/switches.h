@@ -2,6 +2,7 @@
 
 #include <c10/macros/Export.h>
 
+#include <atomic>
 #include <cstdint>
 #include <optional>
 
@@ -15,5 +16,11 @@ struct Switches {
   std::optional<int64_t> gpu_chunk_rows;  // of the loss
 };
 C10_EXPORT extern Switches switches;
+
+// Of all dense convolutions so far. Tests and benchmarks read these.
+struct TileCounts {
+  std::atomic<int64_t> all, direct;
+};
+C10_EXPORT extern TileCounts tile_counts;
 
 }  // namespace postops

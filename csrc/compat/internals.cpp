@@ -4,6 +4,7 @@
 #include <ATen/EmptyTensor.h>
 #include <ATen/SDPBackend.h>
 #include <ATen/TensorSubclassLikeUtils.h>
+#include <ATen/core/dispatch/Dispatcher.h>
 #include <ATen/ops/_fused_sdp_choice.h>
 #include <ATen/ops/_lazy_clone.h>
 #include <ATen/ops/_safe_softmax.h>
@@ -92,6 +93,18 @@ size_t storage_bytes_needed(const at::Tensor& tensor) {
 
 at::Tensor empty_on_cpu(at::IntArrayRef shape, at::IntArrayRef strides, at::ScalarType dtype) {
   return at::detail::empty_strided_cpu(shape, strides, dtype);
+}
+
+bool onednn_takes(at::ScalarType dtype) {
+  const auto ask = [](const char* name) {
+    const auto op = c10::Dispatcher::singleton().findSchema({name, ""});
+    // A dispatch mode or a tracer must not see the question.
+    const c10::impl::ForceDispatchKeyGuard unwatched({}, {});
+    return op && op->typed<bool()>().call();
+  };
+  static const bool takes_bfloat16 = ask("mkldnn::_is_mkldnn_bf16_supported"),
+                    takes_float16 = ask("mkldnn::_is_mkldnn_fp16_supported");
+  return dtype == at::kHalf ? takes_float16 : takes_bfloat16;
 }
 
 bool attention_is_unfused(const at::Tensor& query, const at::Tensor& key, const at::Tensor& value,

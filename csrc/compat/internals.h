@@ -71,6 +71,9 @@ size_t storage_bytes_needed(const at::Tensor& tensor);
 // A trip through the dispatcher would be a tenth of a small call.
 at::Tensor empty_on_cpu(at::IntArrayRef shape, at::IntArrayRef strides, at::ScalarType dtype);
 
+// Whether PyTorch multiplies this 16-bit dtype with oneDNN, and not with plain loops.
+bool onednn_takes(at::ScalarType dtype);
+
 // Attention.
 
 // Whether PyTorch would run this attention as separate operators. It refuses bad arguments.

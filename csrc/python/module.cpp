@@ -7,6 +7,7 @@
 #include <torch/csrc/autograd/python_variable.h>
 #include <torch/csrc/utils/pybind.h>
 
+#include "base/switches.h"
 #include "compat/internals.h"
 #include "kernels/common/engine.h"
 #include "kernels/cpu/instruction_sets.h"
@@ -14,6 +15,7 @@
 #include "ops/chain/autograd/chain_node.h"
 #include "ops/chain/checks.h"
 #include "ops/chain/passes/private_calls.h"
+#include "ops/product/shape.h"
 #include "python/calls.h"
 #include "python/compat.h"
 #include "python/losses.h"
@@ -144,6 +146,9 @@ PYBIND11_MODULE(_C, module) {
   add_recipe_entries(module);
   module.def("check_chain", check_encoded);
   module.def("step_table", step_table);
+  module.def("tile_counts",
+             [] { return std::pair(tile_counts.all.load(), tile_counts.direct.load()); });
+  module.def("products_take", products_take);
   module.def("cpu_thresholds", cpu_thresholds);
   module.attr("TENSOR_OPERAND") = int64_t(kTensorOperand);
   module.attr("HAS_DIM") = int64_t(kHasDim);

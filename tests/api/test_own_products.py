@@ -89,7 +89,7 @@ def test_double_backward(layer):
 def test_autocast(layer):
     with torch.autocast("cpu", torch.bfloat16):
         ours, theirs = layer.ours(steps.relu()), layer.theirs().relu()
-        assert own_products_in(layer.ours) == ("groups" in layer.options)
+        assert own_products_in(layer.ours) == 1
     layer.assert_same(ours, theirs)
 
 

@@ -10,6 +10,7 @@ from support import (
     each_dtype,
     each_layout,
     peak_bytes,
+    sized_strides,
     small_integers,
     thread_count,
     with_gradients,
@@ -22,6 +23,7 @@ from torch_postops import _C, steps
 pytestmark = [pytest.mark.kernel, pytest.mark.usefixtures("own_products_everywhere")]
 
 LIMITS = _C.cpu_thresholds()
+DTYPES = [torch.float32] * 3 + [torch.bfloat16, torch.float16]
 
 
 def whole_numbers(rng, *shape, dtype=torch.float32, dense=0.8):
@@ -45,9 +47,10 @@ def random_linear(rng):
     if rows * inputs * outputs > 10**8:
         return random_linear(rng)
     lead = rng.choice([[rows], [rows], [2, (rows + 1) // 2]])
-    weight = whole_numbers(rng, outputs, inputs)
+    dtype = rng.choice(DTYPES)
+    weight = whole_numbers(rng, outputs, inputs, dtype=dtype)
     weight = weight.t().contiguous().t() if rng.random() < 0.3 else weight
-    return whole_numbers(rng, *lead, inputs), weight, ()
+    return whole_numbers(rng, *lead, inputs, dtype=dtype), weight, ()
 
 
 def random_convolution(rng):
@@ -58,10 +61,10 @@ def random_convolution(rng):
     stride = [rng.choice([1, 1, 1, 2, 2, 3]) for _ in range(rank)]
     inputs = rng.choice([2, 7, 16, 24, 33, 48, 130])
     if rng.random() < 0.4:
-        dtype, groups, padding, dilation = torch.float32, 1, [0] * rank, [1] * rank
+        dtype, groups, padding, dilation = rng.choice(DTYPES), 1, [0] * rank, [1] * rank
         shape = [rng.choice([1, 5, 16, 24, 70]), inputs, *[1] * rank]
     else:
-        dtype, groups = rng.choice([torch.float32] * 3 + [torch.bfloat16, torch.float16]), inputs
+        dtype, groups = rng.choice(DTYPES), inputs
         shape = [inputs, 1, *(rng.choice([1, 2, 3, 3, 5, 7]) for _ in range(rank))]
         padding = [rng.choice([0, size // 2, size // 2, size + 1]) for size in shape[2:]]
         dilation = [rng.choice([1, 1, 1, 2]) for _ in range(rank)]
@@ -78,10 +81,6 @@ def random_convolution(rng):
 def by_pytorch(x, weight, bias, options):
     function = [F.linear, F.conv1d, F.conv2d][options[0] if options else 0]
     return function(x, weight, bias, *options[1:])
-
-
-def sized_strides(tensor):
-    return [stride for size, stride in zip(tensor.shape, tensor.stride(), strict=True) if size > 1]
 
 
 @pytest.mark.parametrize("make", [random_linear, random_convolution])
@@ -108,10 +107,12 @@ def test_random_products_are_exact(backend, rng, make):
         form, *numbers = options or (0, 1, 0, 1, 1)
         with profiled() as profile:
             y = _C.run_head(_C.PRODUCT, chain, form, x, weight, bias, *numbers)
-        assert "product" in profile.our_operators
+        # PyTorch copies a weight with gaps first, which leaves open whether it is channels-last.
+        has_gaps = weight.dim() == 4 and weight.clone().stride() != weight.stride()
+        assert "product" in profile.our_operators or (has_gaps and weight.stride(1) == 1)
         found = with_gradients(y, wanted) if wanted else [y]
     wide = [None if t is None else t.double() for t in (x, weight, bias)]
-    exact = function(by_pytorch(*wide, options)).to(x.dtype)
+    exact = function(by_pytorch(*wide, options).to(x.dtype).double()).to(x.dtype)
     context = f"{cases.report(x, [], weight=weight)} {options} {chain}"
     assert_equal(found, with_gradients(exact, wanted) if wanted else [exact], context)
     assert sized_strides(y) == sized_strides(like), context

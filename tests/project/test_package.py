@@ -88,7 +88,7 @@ def test_the_version_is_the_distributions():
             "compat base kernels recompute ops python",
         ),
         ("csrc/kernels", r'#include "kernels/(\w+)/', "common cpu cuda"),
-        ("csrc/kernels/cpu", r'#include "kernels/cpu/(\w+)/', "chain norm product loss"),
+        ("csrc/kernels/cpu", r'#include "kernels/cpu/(\w+)/', "chain norm product loss pooling"),
         (
             "csrc/ops",
             r'#include "ops/(\w+)/',

@@ -47,6 +47,10 @@ each_layout = pytest.mark.parametrize(
 )
 
 
+def sized_strides(tensor):
+    return [stride for size, stride in zip(tensor.shape, tensor.stride(), strict=True) if size > 1]
+
+
 def whole_buffer(tensor):
     """All of the storage behind a view, gaps included."""
     size = tensor.untyped_storage().nbytes() // tensor.element_size()

@@ -6,7 +6,8 @@
 #include "kernels/common/pass.h"
 #include "kernels/common/softmax_pass.h"
 #include "kernels/cpu/norm/norm_pass.h"
-#include "kernels/cpu/product/product_pass.h"
+#include "kernels/cpu/pooling/pool_pass.h"
+#include "kernels/cpu/product/dense_pass.h"
 #include "kernels/cpu/thresholds.h"
 
 namespace postops::cpu {
@@ -26,7 +27,11 @@ struct Kernel {
   void (*backward)(const Pass& pass, int64_t begin, int64_t end, double* const* sums);
   NormKernels norm;
   ProductKernels product;
+  DenseKernels dense;
   SoftmaxKernels softmax;
+  // `choices` gets the tap that each window chose, unless it is null.
+  void (*max_pool)(const MaxPool& pool, const void* input, void* output, uint8_t* choices,
+                   Range units);
   // An element is kept if its 32 random bits are at least `threshold`.
   void (*draw)(uint64_t seed, uint64_t threshold, bool* kept, int64_t begin, int64_t end);
 };

@@ -6,8 +6,11 @@
 #include "kernels/cpu/instruction_sets.h"
 #include "kernels/cpu/loss/softmax_kernels.h"
 #include "kernels/cpu/norm/norm_kernels.h"
+#include "kernels/cpu/pooling/max_pool_kernel.h"
 #include "kernels/cpu/product/depthwise_kernel.h"
-#include "kernels/cpu/product/matrix_kernel.h"
+#include "kernels/cpu/product/widened.h"
+#include "kernels/cpu/product/winograd/convolve.h"
+#include "kernels/cpu/product/winograd/weight_grad.h"
 
 namespace postops::cpu {
 namespace {
@@ -54,11 +57,15 @@ void backward(const Pass& pass, int64_t begin, int64_t end, double* const* sums)
 // times slower, and MKL uses SSE on AMD processors. The compiler does not clear them after a
 // function that takes vectors as arguments, as the actions do.
 template <auto kKernel, class... Arguments>
-void then_clear(Arguments... arguments) {
-  kKernel(arguments...);
+auto then_clear(Arguments... arguments) {
+  [[maybe_unused]] const struct Clearing {
+    ~Clearing() {
 #ifdef __AVX__
-  _mm256_zeroupper();
+      _mm256_zeroupper();
 #endif
+    }
+  } clearing;
+  return kKernel(arguments...);
 }
 
 constexpr Kernel kernel_named(const char* instruction_set) {
@@ -68,7 +75,10 @@ constexpr Kernel kernel_named(const char* instruction_set) {
           {then_clear<norm_measure>, then_clear<norm_forward>, then_clear<norm_backward>,
            then_clear<norm_finish_backward>},
           {then_clear<multiply>, then_clear<convolve>, then_clear<add_weight_grad>},
+          {then_clear<winograd::sum_filters>, then_clear<winograd::convolve>,
+           then_clear<winograd::write_weight_grad>},
           {then_clear<softmax_measure>, then_clear<softmax_differentiate>},
+          then_clear<max_pool>,
           then_clear<draw>};
 }
 

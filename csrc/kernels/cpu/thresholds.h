@@ -110,6 +110,25 @@ constexpr int64_t kMostDilatedPixels = 16 * kMostStencilPixels;
 // A larger kernel pays for some shapes only.
 constexpr int64_t kMostTapsOfSmallKernel = 64;
 
+// Dense 3x3 convolutions, in tiles of 4 x 4 outputs.
+
+// With less, PyTorch's direct convolution is as fast.
+constexpr int64_t kFewestWinogradChannels = 16, kFewestTiles = 4, kFewestTrainedTiles = 12;
+// The kernels take this many channels, and this many tiles of a row, at a time.
+constexpr int64_t kWinogradChannels = 64;
+constexpr int64_t kLongestTileRun = 16;
+// Of each thread. With the most inputs, a block still has room for the longest run.
+constexpr int64_t kScratchFloats = 2 << 20;
+constexpr int64_t kMostWinogradInputs = 2560;
+// Up to this many pairs of groups of channels, a thread transforms its filters only once.
+constexpr int64_t kMostKeptFilterGroups = 4;
+constexpr int64_t kTilesInABlock = 96;
+// A thread sums the weight's gradient for this many inputs and as many outputs.
+constexpr int64_t kGradientChannels = 128;
+// A small weight is summed in parts, so that every thread has one. Each part costs as much as about
+// ten tiles, so there are many only if they are long.
+constexpr int64_t kUsualGradientParts = 16, kFewestTilesInAPart = 96, kTilesInALongPart = 512;
+
 // The loss.
 
 // What our operators cost for each row, and for each call, in the logits that earn it back.

@@ -103,8 +103,9 @@ class Chunks {
       for (at::Tensor& sum : sums) sum = sum.sum();
       smoothing_sums_ = at::stack(sums);
     }
+    if (!is_on_cpu_ || !products_take(loss_.dtype)) return;
     if (!loss_.may_use_own_products || float32_is_lowered(/*for_convolutions=*/false)) return;
-    const at::Tensor input = loss_.tensors[kInput].slice(0, 0, chunk_rows_);
+    const at::Tensor input = loss_.tensors[kInput].slice(0, 0, chunk_rows_).to(loss_.dtype);
     const auto shape = ProductShape::of_linear(input, weight_, {}, /*weight_is_transposed=*/false);
     has_own_products_ =
         shape && (!switches.products_must_pay || shape->pays(input, weight_, is_trained_));

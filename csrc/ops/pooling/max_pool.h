@@ -1,4 +1,4 @@
-// PyTorch's max pooling, with less kept for backward wherever a recipe may be saved.
+// PyTorch's max pooling, with the same bits. In training it runs only where a recipe may be saved.
 #pragma once
 
 #include <ATen/core/Tensor.h>

@@ -105,11 +105,19 @@ class ProductHead final : public Head, ProductArguments {
     if (on_gpu(input.device()) || padding_name || float32_is_lowered(is_convolution()) ||
         in_selective_checkpoint())
       return;
-    if (const auto dtype = autocast_dtype(input.device()); dtype && !cast_depthwise(*dtype)) return;
+    if (const auto dtype = autocast_dtype(input.device()); dtype && !cast_for_kernels(*dtype))
+      return;
     shape_ = is_convolution() ? ProductShape::of_convolution(input, weight, bias, stride, padding,
                                                              dilation, groups)
                               : ProductShape::of_linear(input, weight, bias, form == kAddmm);
-    if (!shape_ || !switches.products_must_pay) return;
+    if (shape_ && switches.products_must_pay) leave_unless_it_pays();
+    if (shape_ && shape_->kind == ProductShape::dense3x3) {
+      shape_->largest_tile_ratio = run::largest_tile_ratio(weight);
+      if (shape_->largest_tile_ratio == 0) shape_.reset();
+    }
+  }
+
+  void leave_unless_it_pays() {
     const bool is_trained = needs_grad(input, weight);
     if (shape_->pays(input, weight, is_trained)) return;
     // PyTorch records a batched linear layer as four nodes, which cost more than our one.
@@ -118,14 +126,16 @@ class ProductHead final : public Head, ProductArguments {
       shape_.reset();
   }
 
-  // As autocast would. Our other products take float32 only.
-  bool cast_depthwise(at::ScalarType dtype) {
+  // As autocast would, if our kernels take that dtype.
+  bool cast_for_kernels(at::ScalarType dtype) {
     const bool is_depthwise =
         groups > 1 && weight.dim() > 2 && weight.size(0) == groups && weight.size(1) == 1;
     const auto is_cast = [](const at::Tensor& t) {
       return !t.defined() || (t.is_cpu() && autocast_takes(t));
     };
-    if (!is_depthwise || !is_cast(input) || !is_cast(weight) || !is_cast(bias)) return false;
+    if (!(is_depthwise || products_take(dtype)) || !is_cast(input) || !is_cast(weight) ||
+        !is_cast(bias))
+      return false;
     for (at::Tensor* tensor : {&input, &weight, &bias}) {
       if (tensor->defined()) *tensor = cast_by_autocast(*tensor, dtype);
     }

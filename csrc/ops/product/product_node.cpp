@@ -83,7 +83,8 @@ variable_list plain_gradients(const ProductState& state, const at::Tensor& grad,
   return grads;
 }
 
-// A depthwise gradient that the padding may have spoilt is left undefined.
+// A gradient that the kernels would not get right is left undefined, as where a depthwise
+// convolution would multiply its padding by an infinity.
 variable_list kernel_gradients(const ProductState& state, const at::Tensor& given,
                                const at::Tensor& input, const at::Tensor& weight, Needs needs) {
   const ProductShape& shape = state.shape;
@@ -111,6 +112,7 @@ struct Product : torch::autograd::Function<Product> {
                             !is_linear || input.requires_grad() ? weight : at::Tensor()});
     ProductState state{
         factors->shape, int64_t(input.scalar_type()), bias.has_value(), false, false, {}};
+    state.shape.largest_tile_ratio = 0;  // Compiled autograd would compile again for each value.
     if (is_linear) {
       state.shape.rank = 2, state.input_is_batched = input.dim() > 2;
       state.input_is_by_columns =

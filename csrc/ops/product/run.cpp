@@ -10,6 +10,8 @@
 #include "ops/chain/passes/allocation.h"
 #include "ops/chain/passes/planner.h"
 #include "ops/chain/passes/run.h"
+#include "ops/product/dense.h"
+#include "ops/product/parts.h"
 #include "ops/product/threads.h"
 
 namespace postops::run {
@@ -56,7 +58,7 @@ at::Tensor readable_matrix(const at::Tensor& matrix) {
 }
 
 Matrix matrix_of(const at::Tensor& readable) {
-  const float* data = readable.const_data_ptr<float>();
+  const void* data = readable.const_data_ptr();
   return has_lines_along(1, readable) ? Matrix{data, readable.stride(0), 1, 0}
                                       : Matrix{data, 1, readable.stride(1), 0};
 }
@@ -73,10 +75,21 @@ Matrix weight_matrix(const ProductShape& shape, const at::Tensor& readable) {
 // Channels by pixels: of each image if the shape is planar, and otherwise of all together.
 Matrix channel_matrix(const ProductShape& shape, const at::Tensor& images, int64_t channels) {
   if (images.dim() == 2) return transposed(matrix_of(images));
-  const float* data = images.const_data_ptr<float>();
+  const void* data = images.const_data_ptr();
   const int64_t plane = shape.output_plane();
   return shape.is_planar() ? Matrix{data, plane, 1, channels * plane}
                            : Matrix{data, 1, channels, 0};
+}
+
+cpu::MatrixProduct in_dtypes_of(const at::Tensor& factor, const at::Tensor& result,
+                                cpu::MatrixProduct product) {
+  product.dtype = dtype_of(factor.scalar_type()),
+  product.result_dtype = dtype_of(result.scalar_type());
+  return product;
+}
+
+at::Tensor widened(const at::Tensor& tensor) {
+  return tensor.itemsize() == 2 ? tensor.to(at::kFloat) : tensor;
 }
 
 // `mixer` has a row for each channel of the result, and a column for each of `images`.
@@ -85,24 +98,31 @@ void mix_channels(const ProductShape& shape, const Matrix& mixer, const at::Tens
                   const Pass* chain) {
   const Matrix pixels = channel_matrix(shape, images, from);
   const int64_t plane = shape.output_plane();
-  float* data = result.mutable_data_ptr<float>();
-  if (shape.is_planar()) {
-    cpu::multiply({mixer, pixels, shape.images, to, plane, from, data, bias, true}, chain);
-  } else {
-    cpu::multiply(
-        {transposed(pixels), transposed(mixer), 1, shape.images * plane, to, from, data, bias},
-        chain);
-  }
+  void* data = result.mutable_data_ptr();
+  cpu::MatrixProduct product =
+      shape.is_planar()
+          ? cpu::MatrixProduct{mixer, pixels, shape.images, to, plane, from, data, bias, true}
+          : cpu::MatrixProduct{transposed(pixels),
+                               transposed(mixer),
+                               1,
+                               shape.images * plane,
+                               to,
+                               from,
+                               data,
+                               bias};
+  cpu::multiply(in_dtypes_of(images, result, product), chain);
 }
 
 // Calls function(its place in cpu::Depthwise's order, element) for a depthwise weight or bias.
 template <class Function>
-void for_each_grouped(const at::Tensor& tensor, Function function) {
+void for_each_grouped(const cpu::Depthwise& convolution, const at::Tensor& tensor,
+                      Function function) {
   const int64_t rank = tensor.dim(), channels = tensor.size(0), apart = tensor.stride(0);
   const int64_t height = rank == 4 ? tensor.size(2) : 1, width = rank > 1 ? tensor.size(-1) : 1;
   AT_DISPATCH_FLOATING_TYPES_AND2(at::kHalf, at::kBFloat16, tensor.scalar_type(), "depthwise", [&] {
     int64_t place = 0;
-    for (int64_t first = 0; first < channels; first += kChannelGroup) {
+    for (int64_t g = 0; g < convolution.groups(); ++g) {
+      const int64_t first = convolution.first_channel(g);
       const int64_t count = std::min(kChannelGroup, channels - first);
       scalar_t* group = static_cast<scalar_t*>(tensor.data_ptr()) + first * apart;
       const int64_t down = rank == 4 ? tensor.stride(2) : 0, across = tensor.strides().back();
@@ -116,27 +136,78 @@ void for_each_grouped(const at::Tensor& tensor, Function function) {
   });
 }
 
-std::vector<float> grouped(const at::Tensor& tensor) {
+std::vector<float> grouped(const cpu::Depthwise& convolution, const at::Tensor& tensor) {
   if (!tensor.defined()) return {};
   const int64_t channels = tensor.size(0);
   std::vector<float> values(at::round_up(channels, kChannelGroup) * (tensor.numel() / channels));
-  for_each_grouped(tensor, [&](int64_t place, auto& element) { values[place] = element; });
+  for_each_grouped(convolution, tensor,
+                   [&](int64_t place, auto& element) { values[place] = element; });
   return values;
 }
 
-cpu::Depthwise depthwise_of(const ProductShape& shape, const at::Tensor& like,
-                            const float* weight = nullptr, const float* bias = nullptr) {
+cpu::Depthwise depthwise_of(const ProductShape& shape, const at::Tensor& like) {
   return {dtype_of(like.scalar_type()),
           !shape.is_channels_last,
           shape.images,
           shape.inputs,
           shape.height,
           shape.width,
-          weight,
-          bias};
+          nullptr,
+          nullptr};
+}
+
+cpu::DenseImages images_of(const ProductShape& shape, const at::Tensor& readable) {
+  // Asking for a mutable pointer would copy a copy-on-write tensor that is only read.
+  return {const_cast<float*>(readable.const_data_ptr<float>()),
+          !shape.is_channels_last,
+          shape.images,
+          readable.size(1),
+          readable.size(2),
+          readable.size(3)};
+}
+
+bool has_usual_filters(const at::Tensor& weight) {
+  return weight.is_contiguous() || weight.is_contiguous(at::MemoryFormat::ChannelsLast);
+}
+
+at::Tensor readable_filters(const at::Tensor& weight) {
+  return widened(has_usual_filters(weight) ? weight : weight.contiguous());
+}
+
+cpu::Filters filters_of(const at::Tensor& readable) {
+  float* data = const_cast<float*>(readable.const_data_ptr<float>());
+  const int64_t inputs = readable.size(1);
+  return readable.is_contiguous() ? cpu::Filters{data, 9 * inputs, 9, 1}
+                                  : cpu::Filters{data, 9 * inputs, 1, inputs};
+}
+
+cpu::Dense3x3 dense_of(const ProductShape& shape, const at::Tensor& input,
+                       const at::Tensor& filters, const at::Tensor& output) {
+  return {images_of(shape, input), images_of(shape, output), shape.height.padding,
+          shape.width.padding, filters_of(filters)};
+}
+
+at::Tensor dense_input_grad(const ProductShape& shape, const at::Tensor& grad,
+                            const at::Tensor& weight) {
+  const at::Tensor readable = readable_filters(weight);
+  cpu::Filters turned = filters_of(readable);
+  std::swap(turned.input_stride, turned.output_stride), turned.is_turned = true;
+  const float ratio = cpu::largest_ratio_for(turned, shape.outputs, shape.inputs);
+  if (ratio == 0) return {};
+  const at::Tensor result = fresh_images(shape, grad, shape.inputs, &Axis::input);
+  cpu::convolve({images_of(shape, grad), images_of(shape, result), 2 - shape.height.padding,
+                 2 - shape.width.padding, turned, nullptr, ratio},
+                nullptr);
+  return result;
 }
 
 }  // namespace
+
+double largest_tile_ratio(const at::Tensor& weight) {
+  const BelowAutograd below;
+  return cpu::largest_ratio_for(filters_of(readable_filters(weight)), weight.size(1),
+                                weight.size(0));
+}
 
 at::Tensor readable(const ProductShape& shape, const at::Tensor& images) {
   return images.dim() == 2 ? readable_matrix(images) : images.contiguous(shape.format());
@@ -152,35 +223,57 @@ void product(const ProductShape& shape, const at::Tensor& given_input, const at:
   const BelowAutograd below;
   const at::Tensor input = readable_input(shape, given_input);
   if (shape.kind == ProductShape::depthwise) {
-    const std::vector<float> weights = grouped(weight), biases = grouped(bias);
-    return cpu::convolve(
-        depthwise_of(shape, input, weights.data(), bias.defined() ? biases.data() : nullptr),
-        input.const_data_ptr(), result.mutable_data_ptr(), chain);
+    cpu::Depthwise convolution = depthwise_of(shape, input);
+    const std::vector<float> weights = grouped(convolution, weight),
+                             biases = grouped(convolution, bias);
+    convolution.weight = weights.data(),
+    convolution.bias = bias.defined() ? biases.data() : nullptr;
+    return cpu::convolve(convolution, input.const_data_ptr(), result.mutable_data_ptr(), chain);
+  }
+  const at::Tensor vector = bias.defined() ? widened(bias).contiguous() : bias;
+  const float* biases = bias.defined() ? vector.const_data_ptr<float>() : nullptr;
+  if (shape.kind == ProductShape::dense3x3) {
+    const at::Tensor filters = readable_filters(weight);
+    const bool is_wide = result.itemsize() == 4;
+    const at::Tensor images = widened(input),
+                     sums = is_wide ? result : fresh_like(result, at::kFloat);
+    cpu::Dense3x3 convolution = dense_of(shape, images, filters, sums);
+    convolution.bias = biases, convolution.largest_ratio = shape.largest_tile_ratio;
+    cpu::convolve(convolution, is_wide ? chain : nullptr);
+    if (is_wide) return;
+    without_graph(result).variable_data().copy_(sums);
+    if (chain) cpu::run_afterwards(*chain);
+    return;
   }
   const at::Tensor matrix = readable_matrix(weight);
-  const at::Tensor vector = bias.defined() ? bias.contiguous() : bias;
   mix_channels(shape, weight_matrix(shape, matrix), input, shape.inputs, result, shape.outputs,
-               bias.defined() ? vector.const_data_ptr<float>() : nullptr, chain);
+               biases, chain);
 }
 
 at::Tensor input_grad(const ProductShape& shape, const at::Tensor& grad, const at::Tensor& weight,
                       bool by_columns) {
   RECORD_USER_SCOPE("torch_postops::product_input_grad");
   const BelowAutograd below;
+  if (shape.kind == ProductShape::dense3x3) {
+    const at::Tensor sums = dense_input_grad(shape, widened(grad), weight);
+    return sums.defined() ? sums.to(grad.scalar_type()) : sums;
+  }
   const at::Tensor result =
       by_columns ? fresh_in_order({shape.images, shape.inputs}, 0, {1, 0}, grad.options())
                  : fresh_images(shape, grad, shape.inputs, &Axis::input);
   if (shape.kind == ProductShape::depthwise) {
-    const std::vector<float> weights = grouped(weight);
-    cpu::convolve_backward(depthwise_of(shape, grad, weights.data()), grad.const_data_ptr(),
-                           result.mutable_data_ptr());
+    cpu::Depthwise convolution = depthwise_of(shape, grad);
+    const std::vector<float> weights = grouped(convolution, weight);
+    convolution.weight = weights.data();
+    cpu::convolve_backward(convolution, grad.const_data_ptr(), result.mutable_data_ptr());
     return result;
   }
   const at::Tensor matrix = readable_matrix(weight);
   const Matrix mixer = transposed(weight_matrix(shape, matrix));
   if (by_columns) {
-    cpu::multiply({mixer, channel_matrix(shape, grad, shape.outputs), 1, shape.inputs, shape.images,
-                   shape.outputs, result.mutable_data_ptr<float>()});
+    cpu::multiply(in_dtypes_of(grad, result,
+                               {mixer, channel_matrix(shape, grad, shape.outputs), 1, shape.inputs,
+                                shape.images, shape.outputs, result.mutable_data_ptr()}));
     return result;
   }
   const bool is_strided = shape.input_plane() != shape.output_plane();
@@ -194,10 +287,12 @@ at::Tensor input_grad(const ProductShape& shape, const at::Tensor& grad, const a
 void matrix_product(const at::Tensor& left, const at::Tensor& right, const at::Tensor& bias,
                     const at::Tensor& result, bool adds) {
   const at::Tensor first = readable_matrix(left), second = readable_matrix(right);
-  cpu::multiply({matrix_of(first), matrix_of(second), 1, left.size(0), right.size(1), left.size(1),
-                 result.mutable_data_ptr<float>(),
-                 bias.defined() ? bias.const_data_ptr<float>() : nullptr,
-                 /*bias_is_by_row=*/false, adds});
+  const at::Tensor vector = bias.defined() ? widened(bias) : bias;
+  cpu::multiply(in_dtypes_of(
+      left, result,
+      {matrix_of(first), matrix_of(second), 1, left.size(0), right.size(1), left.size(1),
+       result.mutable_data_ptr(), bias.defined() ? vector.const_data_ptr<float>() : nullptr,
+       /*bias_is_by_row=*/false, adds}));
 }
 
 at::DimVector weight_sizes(const ProductShape& shape) {
@@ -217,8 +312,17 @@ at::Tensor weight_grad(const ProductShape& shape, const at::Tensor& grad,
     const cpu::Depthwise convolution = depthwise_of(shape, grad);
     std::vector<float> sums(convolution.groups() * convolution.taps() * kChannelGroup);
     cpu::weight_grad(convolution, input.const_data_ptr(), grad.const_data_ptr(), sums.data());
-    for_each_grouped(result, [&](int64_t place, auto& element) { element = sums[place]; });
+    for_each_grouped(convolution, result,
+                     [&](int64_t place, auto& element) { element = sums[place]; });
     return result;
+  }
+  if (shape.kind == ProductShape::dense3x3) {
+    const at::Tensor sums = has_usual_filters(result) && result.itemsize() == 4
+                                ? result
+                                : fresh_in_order(result.sym_sizes(), 0, {0, 1, 2, 3},
+                                                 result.options().dtype(at::kFloat));
+    if (!cpu::weight_grad(dense_of(shape, widened(input), sums, widened(grad)))) return {};
+    return sums.is_same(result) ? result : result.copy_(sums);
   }
   Matrix left = channel_matrix(shape, grad, shape.outputs);
   Matrix right = channel_matrix(shape, input, shape.inputs);
@@ -227,10 +331,18 @@ at::Tensor weight_grad(const ProductShape& shape, const at::Tensor& grad,
     std::swap(left, right), std::swap(rows, columns);
   }
   const int64_t batch = shape.is_planar() ? shape.images : 1;
-  cpu::multiply_and_sum({left, transposed(right), batch, rows, columns,
-                         shape.images * shape.output_plane() / batch,
-                         result.mutable_data_ptr<float>()});
-  return result;
+  const int64_t terms = shape.images * shape.output_plane();
+  // Parts of a sum add up in float32. A large 16-bit weight needs no parts, and has no room for
+  // that.
+  const bool has_parts =
+      result.itemsize() == 4 || batch > 1 || terms * (rows + columns) >= 8 * rows * columns;
+  const at::Tensor sums =
+      has_parts && result.itemsize() == 2 ? fresh_like(result, at::kFloat) : result;
+  const cpu::MatrixProduct product = in_dtypes_of(
+      grad, sums,
+      {left, transposed(right), batch, rows, columns, terms / batch, sums.mutable_data_ptr()});
+  has_parts ? cpu::multiply_and_sum(product) : cpu::multiply(product);
+  return sums.is_same(result) ? result : result.copy_(sums);
 }
 
 // As that of a chain's operand, since the engine's sums are faster than ATen's in channels-last.

@@ -8,6 +8,9 @@ namespace postops::run {
 // Laid out as PyTorch's would be, and not yet computed.
 at::Tensor fresh_product(const ProductShape& shape, const at::Tensor& input);
 
+// For a dense convolution. It is 0 where the kernels cannot take this weight.
+double largest_tile_ratio(const at::Tensor& weight);
+
 // The bias may be undefined. A `chain` has `result` as its source.
 void product(const ProductShape& shape, const at::Tensor& input, const at::Tensor& weight,
              const at::Tensor& bias, const at::Tensor& result, const Pass* chain);
@@ -17,6 +20,7 @@ void product(const ProductShape& shape, const at::Tensor& input, const at::Tenso
 at::Tensor readable(const ProductShape& shape, const at::Tensor& images);
 
 // For these three, `grad` is readable. With `by_columns`, a linear layer's result is column-major.
+// The first two give an undefined tensor where a dense convolution's kernel would be inaccurate.
 at::Tensor input_grad(const ProductShape& shape, const at::Tensor& grad, const at::Tensor& weight,
                       bool by_columns);
 // It gets the weight's `strides`, which are those of a dense tensor.
@@ -24,8 +28,9 @@ at::Tensor weight_grad(const ProductShape& shape, const at::Tensor& grad, const 
                        at::IntArrayRef strides);
 at::Tensor bias_grad(const ProductShape& shape, const at::Tensor& grad);
 
-// Of float32 matrices, with a contiguous result. The bias is contiguous or undefined. A product
-// that `adds` to the result has no bias, and sums no more than kLongestPlainSum terms.
+// Of two matrices of one dtype. The result is contiguous, and has that dtype or float32. The bias
+// is contiguous or undefined. A product that `adds` to the result has no bias, and sums no more
+// than kLongestPlainSum terms.
 void matrix_product(const at::Tensor& left, const at::Tensor& right, const at::Tensor& bias,
                     const at::Tensor& result, bool adds);
 

@@ -2,6 +2,7 @@
 
 #include <cstring>
 
+#include "base/switches.h"
 #include "compat/internals.h"
 #include "kernels/cpu/thresholds.h"
 #include "ops/chain/passes/private_calls.h"
@@ -55,7 +56,9 @@ bool depthwise_pays(const ProductShape& shape, bool is_float32, bool is_trained)
   const cpu::Axis &height = shape.height, &width = shape.width;
   // Backward lists the taps anew for each phase, and a rectangle has to hold them all.
   const int64_t phases = height.stride * width.stride, taps = height.kernel * width.kernel;
-  if (shape.inputs < cpu::kChannelGroup / 2 || phases > cpu::kFewestStencilPixels) return false;
+  if (shape.inputs < cpu::kChannelGroup / (shape.is_channels_last ? 1 : 2) ||
+      phases > cpu::kFewestStencilPixels)
+    return false;
   const bool is_buffered = !is_float32 || !shape.is_channels_last;
   if (is_buffered && std::max(height.dilation, width.dilation) > 1) {
     // One row of a rectangle copies all the pixels between its taps.
@@ -84,6 +87,20 @@ bool pointwise_pays(const ProductShape& shape) {
   return shape.outputs >= 8 || rows < 64;
 }
 
+// Nobody has timed it on Arm, where PyTorch may use Winograd's method itself.
+bool dense_pays([[maybe_unused]] const ProductShape& shape, [[maybe_unused]] bool is_trained) {
+#ifdef __x86_64__
+  const int64_t height = shape.height.output, width = shape.width.output;
+  const int64_t tiles = ((height + 3) / 4) * ((width + 3) / 4);
+  // Half of each tile must be outputs, and the tiles must earn back the weight's transform.
+  return std::min(shape.inputs, shape.outputs) >= cpu::kFewestWinogradChannels &&
+         std::min(height, width) >= 3 && shape.output_plane() >= 8 * tiles &&
+         shape.images * tiles >= (is_trained ? cpu::kFewestTrainedTiles : cpu::kFewestTiles);
+#else
+  return false;
+#endif
+}
+
 template <class Bits>
 bool any_has_all_bits(const at::Tensor& dense, Bits mask) {
   const char* bytes = static_cast<const char*>(dense.const_data_ptr());
@@ -97,6 +114,14 @@ bool any_has_all_bits(const at::Tensor& dense, Bits mask) {
 }
 
 }  // namespace
+
+bool products_take(at::ScalarType dtype) {
+  if (dtype != at::kHalf && dtype != at::kBFloat16) return dtype == at::kFloat;
+#ifdef __x86_64__
+  if (!onednn_takes(dtype)) return true;
+#endif
+  return !switches.products_must_pay;
+}
 
 bool is_all_finite(const at::Tensor& tensor) {
   const BelowAutograd below;
@@ -121,7 +146,7 @@ std::optional<ProductShape> ProductShape::of_linear(const at::Tensor& input,
                                                     const at::Tensor& bias,
                                                     bool weight_is_transposed) {
   if (!are_ordinary(input, weight, bias, weight_is_transposed) ||
-      input.scalar_type() != at::kFloat || input.dim() < 2 || weight.dim() != 2 ||
+      !products_take(input.scalar_type()) || input.dim() < 2 || weight.dim() != 2 ||
       weight.size(!weight_is_transposed) != input.size(-1)) {
     return std::nullopt;
   }
@@ -154,7 +179,15 @@ std::optional<ProductShape> ProductShape::of_convolution(
   ProductShape shape{pointwise, rank, input.size(0), inputs, outputs, last, *height, *width};
   const auto is_point = [](const cpu::Axis& a) { return a.kernel == 1 && a.padding == 0; };
   if (groups == 1 && weight.size(1) == inputs && is_point(*height) && is_point(*width)) {
-    return input.scalar_type() == at::kFloat ? std::optional(shape) : std::nullopt;
+    return products_take(input.scalar_type()) ? std::optional(shape) : std::nullopt;
+  }
+  const auto is_winograds = [](const cpu::Axis& a) {
+    return a.kernel == 3 && a.stride == 1 && a.dilation == 1;
+  };
+  if (groups == 1 && weight.size(1) == inputs && is_winograds(*height) && is_winograds(*width)) {
+    shape.kind = dense3x3;
+    const bool fits = std::max(inputs, outputs) <= cpu::kMostWinogradInputs;
+    return fits && products_take(input.scalar_type()) ? std::optional(shape) : std::nullopt;
   }
   shape.kind = depthwise;
   const bool is_depthwise =
@@ -166,8 +199,10 @@ std::optional<ProductShape> ProductShape::of_convolution(
 bool ProductShape::pays(const at::Tensor& input, const at::Tensor& weight, bool is_trained) const {
   if (kind == depthwise)
     return depthwise_pays(*this, input.scalar_type() == at::kFloat, is_trained);
+  if (kind == dense3x3) return dense_pays(*this, is_trained);
   const bool waits_for_memory = std::min(inputs, outputs) <= cpu::kWidestMemoryBoundProduct;
-  if (inputs == 1 || (!waits_for_memory && !beats_the_library(kind))) return false;
+  if (inputs == 1 || (input.itemsize() == 4 && !waits_for_memory && !beats_the_library(kind)))
+    return false;
   if (kind == pointwise) return pointwise_pays(*this);
   // PyTorch copies such an input only for a weight that needs a gradient.
   if (!weight.requires_grad() && !can_view_as_rows(input)) return false;

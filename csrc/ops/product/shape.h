@@ -8,7 +8,7 @@
 namespace postops {
 
 struct ProductShape {
-  enum Kind : int64_t { linear, pointwise, depthwise };
+  enum Kind : int64_t { linear, pointwise, depthwise, dense3x3 };
 
   Kind kind;
   int64_t rank;             // of the input and of the result
@@ -18,6 +18,7 @@ struct ProductShape {
   cpu::Axis height, width;  // A 1-D convolution has a height of 1, and a linear layer has both.
   int64_t weight_is_transposed = false;  // It has a column for each output, as addmm's does.
   int64_t is_left_to_pytorch = false;    // Only the autograd node is ours.
+  double largest_tile_ratio = 0;  // of a dense convolution, once its weight has been inspected
 
   // Floating CPU tensors of one dtype, with a bias for each output or an undefined one.
   static bool are_ordinary(const at::Tensor& input, const at::Tensor& weight,
@@ -49,6 +50,10 @@ struct ProductShape {
     return rank == 3 ? at::DimVector{width.*member} : at::DimVector{height.*member, width.*member};
   }
 };
+
+// Whether the kernels multiply matrices of this dtype. They take a 16-bit one only where the
+// processor has no instructions for it, since PyTorch is then many times slower than in float32.
+C10_EXPORT bool products_take(at::ScalarType dtype);
 
 // The depthwise kernels multiply the padding's zeros, where PyTorch may skip them. So they give its
 // results only where the other factor is finite. The tensor is small, and not float64.

@@ -1,51 +1,13 @@
 #include "ops/product/threads.h"
 
-#include <ATen/ceil_div.h>
-#include <c10/core/CPUAllocator.h>
-
-#include <algorithm>
 #include <cmath>
 
-#include "kernels/cpu/instruction_sets.h"
-#include "kernels/cpu/parallel.h"
+#include "ops/product/parts.h"
 
 namespace postops::cpu {
 namespace {
 
 const ProductKernels& kernels() { return best_kernel().product; }
-
-int64_t threads_for(double multiplications) {
-  const double most = at::in_parallel_region() ? 1 : at::get_num_threads();
-  return std::clamp(multiplications / kMultiplicationsPerThread, 1.0, most);
-}
-
-// One of `count` nearly equal parts of `total`, which begin at multiples of `unit`.
-Range part_of(int64_t total, int64_t index, int64_t count, int64_t unit = 1) {
-  const int64_t units = at::ceil_div(total, unit);
-  const auto start = [&](int64_t i) { return std::min(units * i / count * unit, total); };
-  return {start(index), start(index + 1)};
-}
-
-template <class Function>
-void in_parallel(int64_t count, int64_t threads, const Function& function) {
-  parallel_for(count, at::ceil_div(count, threads), [&](int64_t first, int64_t last) {
-    for (int64_t i = first; i < last; ++i) function(i);
-  });
-}
-
-// A chain leaves out the tiles that two threads write. `first_element(i)` is where part i begins.
-template <class Function>
-void run_seams(const Pass& chain, int64_t parts, Function first_element) {
-  int64_t done = 0;
-  for (int64_t i = 0; i < parts; ++i) {
-    const int64_t begin = at::round_up(first_element(i), kLongestTile);
-    const int64_t end = first_element(i + 1) / kLongestTile * kLongestTile;
-    if (end <= begin) continue;
-    if (done < begin) best_kernel().forward(chain, done, begin);
-    done = end;
-  }
-  if (done < chain.numel) best_kernel().forward(chain, done, chain.numel);
-}
 
 // A result, cut along both sides.
 class Grid {
@@ -86,37 +48,6 @@ class Grid {
   int64_t rows_, columns_, down_ = 1, across_ = 1, row_unit_;
 };
 
-// A long sum is taken in parts, whose number depends on the shapes alone.
-class PartialTotals {
- public:
-  PartialTotals(float* result, int64_t size, int64_t most_parts) : result_(result), size_(size) {
-    while (2 * parts_ <= std::min(most_parts, kMostPartialProducts)) parts_ *= 2;
-    memory_ = c10::GetCPUAllocator()->allocate((parts_ - 1) * size * sizeof(float));
-  }
-
-  int64_t parts() const { return parts_; }
-  float* of(int64_t part) const {
-    return part == 0 ? result_ : static_cast<float*>(memory_.get()) + (part - 1) * size_;
-  }
-
-  void add_up() const {
-    const int64_t grain = kBytesPerThread / sizeof(float) / parts_;
-    parallel_for(parts_ > 1 ? size_ : 0, grain, [&](int64_t begin, int64_t end) {
-      for (int64_t apart = 1; apart < parts_; apart *= 2) {
-        for (int64_t part = 0; part < parts_; part += 2 * apart) {
-          float *total = of(part), *other = of(part + apart);
-          for (int64_t i = begin; i < end; ++i) total[i] += other[i];
-        }
-      }
-    });
-  }
-
- private:
-  float* result_;
-  int64_t size_, parts_ = 1;
-  c10::DataPtr memory_;
-};
-
 double multiplications_in(const MatrixProduct& p) {
   return double(p.batch) * p.rows * p.columns * (p.depth + kMultiplicationsPerElement);
 }
@@ -145,7 +76,7 @@ void multiply_in_parts(const MatrixProduct& product, int64_t most_parts) {
   const int64_t terms = product.batch * product.depth, size = product.rows * product.columns;
   // The partial totals stay below an eighth of the operands.
   const int64_t affordable = terms * (product.rows + product.columns) / size / 8;
-  const PartialTotals totals(product.result, size,
+  const PartialTotals totals(static_cast<float*>(product.result), size,
                              std::min({terms / (2 * kBlockDepth), affordable, most_parts}));
   MatrixProduct one = product;
   one.batch = 1;
@@ -157,9 +88,8 @@ void multiply_in_parts(const MatrixProduct& product, int64_t most_parts) {
     const Range own = part_of(terms, i / grid.parts(), totals.parts());
     for (int64_t term = own.begin; term < own.end; term += piece.depth) {
       const int64_t pair = term / product.depth, k = term % product.depth;
-      const Matrix &left = product.left, &right = product.right;
-      piece.left.data = left.data + pair * left.batch_stride + k * left.column_stride;
-      piece.right.data = right.data + pair * right.batch_stride + k * right.row_stride;
+      piece.left.first = product.left.index_of(pair, 0, k);
+      piece.right.first = product.right.index_of(pair, k, 0);
       piece.depth = std::min(own.end - term, product.depth - k);
       piece.bias = term == 0 ? product.bias : nullptr;
       piece.adds_to_result = term > own.begin;
@@ -173,8 +103,9 @@ void multiply_in_parts(const MatrixProduct& product, int64_t most_parts) {
 
 void multiply(const MatrixProduct& product, const Pass* chain) {
   const Grid grid(product, threads_for(multiplications_in(product)), chain);
-  const bool is_long = product.batch == 1 && product.depth > kLongestPlainSum;
-  const Pass* follower = grid.has_whole_rows() && !is_long ? chain : nullptr;
+  const bool is_float32 = product.dtype == DType::f32;
+  const bool is_long = is_float32 && product.batch == 1 && product.depth > kLongestPlainSum;
+  const Pass* follower = is_float32 && grid.has_whole_rows() && !is_long ? chain : nullptr;
   if (is_long) {
     // Beyond what accuracy needs, more parts only serve the threads of a small result.
     multiply_in_parts(product, std::max(product.depth / kLongestPlainSum,
@@ -186,11 +117,7 @@ void multiply(const MatrixProduct& product, const Pass* chain) {
     run_seams(*chain, grid.parts(),
               [&](int64_t i) { return grid.rows(i).begin * product.columns; });
   } else if (chain) {
-    const int64_t threads = threads_for(double(chain->numel) * kMultiplicationsPerElement);
-    in_parallel(threads, threads, [&](int64_t i) {
-      const auto [begin, end] = part_of(chain->numel, i, threads, kRangeAlignment);
-      if (begin < end) best_kernel().forward(*chain, begin, end);
-    });
+    run_afterwards(*chain);
   }
 }
 

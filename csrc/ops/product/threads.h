@@ -8,7 +8,7 @@ namespace postops::cpu {
 // A `chain` reads the result, and has run over all of it afterwards.
 void multiply(const MatrixProduct& product, const Pass* chain = nullptr);
 
-// Writes one matrix: the sum of the batch's products.
+// Writes one float32 matrix: the sum of the batch's products.
 void multiply_and_sum(const MatrixProduct& product);
 
 void convolve(const Depthwise& convolution, const void* input, void* output, const Pass* chain);

@@ -1,6 +1,6 @@
-"""Max pooling that saves less (csrc/ops/pooling/max_pool.h).
+"""Max pooling that saves less, and on the CPU is faster (csrc/ops/pooling/max_pool.h).
 
-Matches: `max_pool2d` in training, without dilation.
+Matches: `max_pool2d` without dilation, in training or on the CPU.
 Saves:   a byte or two for each window, where PyTorch saves the input and int64 indices.
 Calls:   `_C.lean_max_pool2d`.
 """
@@ -8,7 +8,7 @@ Calls:   `_C.lean_max_pool2d`.
 from typing import Any
 
 from torch_postops._compiler.fusions.base import FunctionCall, Search
-from torch_postops._compiler.graph.examples import is_tensor, needs_grad
+from torch_postops._compiler.graph.examples import example, is_tensor, needs_grad, on_gpu
 from torch_postops._compiler.memory.operators import recompute_of_operator
 from torch_postops._compiler.memory.saves import Saves
 from torch_postops._compiler.memory.values import is_small
@@ -17,8 +17,10 @@ from torch_postops._extension import _C
 
 def find(search: Search) -> None:
     for node, call in search.calls_named("max_pool2d"):
-        is_trained = is_tensor(node) and needs_grad(node)
-        if search.options.recompute and is_trained and (arguments := call.bind(_arguments)):
+        if not is_tensor(node):
+            continue
+        is_wanted = search.options.recompute if needs_grad(node) else not on_gpu(example(node))
+        if is_wanted and (arguments := call.bind(_arguments)):
             saves = Saves(recompute=recompute_of_operator(node, call))
             search.take(
                 FunctionCall(

@@ -45,7 +45,8 @@ struct GroupSums {
   const int64_t weights_in_group = convolution.taps() * kChannelGroup;
   for (int64_t first = 0; first < phase.pixels; first += kPixelsAtOnce) {
     const int64_t count = phase.pixels - first;
-    for (int64_t g = groups.begin, channel = 0; g < groups.end; ++g, channel += kChannelGroup) {
+    for (int64_t g = groups.begin; g < groups.end; ++g) {
+      const int64_t channel = offset_of(convolution, groups, g);
       if (ahead.target) unrolled<kPixelsAtOnce>([&](int) { ahead.advance(); });
       GroupSums<kPixelsAtOnce> pixels;
       pixels.for_each([&](int, int at, Floats& sum) {
@@ -65,9 +66,11 @@ struct GroupSums {
 }
 
 // The stencil's targets are the output's gradient.
-[[gnu::noinline, gnu::flatten]] void correlate(const Stencil::Phase phase, Range groups, float* all,
+[[gnu::noinline, gnu::flatten]] void correlate(const Depthwise& convolution,
+                                               const Stencil::Phase phase, Range groups, float* all,
                                                Lookahead ahead) {
-  for (int64_t g = groups.begin, channel = 0; g < groups.end; ++g, channel += kChannelGroup) {
+  for (int64_t g = groups.begin; g < groups.end; ++g) {
+    const int64_t channel = offset_of(convolution, groups, g);
     float* sums = all + g * phase.taps * kChannelGroup;
     for (int64_t first = 0; first < phase.taps; first += kTapsAtOnce) {
       GroupSums<kTapsAtOnce> taps;
@@ -94,7 +97,8 @@ template <class AnyStencil>
 class Walk {
  public:
   Walk(const Depthwise& convolution, bool is_backward, const void* from, const void* to)
-      : height_{convolution.height, is_backward},
+      : convolution_(convolution),
+        height_{convolution.height, is_backward},
         width_{convolution.width, is_backward},
         columns_(smaller(width_.targets(), most_pixels(convolution))),
         rows_(smaller(height_.targets(), most_pixels(convolution) / columns_)),
@@ -138,10 +142,10 @@ class Walk {
   template <bool kReadsTarget, class Kernel>
   void run_rectangle(int64_t image, const Rectangle& to, Range groups, Kernel kernel) {
     const Rectangle from{height_.sources_of(to.rows), width_.sources_of(to.columns)};
-    const int64_t direct = larger(groups.begin, smaller(groups.end, source_.direct_groups()));
-    if (direct > groups.begin) {
+    if (source_.is_direct()) {
       Pixels source = source_.direct(image, from), target = target_.direct(image, to);
-      source.corner += groups.begin * kChannelGroup, target.corner += groups.begin * kChannelGroup;
+      const int64_t first = convolution_.first_channel(groups.begin);
+      source.corner += first, target.corner += first;
       stencil_.aim(source, target);
       const auto after = [](const Pixels& pixels) {
         const auto [rows, columns] = pixels.rectangle;
@@ -150,10 +154,11 @@ class Walk {
       Lookahead ahead{after(source), after(target),
                       smaller(height_.source_step() * width_.source_step(), 4)};
       // Of a small tensor, or of a part of the channels, little would be fetched that is wanted.
-      if (!is_large_ || 2 * (direct - groups.begin) < source_.direct_groups()) ahead = {};
-      for (const auto& phase : stencil_) kernel(phase, Range{groups.begin, direct}, ahead);
+      if (!is_large_ || 2 * groups.size() < convolution_.groups()) ahead = {};
+      for (const auto& phase : stencil_) kernel(phase, groups, ahead);
+      return;
     }
-    for (int64_t g = direct; g < groups.end; ++g) {
+    for (int64_t g = groups.begin; g < groups.end; ++g) {
       source_.copy</*kReads=*/true>(image, g, from);
       if (kReadsTarget) target_.copy</*kReads=*/true>(image, g, to);
       stencil_.aim(source_.buffered(from), target_.buffered(to));
@@ -163,6 +168,7 @@ class Walk {
     }
   }
 
+  const Depthwise& convolution_;
   Direction height_, width_;
   int64_t columns_, rows_;  // of a rectangle
   bool is_large_;
@@ -197,7 +203,7 @@ template <class AnyStencil>
 void add_weight_grad_with(const Depthwise& convolution, const void* input, const void* grad,
                           Range rows, Range groups, float* sums) {
   const auto kernel = [&](const auto& phase, Range some, Lookahead& ahead) {
-    correlate(phase, some, sums, ahead);
+    correlate(convolution, phase, some, sums, ahead);
   };
   Walk<AnyStencil> walk(convolution, /*is_backward=*/false, input, grad);
   if (!convolution.is_planar) return walk.template run<true>(rows, groups, kernel, [](int64_t) {});
@@ -208,14 +214,14 @@ void add_weight_grad_with(const Depthwise& convolution, const void* input, const
 
 void convolve(const Depthwise& convolution, bool is_backward, const void* from, void* to,
               Range units, const Pass* chain) {
-  (SlidingStencil::suits(convolution)
+  (SlidingStencil::suits(convolution, is_backward)
        ? convolve_with<SlidingStencil>
        : convolve_with<Stencil>)(convolution, is_backward, from, to, units, chain);
 }
 
 void add_weight_grad(const Depthwise& convolution, const void* input, const void* grad, Range rows,
                      Range groups, float* sums) {
-  (SlidingStencil::suits(convolution)
+  (SlidingStencil::suits(convolution, /*is_backward=*/false)
        ? add_weight_grad_with<SlidingStencil>
        : add_weight_grad_with<Stencil>)(convolution, input, grad, rows, groups, sums);
 }

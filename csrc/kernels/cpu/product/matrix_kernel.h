@@ -168,6 +168,12 @@ void pack_slivers(float* slivers, const float* corner, int64_t stride, int64_t r
   }
 }
 
+// The size of the fewest equal pieces of at most `most`, as a multiple of `unit`.
+int64_t evenly(int64_t total, int64_t most, int64_t unit) {
+  const int64_t pieces = (total + most - 1) / most;
+  return ((total + pieces - 1) / pieces + unit - 1) / unit * unit;
+}
+
 class Multiplier {
  public:
   explicit Multiplier(const MatrixProduct& product)
@@ -210,15 +216,8 @@ class Multiplier {
     return *memory;
   }
 
-  // The size of the fewest equal pieces of at most `most`, as a multiple of `unit`.
-  static int64_t evenly(int64_t total, int64_t most, int64_t unit) {
-    const int64_t pieces = (total + most - 1) / most;
-    return ((total + pieces - 1) / pieces + unit - 1) / unit * unit;
-  }
-
   static const float* corner_of(const Matrix& matrix, int64_t pair, int64_t row, int64_t column) {
-    return matrix.data + pair * matrix.batch_stride + row * matrix.row_stride +
-           column * matrix.column_stride;
+    return static_cast<const float*>(matrix.data) + matrix.index_of(pair, row, column);
   }
 
   void run_block(int64_t pair, Range rows, Range columns, Range depths) {
@@ -248,8 +247,8 @@ class Multiplier {
       for (int r = 0; r < kSliverRows; ++r) {
         sliver.rows[r] = first + smaller(r, sliver.count - 1) * (packs_left ? 1 : left.row_stride);
       }
-      sliver.result =
-          product_.result + (pair * product_.rows + row) * product_.columns + columns.begin;
+      sliver.result = static_cast<float*>(product_.result) +
+                      (pair * product_.rows + row) * product_.columns + columns.begin;
       sliver.row_bias = bias && product_.bias_is_by_row ? bias + row : nullptr;
       multiply_sliver(sliver, memory_.panels, columns.size(), ahead, left.row_stride);
     }
@@ -260,10 +259,6 @@ class Multiplier {
   Memory& memory_;
   const float* packed_ = nullptr;  // the corner of the block that the panels hold
 };
-
-void multiply(const MatrixProduct& product, Range rows, Range columns, const Pass* chain) {
-  Multiplier(product).run(rows, columns, chain);
-}
 
 }  // namespace
 }  // namespace postops::cpu

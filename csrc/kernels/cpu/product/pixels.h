@@ -37,22 +37,21 @@ POSTOPS_INLINE void convert_line(To* to, const From* from, int64_t count) {
 }
 
 // One tensor of a depthwise convolution. Whole groups of float32 in channels-last are used where
-// they lie. Any other group goes through a buffer.
+// they lie. Any other tensor goes through a buffer.
 class Images {
  public:
   // No rectangle has more pixels than `area`.
   Images(const Depthwise& convolution, const void* data, int64_t height, int64_t width,
          int64_t area)
       : convolution_(convolution), data_(const_cast<void*>(data)), height_(height), width_(width) {
-    if (direct_groups() == convolution.groups()) return;
+    if (is_direct()) return;
     // Lanes past the last channel are computed too, and garbage there could be slow.
     memory_.reset(new Group[area]());
     if (convolution.dtype != DType::f32 && convolution.is_planar) widened_.reset(new Group[area]);
   }
 
-  int64_t direct_groups() const {
-    const bool is_direct = convolution_.dtype == DType::f32 && !convolution_.is_planar;
-    return is_direct ? convolution_.channels / kChannelGroup : 0;
+  bool is_direct() const {
+    return convolution_.dtype == DType::f32 && convolution_.has_whole_groups();
   }
 
   Pixels direct(int64_t image, const Rectangle& rectangle) const {
@@ -89,7 +88,7 @@ class Images {
   template <bool kReads, class S>
   [[gnu::flatten]] void copy_run(S* data, int64_t image, int64_t group, int64_t first,
                                  int64_t count, float* buffer) const {
-    const int64_t all = convolution_.channels, channel = group * kChannelGroup;
+    const int64_t all = convolution_.channels, channel = convolution_.first_channel(group);
     const int64_t channels = smaller(kChannelGroup, all - channel), plane = height_ * width_;
     const auto copy_line = [](float* ours, S* theirs, int64_t length) {
       kReads ? convert_line(ours, theirs, length) : convert_line(theirs, ours, length);

@@ -13,18 +13,24 @@ struct Range {
 
 // One of its first two strides is 1.
 struct Matrix {
-  const float* data;
+  const void* data;
   int64_t row_stride, column_stride, batch_stride;
+  int64_t first = 0;  // the element of `data` where it starts
+
+  constexpr int64_t index_of(int64_t pair, int64_t row, int64_t column) const {
+    return first + pair * batch_stride + row * row_stride + column * column_stride;
+  }
 };
 
 // For each of `batch` pairs: left (rows x depth) times right (depth x columns).
 struct MatrixProduct {
   Matrix left, right;
   int64_t batch, rows, columns, depth;
-  float* result;  // dense
+  void* result;  // dense
   const float* bias = nullptr;
   bool bias_is_by_row = false;
   bool adds_to_result = false;
+  DType dtype = DType::f32, result_dtype = dtype;  // The result may be wider than the factors.
 };
 
 // The height or the width of a convolution.
@@ -45,6 +51,13 @@ struct Depthwise {
   const float *weight, *bias;
 
   constexpr int64_t groups() const { return (channels + kChannelGroup - 1) / kChannelGroup; }
+  // In channels-last, the last group overlaps the one before it, so that it is whole too.
+  constexpr bool has_whole_groups() const { return !is_planar && channels >= kChannelGroup; }
+  constexpr int64_t first_channel(int64_t group) const {
+    const int64_t first = group * kChannelGroup;
+    return has_whole_groups() && first + kChannelGroup > channels ? channels - kChannelGroup
+                                                                  : first;
+  }
   constexpr int64_t taps() const { return height.kernel * width.kernel; }
 };
 
@@ -59,7 +72,7 @@ static inline int64_t elements_before(const Depthwise& convolution, int64_t unit
 // Each function runs on the calling thread. A `chain` reads what the function writes, and follows
 // it over the whole multiples of kLongestTile among those elements.
 struct ProductKernels {
-  // `rows` count through the batch. With a chain, `columns` are all of them.
+  // `rows` count through the batch. With a chain, `columns` are all of them, and all is float32.
   void (*multiply)(const MatrixProduct& product, Range rows, Range columns, const Pass* chain);
 
   // From the input to the output, or else from the output's gradient to the input's. A unit of what

@@ -8,6 +8,11 @@
 namespace postops::cpu {
 namespace {
 
+// How many channels lie between the first of some groups and another of them.
+POSTOPS_INLINE int64_t offset_of(const Depthwise& convolution, Range groups, int64_t group) {
+  return convolution.first_channel(group) - convolution.first_channel(groups.begin);
+}
+
 // An axis, in the direction in which it is being convolved.
 struct Direction {
   Axis axis;
