@@ -170,3 +170,59 @@ def test_a_parameter_as_the_only_argument_restores_its_devices_generator(device,
     y = compiled(model)()
     y.sum().backward()
     assert_equal(model.latents.grad, y)
+
+
+class Settings:
+    """A number that is first read inside a graph's body, and then again after it."""
+
+    def __init__(self):
+        self.factor = 0.5
+
+
+SETTINGS = Settings()
+
+
+class Scale(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, x):
+        return x * SETTINGS.factor
+
+    @staticmethod
+    def backward(ctx, grad):
+        return grad * SETTINGS.factor
+
+
+class Scaled(nn.Module):
+    def __init__(self, call):
+        super().__init__()
+        self.call, self.norm = call, nn.BatchNorm1d(4)
+
+    def block(self, x):
+        return F.gelu(self.norm(x) * SETTINGS.factor)
+
+    def forward(self, x):
+        return (self.call(self, self.call(self, x)) * SETTINGS.factor).tanh()
+
+
+@pytest.mark.parametrize("dynamic", [None, True])
+@pytest.mark.parametrize(
+    "call",
+    [
+        lambda model, x: reentrant(model.block, x),
+        lambda model, x: checkpoint(model.block, x, use_reentrant=False),
+        lambda _, x: Scale.apply(x),
+    ],
+    ids=["reentrant", "non_reentrant", "custom_function"],
+)
+def test_a_number_that_changes_may_be_read_in_several_bodies(device, call, dynamic):
+    def steps(model, run):
+        seen = []
+        for rows, SETTINGS.factor in [(5, 0.5), (6, 0.25), (7, 1.5)]:
+            y = run(x := inputs[:rows].clone().requires_grad_())
+            y.square().sum().backward()
+            seen += [y, x.grad, model.norm.running_mean.clone()]
+        return seen
+
+    inputs = randn(7, 4, device=device).double()
+    ours, eager = (Scaled(call).to(inputs) for _ in range(2))
+    assert_close(steps(ours, compiled(ours, dynamic=dynamic)), steps(eager, eager))

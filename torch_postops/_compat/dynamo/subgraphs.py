@@ -12,13 +12,13 @@ from typing import Any
 import torch
 from torch import Tensor
 from torch._dynamo import exc, variables
-from torch._dynamo.variables.builder import wrap_fx_proxy
+from torch._dynamo.variables.builder import VariableBuilder, wrap_fx_proxy
 from torch._dynamo.variables.higher_order_ops import make_attr
 from torch.fx import GraphModule, Proxy
 from torch.fx.experimental.symbolic_shapes import has_free_unbacked_symbols
 
 from torch_postops._compat import pytorch
-from torch_postops._compat.dynamo.traces import Trace
+from torch_postops._compat.dynamo.traces import Proceed, Trace, intercepts
 
 _IMMUTABLE = (
     *(type(None), bool, int, float, complex, str, bytes, enum.Enum),
@@ -69,6 +69,20 @@ def trace_apart(tx: Any, call: Callable[[], Any], grad_enabled: bool) -> Subgrap
     outer = {inner.node: proxy for proxy, inner in tracer.lifted_freevars.items()}
     inputs = tuple(outer[node] for node in tracer.graph.find_nodes(op="placeholder"))
     return Subgraph(GraphModule(output.nn_modules, tracer.graph), inputs, result)
+
+
+@intercepts(VariableBuilder, "wrap_symfloat")
+def _float_that_may_change(trace: Trace, proceed: Proceed, *_: Any) -> Any:
+    """Reads it in the frame's own graph, where every body can reach it.
+
+    Dynamo reads such a number once, in the body that first needs it, and reuses that node.
+    """
+    output = trace.translator.output
+    output.tracers.append(output.root_tracer)
+    try:
+        return proceed()
+    finally:
+        output.tracers.pop()
 
 
 def constant_result(tx: Any, call: Callable[[], Any]) -> Any:
