@@ -40,6 +40,10 @@ def with_another_reader(a, b, c):
     return a + (product := b * c), product
 
 
+def with_its_own_product(a, b, c):
+    return (product := b * c) + product
+
+
 def with_a_write_between(a, b, c):
     product = b.detach() * c.detach()
     b.mul_(2)
@@ -54,6 +58,7 @@ def with_a_later_rounding(a, b, c):
     ("function", "reason"),
     [
         (with_another_reader, "has another reader"),
+        (with_its_own_product, "a value from inside it"),
         (with_a_write_between, "may write a tensor"),
         (with_a_later_rounding, "a later `floor`"),
     ],

@@ -31,6 +31,7 @@ class Fusion(ABC):
     """
 
     is_listed = True
+    arguments: Sequence[Any] = ()  # `propose` checks that none of these is among the nodes.
 
     def __init__(self, entry: Entry, nodes: Sequence[Node], saves: Saves | None) -> None:
         self.entry, self.nodes, self.saves = entry, tuple(nodes), saves
@@ -92,16 +93,16 @@ class FunctionCall(Fusion):
     ) -> None:
         ordered = sorted(nodes)
         super().__init__(entry_at(ordered[-1], [name]), ordered, saves)
-        self.is_listed, self._function, self._arguments = is_listed, function, arguments
+        self.is_listed, self._function, self.arguments = is_listed, function, arguments
 
     def replace_nodes(self) -> None:
-        others = [node for node in inputs_of(self.nodes) if node not in self._arguments]
-        self._unfused = copy_of(self.nodes, arguments := [*self._arguments, *others])
+        others = [node for node in inputs_of(self.nodes) if node not in self.arguments]
+        self._unfused = copy_of(self.nodes, arguments := [*self.arguments, *others])
         run = function_at(self.entry.source, self.run)
         replace_nodes(self.nodes, named(f"fused_{self.entry.operators[-1]}", run), arguments)
 
     def run(self, *values: Any) -> Tensor:
-        result = self.attempt(self._function, *values[: len(self._arguments)])
+        result = self.attempt(self._function, *values[: len(self.arguments)])
         return self._unfused(*values) if result is None else result
 
 
@@ -131,6 +132,8 @@ class Search:
             objection = "its result is not a dense floating tensor of known shape"
         elif any(user not in nodes for node in inner for user in node.users):
             objection = "a value inside it has another reader"
+        elif any(argument in nodes for argument in fusion.arguments):
+            objection = "its function would take a value from inside it"
         elif any(call and call.written for call in map(self.effects.calls.get, nodes)):
             objection = "it works in place"
         elif not has_eagers_bits and (use := self.effects.rounded_later.get(last)):
