@@ -36,3 +36,16 @@ def test_a_trace_that_calls_a_public_function():
     assert private_paths(traced) == []
     x, w, b = torch.randn(3, 4), torch.randn(5, 4), torch.randn(5)
     torch.testing.assert_close(pickle.loads(pickle.dumps(traced))(x, w, b), (x @ w.t() + b).relu())
+
+
+def test_a_trace_of_an_int8_layer():
+    def layer(x, w, b, scale):
+        chain = [tp.steps.dequantize(scale, dim=-1), tp.steps.relu(), tp.steps.quantize(0.5, 3)]
+        return tp.linear(x, w, b, post_ops=chain)
+
+    traced = torch.fx.symbolic_trace(layer)
+    opened = pickle.loads(pickle.dumps(traced))
+    assert private_paths(traced) == private_paths(opened) == []
+    x, w = torch.randint(-9, 9, (2, 4, 4), dtype=torch.int8)
+    inputs = x, w, torch.arange(4, dtype=torch.int32), torch.rand(4) + 0.1
+    assert torch.equal(opened(*inputs), layer(*inputs))

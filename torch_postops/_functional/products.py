@@ -5,12 +5,13 @@ and one pass adds the bias and the chain.
 """
 
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, cast
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 from torch.compiler import is_dynamo_compiling
+from torch.fx import Proxy
 
 from torch_postops import steps
 from torch_postops._compat import pytorch
@@ -21,6 +22,7 @@ from torch_postops._functional.lowering import Entry, PostOps
 from torch_postops._functional.product_call import Form
 from torch_postops._operators import quantization
 from torch_postops._operators.encoding import describe, is_tensor
+from torch_postops.steps import Step
 
 
 def linear(
@@ -43,6 +45,8 @@ def linear(
         return result
     entries = _checked_call("linear", bias, post_ops)
     if quantization.starts_with_dequantize(entries):
+        if (traced := _traced_with_chain(linear, entries, input, weight, bias)) is not None:
+            return traced
         sums = integer_products.linear(input, weight, bias)
         return _finish("linear", sums, None, None, entries)
     if (traced := _traced_with_bias(linear, input, weight, bias)) is not None:
@@ -126,6 +130,22 @@ def _check_wide_enough(input: Tensor) -> None:
 def _traced_with_bias(function: Callable[..., Tensor], *args: Any) -> Any:
     """A symbolic trace knows no dtypes, so the product and its bias stay one call in it."""
     return None if args[2] is None else lowering.as_one_traced_call(function, *args)
+
+
+def _traced_with_chain(
+    function: Callable[..., Tensor], entries: Sequence[Entry], *args: Any
+) -> Tensor | None:
+    """No public function gives an int8 product's sums, so a symbolic trace gets the whole call."""
+    if (tracer := next((x.tracer for x in args if isinstance(x, Proxy)), None)) is None:
+        return None
+    chain = (
+        s for entry in entries for s in ([entry] if isinstance(entry, Step) else entry._steps())
+    )
+    fields = ((s._code, s._first, s._second, s._dim, s._saturate) for s in chain)
+    post_ops = [tracer.create_proxy("call_function", Step, each, {}) for each in fields]
+    return cast(
+        Tensor, tracer.create_proxy("call_function", function, args, {"post_ops": post_ops})
+    )
 
 
 def _split_bias(
