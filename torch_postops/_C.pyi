@@ -64,7 +64,22 @@ def plan_saves(
     codes: list[int], numbers: list[float], operand_count: int, wanted: int, large: int, /
 ) -> tuple[int, list[int]]: ...
 def lean_max_pool2d(*arguments: object) -> Tensor: ...
-def lean_attention(*arguments: object) -> Tensor: ...
+
+# csrc/ops/attention/attention.h explains it. It gives None where it declines.
+def attention(
+    query: object,
+    key: object,
+    value: object,
+    attn_mask: object,
+    dropout_p: object,
+    is_causal: object,
+    scale: object,
+    enable_gqa: object,
+    post_ops: object,
+    least_largest_score: float | None,
+    exposed: int,
+    /,
+) -> Tensor | None: ...
 
 # csrc/ops/loss/loss_call.h explains these. They give None where they decline.
 def loss_of_logits(

@@ -4,6 +4,7 @@ from torch_postops import aidge, arm, infini, nn, steps
 from torch_postops._compiler.explain import explain
 from torch_postops._compiler.regions.entry import compile
 from torch_postops._extension.paths import get_include, get_library
+from torch_postops._functional.attention import scaled_dot_product_attention
 from torch_postops._functional.chains import fused_postops, leaky_relu, relu
 from torch_postops._functional.losses import linear_cross_entropy
 from torch_postops._functional.norms import batch_norm, group_norm, layer_norm, rms_norm
@@ -31,6 +32,7 @@ __all__ = [
     "nn",
     "relu",
     "rms_norm",
+    "scaled_dot_product_attention",
     "steps",
 ]
 

@@ -1,5 +1,6 @@
 #include "compat/internals.h"
 
+#include <ATen/CPUGeneratorImpl.h>
 #include <ATen/Context.h>
 #include <ATen/EmptyTensor.h>
 #include <ATen/SDPBackend.h>
@@ -98,8 +99,7 @@ at::Tensor empty_on_cpu(at::IntArrayRef shape, at::IntArrayRef strides, at::Scal
 bool onednn_takes(at::ScalarType dtype) {
   const auto ask = [](const char* name) {
     const auto op = c10::Dispatcher::singleton().findSchema({name, ""});
-    // A dispatch mode or a tracer must not see the question.
-    const c10::impl::ForceDispatchKeyGuard unwatched({}, {});
+    const Unwatched unwatched;
     return op && op->typed<bool()>().call();
   };
   static const bool takes_bfloat16 = ask("mkldnn::_is_mkldnn_bf16_supported"),
@@ -116,10 +116,20 @@ bool attention_is_unfused(const at::Tensor& query, const at::Tensor& key, const 
 
 at::Tensor safe_softmax(const at::Tensor& scores) { return at::_safe_softmax(scores, -1); }
 
-at::ScalarType attention_dtype(at::ScalarType query) {
-  const bool widens =
-      c10::elementSize(query) == 2 && !at::globalContext().allowFP16BF16ReductionMathSDP();
-  return widens ? at::kFloat : query;
+const at::Generator& default_cpu_generator() { return at::detail::getDefaultCPUGenerator(); }
+
+void with_twister(const at::Generator& generator,
+                  c10::function_ref<void(uint32_t*, int64_t&)> function) {
+  auto* own = generator.get<at::CPUGeneratorImpl>();
+  const std::lock_guard lock(own->mutex_);
+  at::mt19937 engine = own->engine();
+  at::mt19937_data_pod state = engine.data();
+  // It counts one more word as left than it has.
+  int64_t next = at::MERSENNE_STATE_N + 1 - state.left_;
+  function(state.state_.data(), next);
+  state.next_ = next, state.left_ = at::MERSENNE_STATE_N + 1 - next;
+  engine.set_data(state);
+  own->set_engine(engine);
 }
 
 bool dispatcher_is_needed(const at::Tensor& input, at::TensorList others) {

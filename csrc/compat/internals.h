@@ -4,6 +4,7 @@
 
 #include <ATen/core/LegacyTypeDispatch.h>
 #include <ATen/core/Tensor.h>
+#include <c10/util/FunctionRef.h>
 
 namespace postops {
 
@@ -84,8 +85,14 @@ bool attention_is_unfused(const at::Tensor& query, const at::Tensor& key, const 
 // Their softmax over the last dimension, which gives zeros for a row of -inf.
 at::Tensor safe_softmax(const at::Tensor& scores);
 
-// The dtype in which they would compute.
-at::ScalarType attention_dtype(at::ScalarType query);
+// Random numbers.
+
+const at::Generator& default_cpu_generator();
+
+// It locks a CPU generator, and lets the function advance the state of its Mersenne Twister: 624
+// words, and the first of those that has not been drawn.
+void with_twister(const at::Generator& generator,
+                  c10::function_ref<void(uint32_t* words, int64_t& next)> function);
 
 // The state of the running thread.
 
@@ -130,6 +137,13 @@ void pop_saved_tensor_hooks();
 bool set_saved_tensor_hooks_aside(bool are_aside);  // It returns the earlier setting.
 
 using BelowAutograd = at::AutoDispatchBelowADInplaceOrView;
+
+// While it lives, no dispatch mode, tracer or autocast sees this thread's operators.
+struct Unwatched {
+  c10::impl::ForceDispatchKeyGuard guard{
+      c10::default_included_set & c10::impl::tls_local_dispatch_key_set().included_,
+      c10::impl::tls_local_dispatch_key_set().excluded_ | c10::autocast_dispatch_keyset};
+};
 
 struct NoAutocast {
   c10::impl::ExcludeDispatchKeyGuard guard{c10::autocast_dispatch_keyset};

@@ -5,6 +5,7 @@
 
 #include "base/switches.h"
 #include "compat/internals.h"
+#include "ops/attention/attention.h"
 #include "ops/product/aligned.h"
 #include "ops/rotary/rotary.h"
 #include "python/prepared_call.h"
@@ -157,6 +158,35 @@ py::object aligned_linear_entry(py::handle given_input, py::handle given_weight,
   END_HANDLE_TH_ERRORS_PYBIND
 }
 
+// Likewise.
+py::object attention_entry(py::handle query, py::handle key, py::handle value, py::handle mask,
+                           py::handle dropout_p, py::handle is_causal, py::handle scale,
+                           py::handle enable_gqa, py::handle post_ops,
+                           std::optional<double> least_largest_score, int64_t exposed) {
+  HANDLE_TH_ERRORS
+  AttentionArguments a{};
+  Encoder encoder;
+  const auto rate = exact_number(dropout_p.ptr()), factor = exact_number(scale.ptr());
+  if (!read_tensor(query.ptr(), a.query) || !read_tensor(key.ptr(), a.key) ||
+      !read_tensor(value.ptr(), a.value) || !read_optional_tensor(mask.ptr(), a.mask) || !rate ||
+      !(factor || scale.is_none()) || !PyBool_Check(is_causal.ptr()) ||
+      !PyBool_Check(enable_gqa.ptr()) || in_torch_function_mode() ||
+      !encoder.append_all(post_ops.ptr())) {
+    return py::none();
+  }
+  a.dropout_p = rate->real, a.is_causal = is_causal.ptr() == Py_True,
+  a.enable_gqa = enable_gqa.ptr() == Py_True;
+  if (factor) a.scale = factor->real;
+  a.chain = std::move(encoder), a.least_largest_score = least_largest_score, a.exposed = exposed;
+  at::Tensor result;
+  {
+    const py::gil_scoped_release no_gil;
+    result = attention(std::move(a));
+  }
+  return py::cast(result);
+  END_HANDLE_TH_ERRORS_PYBIND
+}
+
 }  // namespace
 
 void add_call_entries(py::module_& module) {
@@ -171,6 +201,7 @@ void add_call_entries(py::module_& module) {
     BoxedCall::in(call.ptr())->functions_are_replaced = are_replaced;
   });
   module.def("aligned_linear", aligned_linear_entry);
+  module.def("attention", attention_entry);
   module.def("rotate", rotate_entry);
   module.attr("NORM") = Boxed<const HeadKind*>::of(&kNormHead);
   module.attr("PRODUCT") = Boxed<const HeadKind*>::of(&kProductHead);

@@ -3,7 +3,6 @@
 #include <torch/csrc/Exceptions.h>
 
 #include "compat/internals.h"
-#include "ops/attention/attention.h"
 #include "ops/chain/autograd/fan_out.h"
 #include "ops/chain/autograd/twin.h"
 #include "ops/chain/checks.h"
@@ -236,7 +235,6 @@ void add_recipe_entries(py::module_& module) {
   module.def("watch_saving", watch_saving);
   module.def("plan_saves", wrap_pybind_function(plan_saves));
   module.def("lean_max_pool2d", wrap_pybind_function_no_gil(lean_max_pool2d));
-  module.def("lean_attention", wrap_pybind_function_no_gil(lean_attention));
 }
 
 }  // namespace postops

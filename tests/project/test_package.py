@@ -88,11 +88,15 @@ def test_the_version_is_the_distributions():
             "compat base kernels recompute ops python",
         ),
         ("csrc/kernels", r'#include "kernels/(\w+)/', "common cpu cuda"),
-        ("csrc/kernels/cpu", r'#include "kernels/cpu/(\w+)/', "chain norm product loss pooling"),
+        (
+            "csrc/kernels/cpu",
+            r'#include "kernels/cpu/(\w+)/',
+            "chain norm product loss pooling attention",
+        ),
         (
             "csrc/ops",
             r'#include "ops/(\w+)/',
-            "chain fused norm product loss rotary pooling attention",
+            "chain dropout fused norm product loss rotary pooling attention",
         ),
         ("csrc/ops/chain", r'#include "ops/chain/(\w+)/', "passes plain autograd library"),
         (

@@ -1,8 +1,11 @@
 // All the CPU kernels. Each kernels_*.cpp compiles them for one instruction set.
 #pragma once
 
+#include "kernels/cpu/attention/backward.h"
+#include "kernels/cpu/attention/forward.h"
 #include "kernels/cpu/chain/philox.h"
 #include "kernels/cpu/chain/runner.h"
+#include "kernels/cpu/chain/twister.h"
 #include "kernels/cpu/instruction_sets.h"
 #include "kernels/cpu/loss/softmax_kernels.h"
 #include "kernels/cpu/norm/norm_kernels.h"
@@ -78,8 +81,10 @@ constexpr Kernel kernel_named(const char* instruction_set) {
           {then_clear<winograd::sum_filters>, then_clear<winograd::convolve>,
            then_clear<winograd::write_weight_grad>},
           {then_clear<softmax_measure>, then_clear<softmax_differentiate>},
+          {then_clear<attention::forward>, then_clear<attention::backward>},
           then_clear<max_pool>,
-          then_clear<draw>};
+          then_clear<draw>,
+          then_clear<draw_like_pytorch>};
 }
 
 }  // namespace

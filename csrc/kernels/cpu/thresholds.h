@@ -129,6 +129,15 @@ constexpr int64_t kGradientChannels = 128;
 // ten tiles, so there are many only if they are long.
 constexpr int64_t kUsualGradientParts = 16, kFewestTilesInAPart = 96, kTilesInALongPart = 512;
 
+// Attention.
+
+constexpr int64_t kQueriesInABlock = 64, kKeysInABlock = 96;
+constexpr int64_t kWidestHead = 512;
+// Fewer would leave most lanes empty.
+constexpr int64_t kFewestQueries = 16;
+// A thread holds at most this many floats of the keys' and values' gradients.
+constexpr int64_t kMostKeySums = 1 << 20;
+
 // The loss.
 
 // What our operators cost for each row, and for each call, in the logits that earn it back.

@@ -8,10 +8,15 @@
 
 namespace postops {
 
+namespace {
+
+// A boolean mask as the numbers that attention adds.
 at::Tensor additive_mask(const at::Tensor& mask, at::ScalarType dtype) {
   const at::TensorOptions options = mask.options().dtype(dtype);
   return at::where(mask, at::scalar_tensor(0, options), at::scalar_tensor(-INFINITY, options));
 }
+
+}  // namespace
 
 std::pair<at::Tensor, RecipePointer> copy_with_recipe(const at::Tensor& tensor,
                                                       const CopyKind& kind,

@@ -6,9 +6,6 @@
 
 namespace postops {
 
-// A boolean mask as the numbers that attention adds.
-at::Tensor additive_mask(const at::Tensor& mask, at::ScalarType dtype);
-
 struct CopyKind {
   at::ScalarType dtype;
   bool is_contiguous;

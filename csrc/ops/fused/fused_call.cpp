@@ -1,8 +1,6 @@
 #include "ops/fused/fused_call.h"
 
 #include <ATen/core/dispatch/Dispatcher.h>
-#include <ATen/ops/empty_like.h>
-#include <ATen/ops/native_dropout.h>
 #include <ATen/ops/randint.h>
 #include <ATen/ops/scalar_tensor.h>
 
@@ -10,6 +8,7 @@
 #include "ops/chain/autograd/twin.h"
 #include "ops/chain/checks.h"
 #include "ops/chain/passes/allocation.h"
+#include "ops/dropout/eager_masks.h"
 #include "ops/fused/call_recipe.h"
 #include "recompute/saving.h"
 
@@ -49,12 +48,6 @@ at::Tensor like_dropped(const Chain& chain, size_t k, const at::Tensor& input, b
 const std::shared_ptr<const Steps>& no_steps() {
   static const auto steps = std::make_shared<const Steps>(Encoded{}, 0);
   return steps;
-}
-
-at::Tensor eagers_keep_mask(const at::Tensor& like, double p) {
-  if (!on_gpu(like.device())) return at::empty_like(like, at::kBool).bernoulli_(1 - p);
-  const BelowAutograd below;
-  return std::get<1>(at::native_dropout(like, p, /*train=*/true));
 }
 
 FusedCall::FusedCall(Head* head, at::Tensor input, std::shared_ptr<const Steps> steps,

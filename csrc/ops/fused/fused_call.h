@@ -56,10 +56,6 @@ class C10_EXPORT FusedCall {
 
 const std::shared_ptr<const Steps>& no_steps();
 
-// The very mask that `F.dropout` would draw. On a GPU only its own kernel can, and the mask follows
-// the tensor's dtype, layout and alignment.
-at::Tensor eagers_keep_mask(const at::Tensor& like, double p);
-
 // A view would hand its restrictions on to the result, and its node could save no values. One that
 // is contiguous can be made into a tensor of its own.
 inline bool can_hold_a_result(const at::Tensor& tensor) {

@@ -142,17 +142,13 @@ bool weight_grad(const Dense3x3& convolution) {
   const int64_t down = pieces(inputs, most), across = pieces(outputs, most);
   const int64_t groups = pieces(inputs, kWinogradChannels) * pieces(outputs, kWinogradChannels);
   std::vector<double> squares(totals.parts() * groups);
-  std::atomic<int64_t> next = 0;
-  in_parallel(threads, threads, [&](int64_t) {
-    for (int64_t task; (task = next++) < totals.parts() * down * across;) {
-      const int64_t part = task / (down * across), pair = task % (down * across);
-      Dense3x3 own = convolution;
-      own.filters.data = totals.of(part);
-      best_kernel().dense.weight_grad(own, part_of(tiling.runs(), part, totals.parts()),
-                                      whole_groups(inputs, pair % down, down),
-                                      whole_groups(outputs, pair / down, across),
-                                      &squares[part * groups]);
-    }
+  take_turns(totals.parts() * down * across, threads, [&](int64_t task) {
+    const int64_t part = task / (down * across), pair = task % (down * across);
+    Dense3x3 own = convolution;
+    own.filters.data = totals.of(part);
+    best_kernel().dense.weight_grad(
+        own, part_of(tiling.runs(), part, totals.parts()), whole_groups(inputs, pair % down, down),
+        whole_groups(outputs, pair / down, across), &squares[part * groups]);
   });
   totals.add_up();
   // A huge input whose own gradients are zeros, for example, drowns the rest of its tiles.

@@ -30,6 +30,16 @@ void in_parallel(int64_t count, int64_t threads, const Function& function) {
   });
 }
 
+// For tasks of unequal lengths. Each thread takes the next one that is left.
+template <class Function>
+void take_turns(int64_t count, int64_t threads, const Function& function) {
+  std::atomic<int64_t> next = 0;
+  threads = std::clamp<int64_t>(count, 1, threads);
+  in_parallel(threads, threads, [&](int64_t) {
+    for (int64_t task; (task = next++) < count;) function(task);
+  });
+}
+
 // A chain leaves out the tiles that two threads write. `first_element(i)` is where part i begins.
 template <class Function>
 void run_seams(const Pass& chain, int64_t parts, Function first_element) {

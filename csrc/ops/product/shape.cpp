@@ -27,7 +27,7 @@ std::optional<cpu::Axis> axis_of(int64_t input, int64_t kernel, int64_t stride, 
 // the weights on each call, and lose to ours on any.
 bool beats_the_library([[maybe_unused]] ProductShape::Kind kind) {
 #ifdef __x86_64__
-  return kind == ProductShape::pointwise || __builtin_cpu_is("amd");
+  return kind == ProductShape::pointwise || is_on_amd();
 #else
   return false;
 #endif
@@ -114,6 +114,14 @@ bool any_has_all_bits(const at::Tensor& dense, Bits mask) {
 }
 
 }  // namespace
+
+bool is_on_amd() {
+#ifdef __x86_64__
+  return __builtin_cpu_is("amd");
+#else
+  return false;
+#endif
+}
 
 bool products_take(at::ScalarType dtype) {
   if (dtype != at::kHalf && dtype != at::kBFloat16) return dtype == at::kFloat;

@@ -51,12 +51,14 @@ struct ProductShape {
   }
 };
 
+bool is_on_amd();
+
 // Whether the kernels multiply matrices of this dtype. They take a 16-bit one only where the
 // processor has no instructions for it, since PyTorch is then many times slower than in float32.
 C10_EXPORT bool products_take(at::ScalarType dtype);
 
 // The depthwise kernels multiply the padding's zeros, where PyTorch may skip them. So they give its
-// results only where the other factor is finite. The tensor is small, and not float64.
+// results only where the other factor is finite. The tensor is not float64.
 bool is_all_finite(const at::Tensor& tensor);
 
 }  // namespace postops

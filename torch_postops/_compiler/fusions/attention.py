@@ -1,23 +1,58 @@
-"""Attention with dropout that saves less (csrc/ops/attention/attention.h).
+"""PyTorch's attention on our CPU kernel (csrc/ops/attention/attention.h).
 
-Matches: `scaled_dot_product_attention` with dropout, in training on the CPU.
-Saves:   the inputs that PyTorch does. Of its three float matrices, the softmax and a bit of a mask.
-Calls:   `_C.lean_attention`.
+Matches: `scaled_dot_product_attention` on the CPU, except in float64.
+Saves:   the inputs and the result, two numbers for each query, and with dropout a bit for each
+         weight. It keeps a copy of a tensor that PyTorch does not keep and the program may write.
+Calls:   `_C.attention`. It may decline any call, and PyTorch's function then runs as before.
 """
 
+from collections.abc import Sequence
 from typing import Any
 
+import torch
+from torch import Tensor
+from torch.fx import Node
+
 from torch_postops._compiler.fusions.base import FunctionCall, Search
-from torch_postops._compiler.graph.examples import example, needs_grad, on_gpu
+from torch_postops._compiler.graph.examples import example, is_dense_example, on_gpu
+from torch_postops._compiler.memory.planner import MemoryPlan
+from torch_postops._compiler.memory.saves import as_bits
 from torch_postops._extension import _C
 
 
 def find(search: Search) -> None:
     for node, call in search.calls_named("scaled_dot_product_attention"):
-        if search.options.recompute and needs_grad(node) and (arguments := call.bind(_arguments)):
-            search.take(
-                FunctionCall(call.name, [node], _C.lean_attention, arguments, None, is_listed=False)
-            )
+        result = example(node)
+        suits = is_dense_example(result) and not on_gpu(result) and result.dtype != torch.float64
+        is_wanted = search.options.products and node not in search.effects.rounded_later
+        if suits and is_wanted and (arguments := call.bind(_arguments)):
+            search.take(AttentionCall(call.name, node, arguments))
+
+
+class AttentionCall(FunctionCall):
+    def __init__(self, name: str, node: Node, arguments: Sequence[Any]) -> None:
+        super().__init__(name, [node], self._attend, arguments, saves=None)
+        self._tensors = [*arguments[:4], node]
+
+    def emit(self, recipes: Sequence[Node], plan: MemoryPlan) -> None:
+        self._exposed = as_bits(map(plan.may_change, self._tensors))
+        super().emit(recipes, plan)
+
+    def _attend(self, *arguments: Any) -> Tensor | None:
+        query, key, value, mask, dropout_p, is_causal, scale, enable_gqa = arguments
+        return _C.attention(
+            query,
+            key,
+            value,
+            mask,
+            dropout_p,
+            is_causal,
+            scale,
+            enable_gqa,
+            (),
+            None,
+            self._exposed,
+        )
 
 
 def _arguments(
@@ -30,7 +65,5 @@ def _arguments(
     *,
     scale: Any = None,
     enable_gqa: Any = False,
-) -> tuple[Any, ...] | None:
-    if on_gpu(example(query)) or dropout_p == 0:
-        return None
+) -> tuple[Any, ...]:
     return query, key, value, attn_mask, dropout_p, is_causal, scale, enable_gqa

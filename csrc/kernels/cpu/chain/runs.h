@@ -10,6 +10,9 @@ namespace {
 // std::min and std::max would be shared with the other instruction sets' files.
 POSTOPS_INLINE int64_t smaller(int64_t x, int64_t y) { return x < y ? x : y; }
 POSTOPS_INLINE int64_t larger(int64_t x, int64_t y) { return x < y ? y : x; }
+POSTOPS_INLINE int64_t rounded_up(int64_t count, int64_t unit) {
+  return (count + unit - 1) / unit * unit;
+}
 
 // Elements that lie side by side.
 struct Stretch {

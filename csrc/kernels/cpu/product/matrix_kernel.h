@@ -33,7 +33,7 @@ struct Sliver {
 // The patch that starts at `column`, and is `width` wide.
 template <int kVectors>
 POSTOPS_INLINE void multiply_patch(const Sliver& sliver, const float* panel, int64_t column,
-                                   int64_t width) {
+                                   int64_t width, int64_t panel_stride = kPanelWidth) {
   constexpr int kStep = kLanes<float>;
   float* const result = sliver.result + column;
   const int64_t stride = sliver.result_stride;
@@ -50,7 +50,7 @@ POSTOPS_INLINE void multiply_patch(const Sliver& sliver, const float* panel, int
   });
   const int64_t step = sliver.step, end = sliver.depth * step;
 #pragma GCC unroll 4
-  for (int64_t k = 0; k < end; k += step, panel += kPanelWidth) {
+  for (int64_t k = 0; k < end; k += step, panel += panel_stride) {
     Floats right[kVectors];
     unrolled<kVectors>([&](int v) { right[v] = read_vector<float>(panel + v * kStep); });
     unrolled<kSliverRows>([&](int r) {
@@ -120,6 +120,30 @@ template <int kVectors = kPanelVectors>
   }
   if (column < columns) {
     multiply_edge(sliver, panels + column * sliver.depth, column, columns - column);
+  }
+}
+
+// For small blocks that are in the cache, and need no packing. `right` and `result` have rows of
+// one `pitch`, and `columns` are whole vectors. The result has room for whole slivers.
+template <int kVectors = kPanelVectors>
+[[gnu::noinline, gnu::flatten]] void multiply_block(const Matrix& left, int64_t rows, int64_t depth,
+                                                    const float* right, int64_t pitch,
+                                                    int64_t columns, float* result, bool adds) {
+  constexpr int64_t kWidth = kVectors * kLanes<float>;
+  Sliver sliver{{}, left.column_stride, depth, kSliverRows, nullptr, pitch, adds, nullptr, nullptr};
+  for (; columns >= kWidth; columns -= kWidth, right += kWidth, result += kWidth) {
+    for (int64_t row = 0; row < rows; row += kSliverRows) {
+      unrolled<kSliverRows>([&](int r) {
+        sliver.rows[r] =
+            static_cast<const float*>(left.data) + smaller(row + r, rows - 1) * left.row_stride;
+      });
+      sliver.result = result + row * pitch;
+      multiply_patch<kVectors>(sliver, right, 0, kWidth, pitch);
+    }
+  }
+  if constexpr (kVectors > 1) {
+    if (columns > 0)
+      multiply_block<kVectors - 1>(left, rows, depth, right, pitch, columns, result, adds);
   }
 }
 

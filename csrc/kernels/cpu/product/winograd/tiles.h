@@ -16,10 +16,6 @@ constexpr int64_t kGroup = kWinogradChannels;
 POSTOPS_INLINE Range group_at(int64_t first, int64_t end) {
   return {first, smaller(first + kGroup, end)};
 }
-POSTOPS_INLINE int64_t rounded_up(int64_t count, int64_t unit) {
-  return (count + unit - 1) / unit * unit;
-}
-
 // The place of a column in the matrix kernel's panels of this depth.
 POSTOPS_INLINE int64_t in_panels(int64_t column, int64_t depth) {
   return column / kPanelWidth * kPanelWidth * depth + column % kPanelWidth;
