@@ -86,13 +86,20 @@ def try_stock_compile() -> None:
 
 
 def train(models: dict[str, nn.Module]) -> None:
-    """The models take turns on the same batches, so both meet the same machine."""
-    # Adam would magnify the last bit of a tiny gradient, and the two runs would drift apart.
+    """The models take turns on the same batches, so both meet the same machine.
+
+    Each step starts from eager's weights. A last bit can move a value across a kink, after which
+    any two runs drift apart, as eager's in float32 and in float64 do.
+    """
+    eager, compiled = models.values()
+    gradient_gap = 0.0
     optimizers = {name: torch.optim.SGD(m.parameters(), lr=0.02) for name, m in models.items()}
     seconds: dict[str, list[float]] = {name: [] for name in models}
     losses: dict[str, list[float]] = {name: [] for name in models}
     for step in range(1, STEPS + 1):
         real, fake = make_batch()
+        for ours, theirs in zip(compiled.parameters(), eager.parameters(), strict=True):
+            ours.detach().copy_(theirs)
         for name, model in models.items():
             start = time.perf_counter()
             loss = discriminator_loss(model, real, fake)
@@ -101,15 +108,22 @@ def train(models: dict[str, nn.Module]) -> None:
             optimizers[name].step()
             seconds[name].append(time.perf_counter() - start)
             losses[name].append(loss.item())
+        expected, found = (
+            torch.cat([p.grad.flatten() for p in m.parameters()]) for m in models.values()
+        )
+        gradient_gap = max(gradient_gap, ((found - expected).norm() / expected.norm()).item())
         if step == 1 or step % 5 == 0:
             progress = "   ".join(f"{name} {values[-1]:.5f}" for name, values in losses.items())
             print(f"step {step:2}   loss: {progress}", flush=True)
 
     gap = max(abs(a - b) for a, b in zip(*losses.values(), strict=True))
     print(f"Largest difference in a loss: {gap:.1e}")
+    print(f"Largest relative difference in the gradients: {gradient_gap:.1e}")
     # The first step compiles.
-    plain, ours = (statistics.median(samples[1:]) for samples in seconds.values())
-    print(f"One step: eager {plain * 1e3:.0f} ms, postops {ours * 1e3:.0f} ms, {plain / ours:.2f}x")
+    plain, fused = (statistics.median(samples[1:]) for samples in seconds.values())
+    print(
+        f"One step: eager {plain * 1e3:.0f} ms, postops {fused * 1e3:.0f} ms, {plain / fused:.2f}x"
+    )
 
 
 def main() -> None:

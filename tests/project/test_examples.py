@@ -85,6 +85,7 @@ def test_stylegan_discriminator():
     losses = [float(loss) for loss in re.findall(r"loss: eager \S+ +postops (\S+)", printed)]
     assert losses[-1] < losses[0]
     assert number_after("Largest difference in a loss", printed) < 1e-3
+    assert number_after("Largest relative difference in the gradients", printed) < 1e-2
     assert re.search(r"One step: eager \d+ ms, postops \d+ ms", printed)
     assert re.search(r"Stock torch.compile fails: .*(double backward|create_graph=False)", printed)
 
