@@ -9,6 +9,7 @@ NAMES = (
     "chains",
     "norms",
     "products",
+    "attention",
     "quantization",
     "loss",
     "steps",
