@@ -160,7 +160,8 @@ def test_one_pixel_reaches_nine_outputs(lay_out, value):
 def test_a_window_of_zeros_gives_exactly_the_bias(lay_out):
     x, bias = torch.randn(1, 20, 12, 18), torch.randn(24)
     x[..., 7:] = 0
-    y = ours(lay_out(x), weight_of(), bias)
+    y, _, direct = tiles_in(lambda: ours(lay_out(x), weight_of(), bias))
+    assert direct == 0
     assert_equal(y[..., 8:], bias[:, None, None].expand_as(y[..., 8:]))
 
 
@@ -265,3 +266,33 @@ def test_the_backend_takes_a_residual_block(lay_out, training):
         assert tiles == products * (4 if training else 2) * 4 * 5 * 5
         for pair in zip(found, results(block), strict=True):
             assert_close_as_a_whole(*pair)
+
+
+@pytest.mark.download
+def test_photographs_through_a_pretrained_network():
+    from sklearn.datasets import load_sample_images
+    from transformers import AutoModelForImageClassification
+
+    photos = torch.stack([torch.tensor(photo) for photo in load_sample_images().images])
+    images = (F.interpolate(photos.permute(0, 3, 1, 2) / 255, 224, mode="area") - 0.45) / 0.225
+    model, seen = AutoModelForImageClassification.from_pretrained("microsoft/resnet-50").train(), []
+
+    def note(layer, inputs, y):
+        y.register_hook(lambda grad: seen.append((inputs[0].detach(), layer.weight, grad)))
+
+    for layer in model.modules():
+        if getattr(layer, "kernel_size", None) == (3, 3) and layer.stride == (1, 1):
+            layer.register_forward_hook(note)
+    model(images, labels=torch.tensor([698, 985])).loss.backward()
+    before = _C.tile_counts()
+    for x, weight, grad in seen:
+        wanted = [x.requires_grad_(), weight]
+        found, exacts = (
+            [y, *torch.autograd.grad(y, wanted, grad)] for y in (ours(*wanted), exact(*wanted))
+        )
+        for pair in zip(found, exacts, strict=True):
+            assert_close_as_a_whole(*pair)
+        assert_close_in_each_window(found[0], exacts[0], x, weight, [1] * 4)
+        assert_close_in_each_window(found[1], exacts[1], grad, weight.transpose(0, 1), [1] * 4)
+    tiles, direct = (new - old for new, old in zip(_C.tile_counts(), before, strict=True))
+    assert len(seen) == 13 and direct < tiles / 10

@@ -40,7 +40,7 @@ class Convolver {
     int64_t direct = 0;
     for (int64_t next = runs.begin, left = blocks; left > 0; --left) {
       const int64_t count = (runs.end - next) / left;
-      for (int64_t i = 0; i < count; ++i) runs_[i] = {tiling.run(next + i), 0};
+      for (int64_t i = 0; i < count; ++i) runs_[i] = {tiling.run(next + i), 0, {}};
       run_count_ = count, next += count;
       run_block();
       direct += redo_uneven_tiles();
@@ -50,14 +50,10 @@ class Convolver {
   }
 
  private:
-  struct CheckedRun : TileRun {
-    uint32_t even;  // a bit for each tile
-  };
-
   void run_block() {
     int64_t tiles = 0;
     for (int64_t i = 0; i < run_count_; ++i) {
-      runs_[i].even = even_tiles(convolution_, runs_[i]);
+      runs_[i] = checked(convolution_, runs_[i]);
       transform_inputs(runs_[i], tiles);
       tiles += __builtin_popcount(runs_[i].even);
     }
@@ -107,6 +103,8 @@ class Convolver {
         transform<ToOutput>(
             [&](int point) { return read_vector<float>(row + point * point_stride + c); },
             [&](int i, Floats y) { lanes.store(to[i] + c, y + added); });
+        for (uint32_t empty = run.empty[__builtin_ctz(rest)]; empty != 0; empty &= empty - 1)
+          lanes.store(to[__builtin_ctz(empty)] + c, added);
       });
     }
     pixels.put_back();

@@ -1,8 +1,8 @@
 // Tells which tiles Winograd's method may compute.
 //
-// It mixes a tile's 36 pixels. So it would spread a NaN, blur the exact zero that a window of zeros
-// gives, and let a huge value drown small ones. One check covers all three: a tile is even if no
-// output's window is far smaller than the whole tile, and the tile is of an ordinary size.
+// It mixes a tile's 36 pixels. So it would spread a NaN, and let a huge value drown small ones. A
+// tile is even if it is of an ordinary size, and no output's window is far smaller than the whole
+// tile. A window of zeros does not count, since its output is known: it is exactly the bias.
 #pragma once
 
 #include "kernels/cpu/product/winograd/tiles.h"
@@ -63,9 +63,14 @@ POSTOPS_INLINE void measure_pixels(const DenseImages& images, const float* first
   }
 }
 
-// Bit i is set if the run's tile i is even.
-[[gnu::noinline, gnu::flatten]] uint32_t even_tiles(const Dense3x3& convolution,
-                                                    const TileRun& run) {
+struct CheckedRun : TileRun {
+  uint32_t even;  // a bit for each tile
+  uint16_t
+      empty[kLongestTileRun];  // for each tile, a bit for each output whose window has only zeros
+};
+
+[[gnu::noinline, gnu::flatten]] CheckedRun checked(const Dense3x3& convolution,
+                                                   const TileRun& run) {
   const DenseImages &input = convolution.input, &output = convolution.output;
   const int64_t top = run.y - convolution.top_padding, left = run.x - convolution.left_padding;
   const int64_t width = 4 * run.count + 2;
@@ -79,35 +84,38 @@ POSTOPS_INLINE void measure_pixels(const DenseImages& images, const float* first
 
   // For each column of outputs, its smallest window and its largest. The largest counts those
   // past the output too, since a cropped input has pixels there.
-  int32_t least[4 * kLongestTileRun + kStep], most[4 * kLongestTileRun + kStep];
+  int32_t least[4 * kLongestTileRun + kStep], most[4 * kLongestTileRun + kStep],
+      empty[4 * kLongestTileRun + kStep];
   const int64_t rows = smaller(4, output.height - run.y);
   for (int64_t x = 0; x < 4 * run.count; x += kStep) {
-    Magnitudes of_row[kSide], low = Magnitudes{} + INT32_MAX, high{};
+    Magnitudes of_row[kSide], low = Magnitudes{} + INT32_MAX, high{}, zeros{};
     unrolled<kSide>([&](int y) {
       const auto at = [&](int i) { return read<Magnitudes>(sizes[y] + x + i); };
       of_row[y] = larger_of(larger_of(at(0), at(1)), at(2));
     });
     for (int64_t y = 0; y < 4; ++y) {
       const Magnitudes window = larger_of(larger_of(of_row[y], of_row[y + 1]), of_row[y + 2]);
-      if (y < rows) low = window < low ? window : low;
+      if (y < rows) low = (window < low) & (window > 0) ? window : low;
+      zeros |= (window == 0) & (1 << 4 * int(y));
       high = larger_of(high, window);
     }
-    write(least + x, low), write(most + x, high);
+    write(least + x, low), write(most + x, high), write(empty + x, zeros);
   }
 
-  uint32_t bits = 0;
+  CheckedRun result{run, 0, {}};
   for (int64_t tile = 0; tile < run.count; ++tile) {
     int32_t low = INT32_MAX, high = 0;
     for (int64_t x = 4 * tile; x < 4 * tile + 4; ++x) {
       if (run.x + x < output.width) low = smaller(low, least[x]);
       high = larger(high, most[x]);
+      result.empty[tile] |= empty[x] << x % 4;
     }
     const float window = read<float>(&low), whole = read<float>(&high);
     const bool is_ordinary = kLeastTile <= whole && whole <= kLargestTile;
-    bits |= uint32_t(high == 0 || (is_ordinary && whole <= convolution.largest_ratio * window))
-            << tile;
+    const bool is_even = low == INT32_MAX || whole <= convolution.largest_ratio * window;
+    result.even |= uint32_t(high == 0 || (is_ordinary && is_even)) << tile;
   }
-  return bits;
+  return result;
 }
 
 }  // namespace winograd
