@@ -144,7 +144,9 @@ def test_training_matches_eager(request, monkeypatch, build, features):
     assert relative_error(found, exact) <= 1e-5 + 1.5 * relative_error(eager, exact)
     # At least one chain for each layer, in each step.
     assert len(log.report.fused) >= 2 * len(batches)
-    assert not [reason for reason in log.reasons if "one of its" in reason]
+    # These sequences are too short for the attention kernel.
+    left = [entry for entry in log.report.left if not entry.operators[0].endswith("attention")]
+    assert not [entry for entry in left if "one of its" in entry.reason]
 
 
 def test_hugging_faces_trainer(tmp_path):

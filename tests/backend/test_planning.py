@@ -132,7 +132,7 @@ def test_less_is_kept_and_the_report_agrees_with_the_allocator(name):
     the_sum = 4
     assert sum(entry.nbytes for entry in report.kept) + the_sum == ours
     assert all(entry.reason and entry.source and entry.operators for entry in report.kept)
-    assert bool(report.recomputed) == (name != "frozen")
+    assert bool(report.recomputed) == (name in ("dense", "hourglass", "adapted"))
 
 
 @each_network
@@ -377,33 +377,45 @@ def test_max_pooling_keeps_a_byte_for_each_window():
     assert kept_bytes(lambda: compiled(x)) == x.numel() // 4 + 4
 
 
+def assert_last_bits_differ(ours, eagers, exact):
+    """Our error may be two bits above eager's, because backward reads the rounded result."""
+    for our, eager, truth in zip(ours, eagers, exact, strict=True):
+        assert (our - truth).norm() <= 4 * (eager - truth).norm()
+
+
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float64, torch.bfloat16])
 @pytest.mark.parametrize("mask", [None, "causal", "boolean", "float", "trained"])
 @pytest.mark.parametrize(("key_heads", "scale"), [(4, None), (2, 0.3), (1, -0.7)])
 @everywhere
-def test_attention_with_dropout_has_eagers_bits(dtype, mask, key_heads, scale):
+def test_attention_with_dropout_has_eagers_masks_and_accuracy(dtype, mask, key_heads, scale):
     q, k, v = (
-        randn(2, heads, 9, 8, device="cpu", dtype=dtype, grad=True)
+        randn(2, heads, 19, 8, device="cpu", dtype=dtype, grad=True)
         for heads in (4, key_heads, key_heads)
     )
-    allowed = torch.rand(2, 1, 9, 9) < 0.7
+    allowed = torch.rand(2, 1, 19, 19) < 0.7
     allowed[0, 0, 3] = False  # a row that is wholly masked
     added = torch.randn(allowed.shape, dtype=dtype).masked_fill(~allowed, -torch.inf)
     given = {"boolean": allowed, "float": added, "trained": added.clone().requires_grad_()}.get(
         mask
     )
-    leaves = [t for t in (q, k, v, given) if t is not None and t.requires_grad]
 
-    def attend():
+    def attend(q, k, v, given):
         options = {"is_causal": mask == "causal", "enable_gqa": key_heads == 2, "scale": scale}
         return F.scaled_dot_product_attention(q, k, v, given, 0.25, **options)
 
-    def observe(function):
+    def observe(function, dtype):
+        arguments = [x if x is None or x is allowed else x.to(dtype) for x in (q, k, v, given)]
         torch.manual_seed(0)
-        y = function()
-        return y, y.stride(), torch.autograd.grad(y.square().sum(), leaves), torch.rand(3)
+        y = function(*arguments)
+        leaves = [x for x in arguments if x is not None and x.requires_grad]
+        return [y, *torch.autograd.grad(y.square().sum(), leaves)], (y.stride(), torch.rand(3))
 
-    assert_equal(observe(through_backend(attend)), observe(attend))
+    exact, _ = observe(attend, torch.float64)
+    (ours, facts), (eagers, eagers_facts) = (
+        observe(function, dtype) for function in (through_backend(attend), attend)
+    )
+    assert_equal(facts, eagers_facts)
+    assert_last_bits_differ(ours, eagers, exact)
 
 
 def test_one_boolean_mask_serves_every_layer():
@@ -414,9 +426,9 @@ def test_one_boolean_mask_serves_every_layer():
         return x.sum()
 
     x = randn(1, 1, 256, 4, device="cpu", grad=True)
-    check(layers, [x])
     compiled = through_backend(layers)
-    compiled(x)
+    runs = (compiled, x), (layers, x), (layers, x.double())
+    assert_last_bits_differ(*(torch.autograd.grad(f(x), x) for f, x in runs))
     assert kept_bytes(lambda: compiled(x)) < 1.5 * 256 * 256
 
 
