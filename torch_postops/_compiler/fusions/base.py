@@ -11,7 +11,7 @@ from torch.fx import Node
 from torch_postops._compiler.chains.links import Link
 from torch_postops._compiler.graph.calls import Call
 from torch_postops._compiler.graph.effects import Effects
-from torch_postops._compiler.graph.examples import example, kernels_take, why_not_device
+from torch_postops._compiler.graph.examples import example, kernels_take, needs_grad, why_not_device
 from torch_postops._compiler.graph.rewriting import copy_of, inputs_of, replace_nodes
 from torch_postops._compiler.graph.targets import function_at, named
 from torch_postops._compiler.memory.planner import MemoryPlan
@@ -134,13 +134,21 @@ class Search:
             objection = "a value inside it has another reader"
         elif any(argument in nodes for argument in fusion.arguments):
             objection = "its function would take a value from inside it"
-        elif any(call and call.written for call in map(self.effects.calls.get, nodes)):
+        elif any(self._writes_outside(node, inner) for node in nodes):
             objection = "it works in place"
         elif not has_eagers_bits and (use := self.effects.rounded_later.get(last)):
             objection = f"its last bit could change the result of a later `{use}`"
         elif not (objection := why_not_device(example(last)) or self.effects.why_not_merge(nodes)):
+            if fusion.saves and last in fusion.saves.tensors and needs_grad(last):
+                self.effects.note_saved(last)
             return self.take(fusion)
         self.left.append(replace(fusion.entry, reason=objection))
+
+    def _writes_outside(self, node: Node, inner: Sequence[Node]) -> bool:
+        call = self.effects.calls[node]
+        if call is None or call.written is None:
+            return False
+        return not (call.inplace and call.first in inner and not self.effects.writes(node))
 
     def take(self, fusion: Fusion) -> None:
         """For a fusion whose own file has checked that it keeps the program's meaning."""

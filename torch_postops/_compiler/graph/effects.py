@@ -55,6 +55,13 @@ class Effects:
         scope = self._scope[node]
         return all(user in to and self._scope.get(user) == scope for user in self.readers(node))
 
+    def note_saved(self, node: Node) -> None:
+        """A fusion saves this result although its operator does not, so no chain may write it."""
+        self._sole_owners.discard(node)
+        for user in self._sole_owners.intersection(node.users):
+            if (call := self.calls[user]) and not self._gets_own_memory(user, call):
+                self.note_saved(user)
+
     def forgets_result(self, node: Node) -> bool:
         return operator_of(self.calls[node]).result is Result.UNSAVED
 
