@@ -60,6 +60,8 @@ class Effects:
         self._sole_owners.discard(node)
         for user in self._sole_owners.intersection(node.users):
             if (call := self.calls[user]) and not self._gets_own_memory(user, call):
+                if call.inplace:
+                    self._writers.add(user)
                 self.note_saved(user)
 
     def forgets_result(self, node: Node) -> bool:
