@@ -8,6 +8,7 @@ up every name that it replaces, so that a PyTorch which has renamed one is refus
     reasons                the list of what a trace cannot be trusted with
     handlers               reads from bytecode whether a function catches an operator's error
     guards                 the guards that Dynamo leaves out
+    multi_head_attention   traces into the function behind `nn.MultiheadAttention`
     subgraphs              traces a call into a graph of its own, and adds a node for it
     custom_functions       puts the real `apply` of an autograd function in the graph
     reentrant_checkpoints  traces a checkpoint's function both with and without gradients

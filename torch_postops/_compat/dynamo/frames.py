@@ -22,6 +22,7 @@ from torch_postops._compat import checkpoint_runs
 from torch_postops._compat.dynamo import (  # noqa: F401 (They register their interceptors.)
     custom_functions,
     guards,
+    multi_head_attention,
     reasons,
     reentrant_checkpoints,
 )

@@ -9,6 +9,7 @@ Calls:   `_C.attention`. It declines wherever a mask hides a whole row, and the 
 """
 
 import functools
+import itertools
 import math
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
@@ -281,8 +282,8 @@ class WrittenAttention(FunctionCall):
         rows, itemsize = math.prod(query.shape[:-1]), self._dtype.itemsize
         matrix, mask_bytes = rows * key.size(-2) * itemsize, 0
         if tensors:
-            shape = torch.broadcast_shapes(*(x.shape for x in tensors))
-            mask_bytes = math.prod(shape) * max(x.itemsize for x in tensors)
+            sizes = itertools.zip_longest(*(reversed(x.shape) for x in tensors), fillvalue=1)
+            mask_bytes = math.prod(map(max, sizes)) * max(x.itemsize for x in tensors)
         if not (torch.is_grad_enabled() and (trains_scores or value.requires_grad)):
             return len(masks) > 1 and mask_bytes > matrix
         eager_keeps = key.requires_grad, query.requires_grad, trains_scores
