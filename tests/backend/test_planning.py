@@ -1,5 +1,6 @@
 """What is kept is chosen over the whole graph, and PyTorch's cheap operators are recomputed too."""
 
+import contextlib
 import copy
 import gc
 import itertools
@@ -11,6 +12,7 @@ import torch.nn.functional as F
 from support import assert_equal, channels_last, each_layout, kept_bytes, peak_bytes, randn
 from support.backend_support import check, through_backend
 from support.profiling import profiled
+from support.switches import own_products_everywhere
 from torch import nn
 from torch.utils.checkpoint import checkpoint
 
@@ -430,6 +432,25 @@ def test_one_boolean_mask_serves_every_layer():
     runs = (compiled, x), (layers, x), (layers, x.double())
     assert_last_bits_differ(*(torch.autograd.grad(f(x), x) for f, x in runs))
     assert kept_bytes(lambda: compiled(x)) < 1.5 * 256 * 256
+
+
+@pytest.mark.parametrize("queries", [8, 64])
+def test_no_float_copy_of_a_boolean_mask_is_kept(queries):
+    """Our kernel declines the fewer queries. With the others, it makes no such copy at all."""
+    allowed = torch.rand(queries, 8192) < 0.7
+    q, k = (randn(1, 1, n, 2, device="cpu", grad=True) for n in (queries, 8192))
+
+    def attend(q, k):
+        return F.scaled_dot_product_attention(q, k, k, allowed).sum()
+
+    with own_products_everywhere() if queries == 64 else contextlib.nullcontext():
+        log = check(attend, [q, k])
+        assert bool(log.operators) == (queries == 64)
+        compiled = through_backend(attend)
+        compiled(q, k)
+        assert kept_bytes(lambda: compiled(q, k)) < 2 * allowed.numel()
+        if log.operators:
+            assert peak_bytes(lambda: compiled(q, k)) < 4 * allowed.numel()
 
 
 @pytest.mark.parametrize("written", [lambda weight: weight, lambda weight: weight.data])

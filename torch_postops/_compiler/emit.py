@@ -41,9 +41,9 @@ class Emitter:
             fusion.replace_nodes()
         for node in [node for node in self._graph.nodes if node.op.startswith("call")]:
             with self._graph.inserting_before(node):
-                if node in fusion_at:
-                    fusion_at[node].emit(self._recipes_for(node), plan)
-                    self._label(node, fusion_at[node].label)
+                if found := fusion_at.get(node):
+                    found.emit(self._recipes_for(node, found.copied_inside), plan)
+                    self._label(node, found.label)
                 elif call := calls.get(node):
                     if self._uses_recipes(node):
                         pass_recipes(node, self._recipes_for(node), plan)
@@ -72,7 +72,7 @@ class Emitter:
             or any((node, source) in self._shared_casts for source in inputs)
         )
 
-    def _recipes_for(self, reader: Node) -> list[Node]:
+    def _recipes_for(self, reader: Node, copied_inside: Node | None = None) -> list[Node]:
         """This also gives the reader the copies and aliases that have recipes of their own."""
         recipes, saves = [], self._plan.saves.get(reader, Saves())
         copies = {copy.argument: copy for copy in saves.copies if copy in self._plan.copies}
@@ -87,7 +87,7 @@ class Emitter:
                     self._aliases[shared] = self._share(shared, own)
                 aliases, recipe = self._aliases[shared]
                 stand_in = aliases[reader]
-            elif argument in copies:
+            elif argument in copies and argument is not copied_inside:
                 stand_in, recipe = self._copy(copies[argument], own, is_shared=False)
             else:
                 continue

@@ -6,7 +6,8 @@ Saves:   the inputs and the result, two numbers for each query, and with dropout
 Calls:   `_C.attention`. It may decline any call, and PyTorch's function then runs as before.
 """
 
-from collections.abc import Sequence
+import functools
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -14,9 +15,10 @@ from torch import Tensor
 from torch.fx import Node
 
 from torch_postops._compiler.fusions.base import FunctionCall, Search
-from torch_postops._compiler.graph.examples import example, is_dense_example, on_gpu
+from torch_postops._compiler.graph.examples import example, is_dense_example, is_tensor, on_gpu
 from torch_postops._compiler.memory.planner import MemoryPlan
-from torch_postops._compiler.memory.saves import as_bits
+from torch_postops._compiler.memory.recipes import holding
+from torch_postops._compiler.memory.saves import Recompute, Saves, as_bits
 from torch_postops._extension import _C
 
 
@@ -33,9 +35,15 @@ class AttentionCall(FunctionCall):
     def __init__(self, name: str, node: Node, arguments: Sequence[Any]) -> None:
         super().__init__(name, [node], self._attend, arguments, saves=None)
         self._tensors = [*arguments[:4], node]
+        if is_tensor(mask := arguments[3]) and example(mask).dtype == torch.bool:
+            self.copied_inside = mask
 
     def emit(self, recipes: Sequence[Node], plan: MemoryPlan) -> None:
         self._exposed = as_bits(map(plan.may_change, self._tensors))
+        for copy in plan.saves.get(self.nodes[-1], Saves()).copies:
+            if copy.argument is self.copied_inside and copy in plan.copies:
+                held = holding(Recompute([copy.argument]), plan)
+                self._unfused = functools.partial(_with_float_mask, self._unfused, copy.dtype, held)
         super().emit(recipes, plan)
 
     def _attend(self, *arguments: Any) -> Tensor | None:
@@ -53,6 +61,14 @@ class AttentionCall(FunctionCall):
             None,
             self._exposed,
         )
+
+
+def _with_float_mask(
+    attend: Callable[..., Tensor], dtype: torch.dtype, held: int, *values: Any
+) -> Any:
+    """PyTorch would keep a float copy of a boolean mask, so it gets one that has a recipe."""
+    mask, recipe = _C.copy_with_recipe(held, (), values[3], dtype, False, False)
+    return _C.call_saving(attend, (recipe,), *values[:3], mask, *values[4:])
 
 
 def _arguments(

@@ -32,6 +32,7 @@ class Fusion(ABC):
 
     is_listed = True
     arguments: Sequence[Any] = ()  # `propose` checks that none of these is among the nodes.
+    copied_inside: Node | None = None  # It makes the plan's copy of this input itself, if need be.
 
     def __init__(self, entry: Entry, nodes: Sequence[Node], saves: Saves | None) -> None:
         self.entry, self.nodes, self.saves = entry, tuple(nodes), saves
