@@ -243,3 +243,13 @@ def test_it_keeps_no_more_than_eager(length, width, share):
         return torch.autograd.grad(function(*leaves).sum(), leaves[:3])
 
     assert peak_bytes(lambda: step(compiled)) <= peak_bytes(lambda: step(causal))
+
+
+def test_it_does_not_hold_a_large_tensor_for_a_slice_of_it():
+    def function(x):
+        q, k, v = (x + 1)[:, :N].transpose(1, 2).chunk(3, -1)
+        return ((q @ k.mT).softmax(-1) @ v).sum()
+
+    x, compiled = torch.randn(2, 16 * N, 3, 24, requires_grad=True), through_backend(function)
+    compiled(x)
+    assert kept_bytes(lambda: compiled(x)) <= kept_bytes(lambda: function(x))

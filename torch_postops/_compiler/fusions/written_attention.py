@@ -286,11 +286,19 @@ class WrittenAttention(FunctionCall):
             mask_bytes = math.prod(map(max, sizes)) * max(x.itemsize for x in tensors)
         if not (torch.is_grad_enabled() and (trains_scores or value.requires_grad)):
             return len(masks) > 1 and mask_bytes > matrix
-        eager_keeps = key.requires_grad, query.requires_grad, trains_scores
-        inputs = zip((query, key, value), eager_keeps, self._exposed, strict=False)
-        extra = sum(x.numel() for x, is_kept, is_exposed in inputs if is_exposed or not is_kept)
-        statistics = rows * 2 * torch.float32.itemsize
-        ours = (extra + rows * value.size(-1)) * itemsize + mask_bytes + statistics
+        inputs, eager_keeps = (
+            (query, key, value),
+            (key.requires_grad, query.requires_grad, trains_scores),
+        )
+        ours = mask_bytes + rows * (value.size(-1) * itemsize + 2 * torch.float32.itemsize)
+        largest_storage = 0
+        for x, is_kept, is_exposed in zip(inputs, eager_keeps, self._exposed, strict=False):
+            if is_exposed or not is_kept or x.stride(-1) != 1:
+                ours += x.numel() * itemsize
+            if not is_exposed:
+                largest_storage = max(largest_storage, x.untyped_storage().nbytes())
+        # A product may copy a slice, where the kernel holds on to all that it was cut from.
+        ours += max(0, largest_storage - sum(x.nbytes for x in inputs))
         return bool(ours > matrix * (2 if rate and trains_scores else 1))
 
 
