@@ -7,7 +7,7 @@ import subprocess
 
 import pytest
 
-from torch_postops import _C
+import torch_postops as tp
 
 OBJDUMP = "aarch64-linux-gnu-objdump"
 
@@ -18,7 +18,7 @@ pytestmark = pytest.mark.skipif(
 
 @pytest.fixture(scope="module")
 def functions():
-    listing = subprocess.check_output([OBJDUMP, "-dC", _C.__file__], text=True)
+    listing = subprocess.check_output([OBJDUMP, "-dC", tp.get_library()], text=True)
     return dict(re.findall(r"(?m)^\w+ <(.*)>:\n((?:.+\n)+)", listing))
 
 

@@ -8,6 +8,7 @@ from pathlib import Path
 
 import pytest
 
+import torch_postops as tp
 from torch_postops import _C
 
 MANGLED_TYPES = {"float32": "f", "bfloat16": "NS0_8BFloat16E"}
@@ -25,7 +26,7 @@ def cuobjdump(*options):
     tool = shutil.which("cuobjdump") or (folder and shutil.which("cuobjdump", path=folder))
     if not tool:
         pytest.skip("neither the toolkit nor Triton has cuobjdump")
-    command = [tool, "--gpu-architecture", "sm_90", *options, _C.__file__]
+    command = [tool, "--gpu-architecture", "sm_90", *options, tp.get_library()]
     return subprocess.run(command, capture_output=True, text=True, check=False).stdout
 
 
