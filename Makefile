@@ -121,7 +121,7 @@ SANITIZED_PYTEST = \
   LD_PRELOAD="$$($(CXX) -print-file-name=libasan.so) $$($(CXX) -print-file-name=libstdc++.so)" \
   ASAN_OPTIONS=detect_leaks=0 UBSAN_OPTIONS=print_stacktrace=1 \
   $(BIN)/python -m pytest tests -o "pythonpath=$(SANITIZED)/lib . tests" --capture=sys --backend cpu \
-  -m "(kernel or malformed) and not large" $(ARGS)
+  -m "(kernel or malformed) and not large and not download" $(ARGS)
 
 sanitize: $(STAMPS)/extra-test
 	FORCE_CUDA=0 POSTOPS_SANITIZE=1 $(BIN)/python setup.py egg_info build \
