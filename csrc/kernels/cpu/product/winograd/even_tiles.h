@@ -95,7 +95,7 @@ struct CheckedRun : TileRun {
     });
     for (int64_t y = 0; y < 4; ++y) {
       const Magnitudes window = larger_of(larger_of(of_row[y], of_row[y + 1]), of_row[y + 2]);
-      if (y < rows) low = (window < low) & (window > 0) ? window : low;
+      if (y < rows) low = ((window < low) & (window > 0)) ? window : low;
       zeros |= (window == 0) & (1 << 4 * int(y));
       high = larger_of(high, window);
     }

@@ -57,7 +57,6 @@ class Pixels {
   Pixels(const DenseImages& images, const TileRun& run, int side, int64_t top, int64_t left,
          Range channels, float* buffer)
       : images_(images),
-        side_(side),
         top_(top),
         left_(left),
         channel_count_(channels.size()),
@@ -112,7 +111,6 @@ class Pixels {
   }
 
   const DenseImages& images_;
-  int side_;
   int64_t top_, left_, channel_count_;
   float* buffer_;
   Range rows_, columns_;
