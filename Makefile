@@ -8,7 +8,7 @@ PYTHON ?= python3
 BIN := $(VENV)/bin
 STAMPS := $(VENV)/stamps
 TORCH_STAMP := $(STAMPS)/torch-$(TORCH)
-KERNEL_TESTS := tests -m "kernel and not large"
+KERNEL_TESTS := tests -m "kernel and not large and not download"
 GPU_PARTS := gpu-test gpu-test-large gpu-sanitize gpu-accuracy gpu-bench-chains gpu-bench-steps
 NATIVE_SOURCES = $(shell find csrc examples simulated_cuda tests torch_postops -name '*.cpp' -o -name '*.h' -o -name '*.cu' -o -name '*.cuh')
 LOWER_CAPABILITIES = $(BIN)/python -c "import torch; best = torch.backends.cpu.get_cpu_capability(); \
