@@ -159,8 +159,19 @@ def test_a_nan_reaches_what_it_does_in_pytorch(place):
     assert_equal(ours(*tensors).isnan(), exact(*tensors).isnan())
 
 
-def test_keys_whose_gradients_a_thread_cannot_hold():
-    check(qkv(queries=20, keys=4500, heads=1, key_heads=1, width=128, value_width=128, batch=1))
+@pytest.mark.parametrize(("keys", "width"), [(4500, 128), (70000, 2)])
+def test_keys_whose_gradients_a_thread_cannot_hold(keys, width):
+    check(qkv(queries=20, keys=keys, heads=1, key_heads=1, width=width, value_width=width, batch=1))
+
+
+@pytest.mark.parametrize("sharers", [(1, 1), (1, 4), (3, 1), (3, 4)])
+def test_a_bias_has_one_gradient_however_threads_share_the_work(sharers):
+    tensors = [*qkv(130, 200, heads=4, batch=3), torch.randn(*sharers, 130, 200).requires_grad_()]
+    with thread_count(1):
+        found = check(tensors, enable_gqa=True)
+    for threads in 2, 3, 16:
+        with thread_count(threads):
+            assert_equal(observed(ours, tensors, enable_gqa=True), found)
 
 
 def test_one_tensor_as_all_three_with_a_trained_bias_to_the_third_order():

@@ -4,8 +4,6 @@
 // bits are the same whether one range gives both, or several give one each.
 #pragma once
 
-#include <memory>
-
 #include "kernels/cpu/attention/scores.h"
 
 namespace postops::cpu {
@@ -15,12 +13,7 @@ namespace attention {
 class Backward {
  public:
   Backward(const Attention& attention, const AttentionGrads& grads, const ScoreRange& range)
-      : a_(attention),
-        grads_(grads),
-        batch_(range.batch),
-        keys_(range.keys),
-        of_keys_(zeros_for(grads.key, key_pitch_)),
-        of_values_(zeros_for(grads.value, value_pitch_)) {}
+      : a_(attention), grads_(grads), batch_(range.batch), keys_(range.keys) {}
 
   void run(int64_t head, Range queries) {
     if (a_.is_causal && queries.end <= keys_.begin) return;
@@ -46,10 +39,10 @@ class Backward {
       }
       if (of_keys_)
         add_to_keys(of_scores_, count, queries.size(), scores_.query_rows, key_pitch_,
-                    &of_keys_[row * key_pitch_]);
+                    of_keys_ + row * key_pitch_);
       if (of_values_)
         add_to_keys(scores_.values, count, queries.size(), grad_rows_, value_pitch_,
-                    &of_values_[row * value_pitch_]);
+                    of_values_ + row * value_pitch_);
     }
     if (!grads_.query.data) return;
     for_each_place(a_.key_width, lanes, kQueries,
@@ -60,24 +53,17 @@ class Backward {
   }
 
   void finish(int64_t key_head) {
-    if (of_keys_)
-      convert_rows<false>(grads_.key, batch_, key_head, keys_, a_.key_width, of_keys_.get());
+    if (of_keys_) convert_rows<false>(grads_.key, batch_, key_head, keys_, a_.key_width, of_keys_);
     if (of_values_)
-      convert_rows<false>(grads_.value, batch_, key_head, keys_, a_.value_width, of_values_.get());
+      convert_rows<false>(grads_.value, batch_, key_head, keys_, a_.value_width, of_values_);
   }
 
  private:
-  struct Free {
-    void operator()(float* floats) const {
-      ::operator delete[](floats, std::align_val_t(kLineBytes));
-    }
-  };
-  using Sums = std::unique_ptr<float[], Free>;
-
-  Sums zeros_for(const Heads& grad, int64_t pitch) const {
-    return Sums(grad.data ? new (std::align_val_t(
-                                kLineBytes)) float[rounded_up(keys_.size(), kSliverRows) * pitch]()
-                          : nullptr);
+  float* zeros_for(const Heads& grad, int64_t pitch) {
+    if (!grad.data) return nullptr;
+    float* const sums = buffers_.take(keys_.size(), pitch);
+    std::memset(sums, 0, rounded_up(keys_.size(), kSliverRows) * pitch * sizeof(float));
+    return sums;
   }
 
   [[gnu::noinline]] void start(int64_t head, Range queries) {
@@ -144,13 +130,14 @@ class Backward {
   }
 
   static constexpr float kAboveAnyScore = 0x1p127;
+  // None of the other buffers, of which there are 16 at most, is larger than a block of keys.
+  static_assert(kMostKeySums + 16 * (kKeys + 1) * kWidestHead <= kScratchFloats);
 
   const Attention& a_;
   const AttentionGrads& grads_;
   int64_t batch_;
   Range keys_;
   const int64_t key_pitch_ = pitch_for(a_.key_width), value_pitch_ = pitch_for(a_.value_width);
-  Sums of_keys_, of_values_;
   Buffers buffers_;
   Scores scores_{a_, buffers_, /*wants_slopes=*/true};
   float* const of_scores_ = buffers_.take(kKeys, kQueries);
@@ -161,6 +148,8 @@ class Backward {
   float* const of_queries_ = buffers_.take(a_.key_width, kQueries);
   float* const output_lanes_ = buffers_.take(a_.value_width, kQueries);
   float* const turned_ = buffers_.take(kQueries, kKeys);
+  float* const of_keys_ = zeros_for(grads_.key, key_pitch_);
+  float* const of_values_ = zeros_for(grads_.value, value_pitch_);
   float largest_[kQueries], shares_[kQueries], means_[kQueries];
 };
 

@@ -151,23 +151,27 @@ class Scores {
  private:
   enum class MaskedBlock { nowhere, partly, wholly };
 
-  [[gnu::noinline]] MaskedBlock read_mask() const {
+  [[gnu::noinline]] MaskedBlock read_mask() {
     const Heads& mask = a_.mask;
     const int64_t rows = mask.row_stride == 0 ? 1 : queries_.size(), count = keys_.size();
     const int64_t first = mask.index_of(batch_, head_, queries_.begin) + keys_.begin;
-    if (mask.dtype != DType::u8)
+    mask_numbers_ = mask_rows_, mask_pitch_ = kKeys;
+    if (mask.dtype == DType::f32) {
+      mask_numbers_ = static_cast<const float*>(mask.data) + first, mask_pitch_ = mask.row_stride;
+    } else if (mask.dtype != DType::u8) {
       convert_lines<true>(mask.dtype, mask.data, first, mask.row_stride, mask_rows_, kKeys, rows,
                           count);
-    uint32_t unlike_zero = 0, unlike_hidden = 0;
-    for (int64_t row = 0; row < rows; ++row) {
+    }
+    for (int64_t row = 0; row < rows && mask.dtype == DType::u8; ++row) {
       float* __restrict numbers = mask_rows_ + row * kKeys;
-      if (mask.dtype == DType::u8) {
-        const uint8_t* __restrict allowed =
-            static_cast<const uint8_t*>(mask.data) + first + row * mask.row_stride;
-        for (int64_t j = 0; j < count; ++j) numbers[j] = allowed[j] ? 0 : -INFINITY;
-      }
+      const uint8_t* __restrict allowed =
+          static_cast<const uint8_t*>(mask.data) + first + row * mask.row_stride;
+      for (int64_t j = 0; j < count; ++j) numbers[j] = allowed[j] ? 0 : -INFINITY;
+    }
+    uint32_t unlike_zero = 0, unlike_hidden = 0;
+    for (int64_t row = 0; row < rows && !(unlike_zero && unlike_hidden); ++row) {
       for (int64_t j = 0; j < count; ++j) {
-        const uint32_t bits = read<uint32_t>(numbers + j);
+        const uint32_t bits = read<uint32_t>(mask_numbers_ + row * mask_pitch_ + j);
         unlike_zero |= bits << 1, unlike_hidden |= bits ^ 0xff800000u;
       }
     }
@@ -179,11 +183,11 @@ class Scores {
   [[gnu::noinline]] void add_mask() const {
     if (a_.mask.row_stride == 0) {
       return for_each_place(keys_.size(), lanes(), kQueries, [&](int64_t i) {
-        store(values + i, load(values + i) + mask_rows_[uint64_t(i) / kQueries]);
+        store(values + i, load(values + i) + mask_numbers_[uint64_t(i) / kQueries]);
       });
     }
     if (queries_.size() < lanes()) std::memset(mask_lanes_, 0, kKeys * kQueries * sizeof(float));
-    turn</*kToBuffer=*/true>(mask_lanes_, kQueries, mask_rows_, kKeys, queries_.size(),
+    turn</*kToBuffer=*/true>(mask_lanes_, kQueries, mask_numbers_, mask_pitch_, queries_.size(),
                              keys_.size());
     for_each_place(keys_.size(), lanes(), kQueries,
                    [&](int64_t i) { store(values + i, load(values + i) + load(mask_lanes_ + i)); });
@@ -226,7 +230,8 @@ class Scores {
 
   const Attention& a_;
   float *query_lanes_, *mask_rows_, *mask_lanes_;
-  int64_t batch_ = 0, head_ = 0;
+  const float* mask_numbers_ = nullptr;  // the block's, in the tensor or in `mask_rows_`
+  int64_t batch_ = 0, head_ = 0, mask_pitch_ = 0;
   Range queries_{}, keys_{};
 };
 
