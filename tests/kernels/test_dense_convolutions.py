@@ -142,6 +142,14 @@ def test_ordinary_images_need_no_direct_tile(lay_out):
     assert not any("conv" in name for name in profile.operators)
 
 
+def test_an_image_whose_every_tile_is_uneven(lay_out):
+    x, weight = torch.randn(2, 75, 22, 69), weight_of(70, 75)
+    x[:, :, ::4, ::4] *= 1e4
+    y, tiles, direct = tiles_in(lambda: ours(lay_out(x), weight, padding=0))
+    assert direct == tiles
+    assert_close_in_each_window(y, exact(x, weight, padding=0), x, weight, [0] * 4)
+
+
 @pytest.mark.parametrize("value", [torch.nan, torch.inf, -torch.inf, 1e8])
 def test_one_pixel_reaches_nine_outputs(lay_out, value):
     x, weight = torch.randn(2, 20, 13, 17), weight_of().requires_grad_()

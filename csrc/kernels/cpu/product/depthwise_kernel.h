@@ -151,10 +151,11 @@ class Walk {
         const auto [rows, columns] = pixels.rectangle;
         return reinterpret_cast<const char*>(pixels.at(rows.end - 1, columns.end));
       };
-      Lookahead ahead{after(source), after(target),
-                      smaller(height_.source_step() * width_.source_step(), 4)};
       // Of a small tensor, or of a part of the channels, little would be fetched that is wanted.
-      if (!is_large_ || 2 * groups.size() < convolution_.groups()) ahead = {};
+      // With a stride, the loops are too short to hide the fetching.
+      const bool fetches = is_large_ && 2 * groups.size() >= convolution_.groups() &&
+                           height_.source_step() * width_.source_step() == 1;
+      Lookahead ahead = fetches ? Lookahead{after(source), after(target)} : Lookahead{};
       for (const auto& phase : stencil_) kernel(phase, groups, ahead);
       return;
     }

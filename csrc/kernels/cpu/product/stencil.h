@@ -50,15 +50,13 @@ struct Direction {
 };
 
 // The processor does not foresee these loops' loads. So as they work on one rectangle, they ask for
-// the next, at so many cache lines for each group of a target pixel.
+// the next, at one cache line for each group of a target pixel.
 struct Lookahead {
   const char *source = nullptr, *target = nullptr;
-  int64_t source_lines = 0;
 
   POSTOPS_INLINE void advance() {
     __builtin_prefetch(target, 0, 2), target += kLineBytes;
-    for (int64_t i = 0; i < source_lines; ++i, source += kLineBytes)
-      __builtin_prefetch(source, 0, 2);
+    __builtin_prefetch(source, 0, 2), source += kLineBytes;
   }
 };
 

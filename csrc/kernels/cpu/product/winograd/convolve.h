@@ -4,8 +4,7 @@
 // transform while it is in the cache. The chain then follows.
 #pragma once
 
-#include "kernels/cpu/product/winograd/even_tiles.h"
-#include "kernels/cpu/product/winograd/filters.h"
+#include "kernels/cpu/product/winograd/direct_tiles.h"
 
 namespace postops::cpu {
 namespace {
@@ -43,7 +42,10 @@ class Convolver {
       for (int64_t i = 0; i < count; ++i) runs_[i] = {tiling.run(next + i), 0, {}};
       run_count_ = count, next += count;
       run_block();
-      direct += redo_uneven_tiles();
+      // The windows of uneven tiles take the place of the transformed ones.
+      direct += DirectTiles(convolution_, outputs_, capacity_ * kPoints / kTaps, buffer_,
+                            transformed_, products_)
+                    .run(runs_, run_count_);
       follower.catch_up(tiling.elements_before(next));
     }
     return direct;
@@ -108,61 +110,6 @@ class Convolver {
       });
     }
     pixels.put_back();
-  }
-
-  // By the definition, as a product of the outputs' windows and the filters.
-  int64_t redo_uneven_tiles() {
-    struct Pixel {
-      int64_t image, y, x;
-    } pixels[kTilesInABlock * kPoints / kTaps];
-    const int64_t most = capacity_ * kPoints / kTaps;  // Their windows take the place of the tiles.
-    int64_t count = 0, tiles = 0;
-    for (int64_t i = 0; i < run_count_; ++i) {
-      const CheckedRun& run = runs_[i];
-      for (int64_t tile = 0; tile < run.count; ++tile) {
-        if (run.even >> tile & 1) continue;
-        ++tiles;
-        for (int k = 0; k < 16; ++k) {
-          const Pixel pixel{run.image, run.y + k / 4, run.x + 4 * tile + k % 4};
-          if (pixel.y < convolution_.output.height && pixel.x < convolution_.output.width)
-            pixels[count++] = pixel;
-          if (count == most) compute_directly(pixels, std::exchange(count, 0));
-        }
-      }
-    }
-    if (count > 0) compute_directly(pixels, count);
-    return tiles;
-  }
-
-  template <class Pixel>
-  void compute_directly(const Pixel* pixels, int64_t count) {
-    const DenseImages &input = convolution_.input, &output = convolution_.output;
-    const int64_t length = inputs_ * kTaps, apart = input.channel_stride();
-    for (int64_t i = 0; i < count; ++i) {
-      for (int tap = 0; tap < kTaps; ++tap) {
-        const int64_t y = pixels[i].y + tap / 3 - convolution_.top_padding,
-                      x = pixels[i].x + tap % 3 - convolution_.left_padding;
-        const bool is_inside = 0 <= y && y < input.height && 0 <= x && x < input.width;
-        const float* from = is_inside ? input.at(pixels[i].image, y, x, 0) : zeros;
-        float* to =
-            transformed_ + i * length + (convolution_.filters.is_turned ? kTaps - 1 - tap : tap);
-        for (int64_t c = 0; c < inputs_; ++c) to[c * kTaps] = from[c * apart * is_inside];
-      }
-    }
-    TapPanel taps;
-    for_each_panel({0, inputs_}, outputs_, [&](Range inputs, Range outputs) {
-      pack_taps(taps.floats, convolution_.filters, inputs, outputs);
-      multiply_rows(transformed_ + inputs.begin * kTaps, count, length, 1, inputs.size() * kTaps,
-                    taps.floats, outputs.size(), products_, inputs.begin > 0);
-      if (inputs.end < inputs_) return;
-      for (int64_t i = 0; i < count; ++i) {
-        float* to = output.at(pixels[i].image, pixels[i].y, pixels[i].x, 0);
-        for (int64_t o = outputs.begin; o < outputs.end; ++o) {
-          to[o * output.channel_stride()] = products_[i * kGroup + o - outputs.begin] +
-                                            (convolution_.bias ? convolution_.bias[o] : 0);
-        }
-      }
-    });
   }
 
   const Dense3x3& convolution_;
