@@ -20,6 +20,7 @@ pytestmark = pytest.mark.usefixtures("own_products_everywhere")
 LAYERS = {
     "linear": ("linear", [(2, 9, 16), (8, 16), (8,)], {}),
     "pointwise": ("conv2d", [(2, 16, 5, 5), (8, 16, 1, 1), (8,)], {"stride": 2}),
+    "strided": ("conv2d", [(2, 16, 9, 9), (8, 16, 3, 3), (8,)], {"padding": 1, "stride": 2}),
     "depthwise": ("conv2d", [(2, 16, 5, 5), (16, 1, 3, 3), (16,)], {"padding": 1, "groups": 16}),
 }
 

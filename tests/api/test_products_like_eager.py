@@ -171,8 +171,9 @@ def with_any_stride_where_the_size_is_1(tensor):
         ((2, 16, 20), (33, 16, 1), {}),
         ((2, 16, 20), (16, 1, 3), {"groups": 16}),
         ((2, 16, 1), (16, 1, 3), {"groups": 16, "padding": 2}),
+        ((1, 1, 20), (8, 1, 3), {"stride": 2}),
     ],
-    ids=["pointwise", "depthwise", "one_pixel"],
+    ids=["pointwise", "depthwise", "one_pixel", "strided"],
 )
 def test_the_strides_of_a_1d_convolution(input, weight, options):
     def function(x, w):

@@ -16,6 +16,7 @@ from support import (
     with_gradients,
 )
 from support.profiling import profiled
+from support.switches import only_products_that_pay
 
 import torch_postops as tp
 from torch_postops import _C, steps
@@ -64,14 +65,20 @@ def random_convolution(rng):
         dtype, groups, padding, dilation = rng.choice(DTYPES), 1, [0] * rank, [1] * rank
         shape = [rng.choice([1, 5, 16, 24, 70]), inputs, *[1] * rank]
     else:
-        dtype, groups = rng.choice(DTYPES), inputs
-        shape = [inputs, 1, *(rng.choice([1, 2, 3, 3, 5, 7]) for _ in range(rank))]
+        dtype, groups = rng.choice(DTYPES), rng.choice([1, inputs])
+        channels = [inputs, 1] if groups > 1 else [rng.choice([1, 16, 70, 140]), inputs]
+        shape = [*channels, *(rng.choice([1, 2, 3, 3, 5, 7]) for _ in range(rank))]
         padding = [rng.choice([0, size // 2, size // 2, size + 1]) for size in shape[2:]]
         dilation = [rng.choice([1, 1, 1, 2]) for _ in range(rank)]
-    sides = zip(plane, shape[2:], padding, dilation, strict=True)
-    if any(size + 2 * p <= (k - 1) * d for size, k, p, d in sides):
+    sides = zip(plane, shape[2:], padding, dilation, stride, strict=True)
+    outputs = [(size + 2 * p - (k - 1) * d - 1) // s + 1 for size, k, p, d, s in sides]
+    # PyTorch takes a 3x3 weight of whole numbers, and a dense convolution's single window.
+    is_winograds = shape[2:] == [3, 3] and stride == dilation == [1, 1]
+    is_one_window = max(outputs) == 1 and max(*shape[2:], 1 + max(padding)) > 1
+    if min(outputs) < 1 or (groups == 1 and (is_winograds or is_one_window)):
         return random_convolution(rng)
-    x = whole_numbers(rng, images, inputs, *plane, dtype=dtype)
+    # With other strides, a sequence of one element may look channels-last, and stays PyTorch's.
+    x = whole_numbers(rng, images, inputs, *plane, dtype=dtype, dense=1 if plane == [1] else 0.8)
     weight = whole_numbers(rng, *shape, dtype=dtype, dense=1 if rank == 1 else 0.8)
     if rank == 2:
         x, weight = (channels_last(t) if rng.random() < 0.4 else t for t in (x, weight))
@@ -125,10 +132,12 @@ def layer(kind, x):
         return tp.linear, F.linear, torch.randn(40, channels), {}
     if kind == "pointwise":
         return tp.conv2d, F.conv2d, torch.randn(40, channels, 1, 1), {}
+    if kind == "strided":
+        return tp.conv2d, F.conv2d, torch.randn(8, channels, 3, 4), {"padding": 1, "stride": 2}
     return tp.conv2d, F.conv2d, torch.randn(channels, 1, 3, 3), {"padding": 1, "groups": channels}
 
 
-each_kind = pytest.mark.parametrize("kind", ["linear", "pointwise", "depthwise"])
+each_kind = pytest.mark.parametrize("kind", ["linear", "pointwise", "depthwise", "strided"])
 
 
 @each_kind
@@ -174,6 +183,21 @@ def test_a_bad_value_reaches_only_what_depends_on_it(kind, layout, bad):
     assert_equal(ours(x, weight, **options).isfinite(), expected)
 
 
+@pytest.mark.parametrize("kind", ["depthwise", "strided"])
+@each_layout
+def test_an_infinity_meets_the_padding_as_in_pytorch(kind, layout):
+    x = layout(torch.rand(2, 19, 5, 7) + 1)
+    ours, theirs, weight, options = layer(kind, x)
+    y, expected = (f(x, weight.requires_grad_(), **options) for f in (ours, theirs))
+    grad = torch.ones_like(y)
+    grad[0, 0, 0, 0] = torch.inf
+    (found,), (expected,) = (torch.autograd.grad(z, weight, grad) for z in (y, expected))
+    torch.testing.assert_close(found, expected, equal_nan=True)
+    weight.data[0, 0, 0, 0] = torch.inf
+    y, expected = (f(x, weight, **options) for f in (ours, theirs))
+    torch.testing.assert_close(y, expected, equal_nan=True)
+
+
 @each_kind
 def test_the_weight_is_read_at_each_call(kind):
     x = small_integers(2, 16, 6, 6, device="cpu")
@@ -195,7 +219,34 @@ def test_a_plane_smaller_than_the_kernel(dtype):
     assert tp.conv2d(x, weight, padding=1, groups=2).flatten().tolist() == [21, 12] * 2
 
 
-@each_kind
+def test_a_strided_weights_gradient_alone():
+    x = channels_last(small_integers(2, 64, 13, 17, device="cpu")).requires_grad_()
+    weight, bias = (small_integers(*s, device="cpu", grad=True) for s in [(72, 64, 3, 3), (72,)])
+    with only_products_that_pay(), profiled() as profile:
+        y = tp.conv2d(x, weight, bias, 2, 1, post_ops=[steps.relu()])
+        found = with_gradients(y, [x, weight, bias])
+    assert "product" not in profile.our_operators
+    expected = F.conv2d(x.double(), weight.double(), bias.double(), 2, 1).relu().float()
+    assert_equal(found, with_gradients(expected, [x, weight, bias]))
+
+
+@each_layout
+@each_dtype([torch.float32, torch.bfloat16])
+def test_a_strided_convolution_needs_no_more_than_pytorchs(layout, dtype):
+    x = layout(torch.randn(4, 32, 64, 64, dtype=dtype))
+    ours, theirs, weight, options = layer("strided", x)
+    wanted = [x.requires_grad_(), weight.to(dtype).requires_grad_()]
+
+    def peak_of(function):
+        return peak_bytes(lambda: torch.autograd.grad(function(*wanted, **options).sum(), wanted))
+
+    # This is the convolution that PyTorch runs where our kernels take 16 bits.
+    with torch.backends.mkldnn.flags(enabled=dtype == torch.float32):
+        limit = peak_of(theirs)
+    assert peak_of(ours) <= limit
+
+
+@pytest.mark.parametrize("kind", ["linear", "pointwise", "depthwise"])
 @each_layout
 def test_a_step_needs_little_besides_its_results(kind, layout):
     x = layout(torch.randn(4, 32, 64, 64)) if kind != "linear" else torch.randn(8192, 64)

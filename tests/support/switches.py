@@ -25,6 +25,11 @@ def own_products_everywhere():
     return _switched("products_must_pay", False)
 
 
+def only_products_that_pay():
+    """The default, for use inside the context above."""
+    return _switched("products_must_pay", True)
+
+
 def own_norms_everywhere():
     """The same for normalisations."""
     return _switched("norms_must_pay", False)

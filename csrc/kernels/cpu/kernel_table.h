@@ -11,7 +11,7 @@
 #include "kernels/cpu/norm/norm_kernels.h"
 #include "kernels/cpu/pooling/max_pool_kernel.h"
 #include "kernels/cpu/product/depthwise_kernel.h"
-#include "kernels/cpu/product/widened.h"
+#include "kernels/cpu/product/rounded.h"
 #include "kernels/cpu/product/winograd/convolve.h"
 #include "kernels/cpu/product/winograd/weight_grad.h"
 

@@ -100,6 +100,8 @@ constexpr int64_t kHotFloats = 8 << 10;
 constexpr int64_t kMostPartialProducts = 64;
 // Partial totals up to this size are of no account, however small the result.
 constexpr int64_t kSmallPartialFloats = 64 << 10;
+// With less, a strided convolution's weight gradient does not earn back the copying of its windows.
+constexpr int64_t kFewestStridedChannels = 64, kFewestStridedPixels = 32;
 // The pixels in a depthwise convolution's rectangle, and the addresses that are listed for them.
 constexpr int64_t kFewestStencilPixels = 64;
 constexpr int64_t kMostStencilPixels = 1024;

@@ -114,14 +114,22 @@ class ProductHead final : public Head, ProductArguments {
     if (shape_ && shape_->kind == ProductShape::dense3x3) {
       shape_->largest_tile_ratio = run::largest_tile_ratio(weight);
       if (shape_->largest_tile_ratio == 0) shape_.reset();
+    } else if (shape_ && shape_->kind == ProductShape::unfolded && !shape_->is_left_to_pytorch) {
+      const bool pads = shape_->height.padding > 0 || shape_->width.padding > 0;
+      if (pads && !is_all_finite(weight)) shape_.reset();
     }
   }
 
   void leave_unless_it_pays() {
     const bool is_trained = needs_grad(input, weight);
     if (shape_->pays(input, weight, is_trained)) return;
-    // PyTorch records a batched linear layer as four nodes, which cost more than our one.
+    if (shape_->kind == ProductShape::dense3x3) {
+      shape_ = shape_->as_unfolded();
+      return shape_ ? leave_unless_it_pays() : void();
+    }
     shape_->is_left_to_pytorch = true;
+    if (needs_grad(weight, {}) && shape_->weight_grad_alone_pays()) return;
+    // PyTorch records a batched linear layer as four nodes, which cost more than our one.
     if (!is_trained || form != kLinear || input.dim() == 2 || !input.is_contiguous())
       shape_.reset();
   }

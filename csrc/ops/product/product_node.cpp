@@ -89,12 +89,16 @@ variable_list kernel_gradients(const ProductState& state, const at::Tensor& give
                                const at::Tensor& input, const at::Tensor& weight, Needs needs) {
   const ProductShape& shape = state.shape;
   const bool is_depthwise = shape.kind == ProductShape::depthwise;
+  const bool multiplies_padding = is_depthwise || shape.kind == ProductShape::unfolded;
   const at::Tensor grad = run::readable(shape, given);
   variable_list grads(3);
+  // PyTorch's own float32 code gives this one. It needs the most memory, so it goes first.
+  if (needs[0] && shape.kind == ProductShape::unfolded && grad.itemsize() == 4)
+    grads = plain_gradients(state, grad, input, weight, {std::exchange(needs[0], false)});
   if (needs[2]) grads[2] = run::bias_grad(shape, grad);
   if (needs[1]) {
     grads[1] = run::weight_grad(shape, grad, input, {state.weight_strides, size_t(shape.rank)});
-    if (is_depthwise && !is_all_finite(grads[1])) grads[1].reset();
+    if (multiplies_padding && !is_all_finite(grads[1])) grads[1].reset();
   }
   if (needs[0] && (!is_depthwise || is_all_finite(weight))) {
     grads[0] = run::input_grad(shape, grad, weight, state.input_is_by_columns);
@@ -148,7 +152,8 @@ struct Product : torch::autograd::Function<Product> {
     if (grad.is_sparse()) grad = grad.to_dense();
     if (grad.dim() > shape.rank) grad = grad.reshape({shape.images, shape.outputs});
     variable_list grads(3);
-    if (!at::GradMode::is_enabled() && !is_computed_at_start(shape) &&
+    const bool pays = !shape.is_left_to_pytorch || shape.weight_grad_alone_pays();
+    if (pays && !at::GradMode::is_enabled() && !operators_are_watched() &&
         state.suits(grad, input, weight)) {
       grads = kernel_gradients(state, grad, input, weight, needs);
       for (size_t i = 0; i < needs.size(); ++i) needs[i] &= !grads[i].defined();

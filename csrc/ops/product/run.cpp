@@ -2,6 +2,8 @@
 
 #include <ATen/Dispatch.h>
 #include <ATen/ceil_div.h>
+#include <ATen/ops/convolution_backward.h>
+#include <ATen/ops/empty.h>
 #include <ATen/record_function.h>
 
 #include <numeric>
@@ -64,7 +66,7 @@ Matrix matrix_of(const at::Tensor& readable) {
 }
 
 Matrix transposed(const Matrix& m) {
-  return {m.data, m.column_stride, m.row_stride, m.batch_stride};
+  return {m.data, m.column_stride, m.row_stride, m.batch_stride, m.first, m.windows};
 }
 
 // Outputs by inputs.
@@ -81,6 +83,20 @@ Matrix channel_matrix(const ProductShape& shape, const at::Tensor& images, int64
                            : Matrix{data, 1, channels, 0};
 }
 
+// What the weight multiplies: the input's channels by pixels, or for an unfolded convolution its
+// windows by pixels. The matrix refers to `windows`.
+Matrix input_matrix(const ProductShape& shape, const at::Tensor& input,
+                    const cpu::Windows& windows) {
+  Matrix matrix = channel_matrix(shape, input, windows.size());
+  if (shape.kind == ProductShape::unfolded) matrix.windows = &windows;
+  return matrix;
+}
+
+// Outputs by the elements of a window, as a view of a weight that is laid out like the images.
+at::Tensor flattened(const ProductShape& shape, const at::Tensor& weight) {
+  return weight.as_strided({shape.outputs, shape.windows().size()}, {shape.windows().size(), 1});
+}
+
 cpu::MatrixProduct in_dtypes_of(const at::Tensor& factor, const at::Tensor& result,
                                 cpu::MatrixProduct product) {
   product.dtype = dtype_of(factor.scalar_type()),
@@ -92,11 +108,10 @@ at::Tensor widened(const at::Tensor& tensor) {
   return tensor.itemsize() == 2 ? tensor.to(at::kFloat) : tensor;
 }
 
-// `mixer` has a row for each channel of the result, and a column for each of `images`.
-void mix_channels(const ProductShape& shape, const Matrix& mixer, const at::Tensor& images,
+// `mixer` has a row for each channel of the result, and a column for each row of `pixels`.
+void mix_channels(const ProductShape& shape, const Matrix& mixer, const Matrix& pixels,
                   int64_t from, const at::Tensor& result, int64_t to, const float* bias,
                   const Pass* chain) {
-  const Matrix pixels = channel_matrix(shape, images, from);
   const int64_t plane = shape.output_plane();
   void* data = result.mutable_data_ptr();
   cpu::MatrixProduct product =
@@ -110,7 +125,7 @@ void mix_channels(const ProductShape& shape, const Matrix& mixer, const at::Tens
                                from,
                                data,
                                bias};
-  cpu::multiply(in_dtypes_of(images, result, product), chain);
+  cpu::multiply(in_dtypes_of(result, result, product), chain);
 }
 
 // Calls function(its place in cpu::Depthwise's order, element) for a depthwise weight or bias.
@@ -201,6 +216,24 @@ at::Tensor dense_input_grad(const ProductShape& shape, const at::Tensor& grad,
   return result;
 }
 
+// PyTorch's is near the processor's peak in float32. A few images at a time keep the copies small.
+at::Tensor widened_input_grad(const ProductShape& shape, const at::Tensor& grad,
+                              const at::Tensor& weight) {
+  constexpr int64_t kParts = 4;
+  const NoAutocast no_autocast;
+  const at::Tensor result = fresh_images(shape, grad, shape.inputs, &Axis::input);
+  const at::Tensor filters = widened(weight).contiguous(shape.format());
+  const std::vector<at::Tensor> grads = grad.chunk(kParts), results = result.chunk(kParts);
+  for (size_t i = 0; i < grads.size(); ++i) {
+    const at::Tensor unread = at::empty({}, filters.options()).expand(results[i].sizes());
+    results[i].copy_(std::get<0>(at::convolution_backward(
+        widened(grads[i]), unread, filters, std::nullopt, shape.spatial(&Axis::stride),
+        shape.spatial(&Axis::padding), shape.spatial(&Axis::dilation), false,
+        at::DimVector(shape.rank - 2, 0), 1, {true, false, false})));
+  }
+  return result;
+}
+
 }  // namespace
 
 double largest_tile_ratio(const at::Tensor& weight) {
@@ -245,9 +278,12 @@ void product(const ProductShape& shape, const at::Tensor& given_input, const at:
     if (chain) cpu::run_afterwards(*chain);
     return;
   }
-  const at::Tensor matrix = readable_matrix(weight);
-  mix_channels(shape, weight_matrix(shape, matrix), input, shape.inputs, result, shape.outputs,
-               biases, chain);
+  const at::Tensor matrix = shape.kind == ProductShape::unfolded
+                                ? flattened(shape, weight.contiguous(shape.format()))
+                                : readable_matrix(weight);
+  const cpu::Windows windows = shape.windows();
+  mix_channels(shape, weight_matrix(shape, matrix), input_matrix(shape, input, windows),
+               windows.size(), result, shape.outputs, biases, chain);
 }
 
 at::Tensor input_grad(const ProductShape& shape, const at::Tensor& grad, const at::Tensor& weight,
@@ -258,6 +294,7 @@ at::Tensor input_grad(const ProductShape& shape, const at::Tensor& grad, const a
     const at::Tensor sums = dense_input_grad(shape, widened(grad), weight);
     return sums.defined() ? sums.to(grad.scalar_type()) : sums;
   }
+  if (shape.kind == ProductShape::unfolded) return widened_input_grad(shape, grad, weight);
   const at::Tensor result =
       by_columns ? fresh_in_order({shape.images, shape.inputs}, 0, {1, 0}, grad.options())
                  : fresh_images(shape, grad, shape.inputs, &Axis::input);
@@ -279,7 +316,8 @@ at::Tensor input_grad(const ProductShape& shape, const at::Tensor& grad, const a
   const bool is_strided = shape.input_plane() != shape.output_plane();
   const at::Tensor read =
       is_strided ? fresh_images(shape, grad, shape.inputs, &Axis::output) : result;
-  mix_channels(shape, mixer, grad, shape.outputs, read, shape.inputs, nullptr, nullptr);
+  mix_channels(shape, mixer, channel_matrix(shape, grad, shape.outputs), shape.outputs, read,
+               shape.inputs, nullptr, nullptr);
   if (is_strided) sampled(shape, result.zero_()).copy_(read);
   return result;
 }
@@ -325,9 +363,11 @@ at::Tensor weight_grad(const ProductShape& shape, const at::Tensor& grad,
     return sums.is_same(result) ? result : result.copy_(sums);
   }
   Matrix left = channel_matrix(shape, grad, shape.outputs);
-  Matrix right = channel_matrix(shape, input, shape.inputs);
-  int64_t rows = shape.outputs, columns = shape.inputs;
-  if ((strides[0] < strides[1]) != bool(shape.weight_is_transposed)) {
+  const cpu::Windows windows = shape.windows();
+  const bool is_unfolded = shape.kind == ProductShape::unfolded;
+  Matrix right = input_matrix(shape, input, windows);
+  int64_t rows = shape.outputs, columns = windows.size();
+  if (!is_unfolded && (strides[0] < strides[1]) != bool(shape.weight_is_transposed)) {
     std::swap(left, right), std::swap(rows, columns);
   }
   const int64_t batch = shape.is_planar() ? shape.images : 1;
@@ -336,8 +376,11 @@ at::Tensor weight_grad(const ProductShape& shape, const at::Tensor& grad,
   // that.
   const bool has_parts =
       result.itemsize() == 4 || batch > 1 || terms * (rows + columns) >= 8 * rows * columns;
-  const at::Tensor sums =
-      has_parts && result.itemsize() == 2 ? fresh_like(result, at::kFloat) : result;
+  const at::ScalarType dtype = has_parts ? at::kFloat : result.scalar_type();
+  const at::Tensor sums = is_unfolded && !result.is_contiguous(shape.format())
+                              ? at::empty(result.sizes(), dtype, shape.format())
+                          : dtype != result.scalar_type() ? fresh_like(result, dtype)
+                                                          : result;
   const cpu::MatrixProduct product = in_dtypes_of(
       grad, sums,
       {left, transposed(right), batch, rows, columns, terms / batch, sums.mutable_data_ptr()});

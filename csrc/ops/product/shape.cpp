@@ -186,16 +186,16 @@ std::optional<ProductShape> ProductShape::of_convolution(
   const int64_t inputs = input.size(1), outputs = weight.size(0);
   ProductShape shape{pointwise, rank, input.size(0), inputs, outputs, last, *height, *width};
   const auto is_point = [](const cpu::Axis& a) { return a.kernel == 1 && a.padding == 0; };
-  if (groups == 1 && weight.size(1) == inputs && is_point(*height) && is_point(*width)) {
-    return products_take(input.scalar_type()) ? std::optional(shape) : std::nullopt;
-  }
   const auto is_winograds = [](const cpu::Axis& a) {
     return a.kernel == 3 && a.stride == 1 && a.dilation == 1;
   };
-  if (groups == 1 && weight.size(1) == inputs && is_winograds(*height) && is_winograds(*width)) {
+  if (groups == 1) {
+    if (weight.size(1) != inputs || !products_take(input.scalar_type())) return std::nullopt;
+    if (is_point(*height) && is_point(*width)) return shape;
     shape.kind = dense3x3;
     const bool fits = std::max(inputs, outputs) <= cpu::kMostWinogradInputs;
-    return fits && products_take(input.scalar_type()) ? std::optional(shape) : std::nullopt;
+    if (is_winograds(*height) && is_winograds(*width) && fits) return shape;
+    return shape.as_unfolded();
   }
   shape.kind = depthwise;
   const bool is_depthwise =
@@ -204,10 +204,28 @@ std::optional<ProductShape> ProductShape::of_convolution(
   return is_all_finite(weight) ? std::optional(shape) : std::nullopt;
 }
 
+std::optional<ProductShape> ProductShape::as_unfolded() const {
+  // The kernels tell the matrix's orientation by its strides, so a line needs two elements.
+  if ((is_channels_last ? windows().size() : output_plane()) == 1) return std::nullopt;
+  ProductShape shape = *this;
+  shape.kind = unfolded;
+  return shape;
+}
+
+// With a stride in channels-last, PyTorch's runs at about half of the processor's peak.
+bool ProductShape::weight_grad_alone_pays() const {
+  return kind == unfolded && is_on_amd() && is_channels_last && width.stride > 1 &&
+         width.kernel <= 2 * width.stride &&
+         std::min(inputs, outputs) >= cpu::kFewestStridedChannels &&
+         images * output_plane() >= cpu::kFewestStridedPixels;
+}
+
 bool ProductShape::pays(const at::Tensor& input, const at::Tensor& weight, bool is_trained) const {
   if (kind == depthwise)
     return depthwise_pays(*this, input.scalar_type() == at::kFloat, is_trained);
   if (kind == dense3x3) return dense_pays(*this, is_trained);
+  // In float32, PyTorch's forward already runs at the processor's peak.
+  if (kind == unfolded) return input.itemsize() == 2;
   const bool waits_for_memory = std::min(inputs, outputs) <= cpu::kWidestMemoryBoundProduct;
   if (inputs == 1 || (input.itemsize() == 4 && !waits_for_memory && !beats_the_library(kind)))
     return false;

@@ -8,7 +8,8 @@
 namespace postops {
 
 struct ProductShape {
-  enum Kind : int64_t { linear, pointwise, depthwise, dense3x3 };
+  // Any other convolution without groups is `unfolded`: a matrix product with its input's windows.
+  enum Kind : int64_t { linear, pointwise, depthwise, dense3x3, unfolded };
 
   Kind kind;
   int64_t rank;             // of the input and of the result
@@ -35,12 +36,18 @@ struct ProductShape {
                                                     at::IntArrayRef padding,
                                                     at::IntArrayRef dilation, int64_t groups);
 
+  // The same convolution as a product with its windows, if the kernels can take it so.
+  std::optional<ProductShape> as_unfolded() const;
+
   // Whether they are faster than PyTorch's on this processor, and need no more memory.
   bool pays(const at::Tensor& input, const at::Tensor& weight, bool is_trained) const;
+  // The same for only the weight's gradient, where the rest is left to PyTorch.
+  bool weight_grad_alone_pays() const;
 
   int64_t input_plane() const { return height.input * width.input; }
   int64_t output_plane() const { return height.output * width.output; }
   bool is_planar() const { return !is_channels_last && output_plane() > 1; }
+  cpu::Windows windows() const { return {!is_channels_last, inputs, height, width}; }
   at::MemoryFormat format() const {
     return is_channels_last ? at::MemoryFormat::ChannelsLast : at::MemoryFormat::Contiguous;
   }
@@ -57,8 +64,8 @@ bool is_on_amd();
 // processor has no instructions for it, since PyTorch is then many times slower than in float32.
 C10_EXPORT bool products_take(at::ScalarType dtype);
 
-// The depthwise kernels multiply the padding's zeros, where PyTorch may skip them. So they give its
-// results only where the other factor is finite. The tensor is not float64.
+// Depthwise and unfolded convolutions multiply the padding's zeros, where PyTorch may skip them. So
+// they give its results only where the other factor is finite. The tensor is not float64.
 bool is_all_finite(const at::Tensor& tensor);
 
 }  // namespace postops

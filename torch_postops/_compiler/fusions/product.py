@@ -1,6 +1,6 @@
 """Linear layers and convolutions, with the chain after them inside (csrc/ops/product).
 
-Matches: on the CPU, linear layers and 1x1, 3x3 and depthwise convolutions. On a GPU, a 16-bit
+Matches: on the CPU, linear layers, and dense and depthwise convolutions. On a GPU, a 16-bit
          linear layer whose width makes PyTorch's slow (csrc/ops/product/aligned.h).
 Saves:   what PyTorch's operator does.
 Calls:   a prepared call with the product as its head, or `_C.aligned_linear`. Either may decline
@@ -97,10 +97,7 @@ def _cpu_kernels_may_take(node: Node, call: Call) -> bool:
         return False
     if product.groups != 1:
         return bool(result.dtype != torch.float64)
-    sizes = [size if type(size) is int else None for size in example(product.weight).shape[2:]]
-    options = product.stride, product.dilation
-    is_winograds = sizes == [3, 3] and all(x in (1, [1], [1, 1], (1,), (1, 1)) for x in options)
-    return _C.products_take(result.dtype) and (is_winograds or set(sizes) <= {1})
+    return _C.products_take(result.dtype)
 
 
 def _is_unaligned_linear(node: Node, call: Call) -> bool:

@@ -6,7 +6,8 @@
 
 #include "kernels/cpu/attention/attention_pass.h"
 #include "kernels/cpu/math.h"
-#include "kernels/cpu/product/widened.h"
+#include "kernels/cpu/product/matrix_kernel.h"
+#include "kernels/cpu/product/scratch.h"
 
 namespace postops::cpu {
 namespace {

@@ -1,4 +1,4 @@
-// The float32 matrix product.
+// The matrix product, with float32 sums.
 //
 // A block of the right matrix is packed into panels, and stays in the L2 cache. Slivers of six rows
 // of the left one pass over it, with a patch of the result in the registers.
@@ -7,6 +7,7 @@
 #include <memory>
 
 #include "kernels/cpu/product/follower.h"
+#include "kernels/cpu/product/staging.h"
 #include "kernels/cpu/product/turn.h"
 
 namespace postops::cpu {
@@ -147,8 +148,9 @@ template <int kVectors = kPanelVectors>
   }
 }
 
-[[gnu::flatten]] void pack_panels(float* panels, const float* corner, const Matrix& right,
-                                  int64_t depth, int64_t columns) {
+[[gnu::flatten]] void pack_panels(float* panels, const Matrix& right, int64_t depth,
+                                  int64_t columns) {
+  const float* corner = static_cast<const float*>(right.data);
   const int64_t whole = columns - columns % kPanelWidth, rest = columns - whole;
   if (rest > 0) std::memset(panels + whole * depth, 0, depth * kPanelWidth * sizeof(float));
   if (right.column_stride != 1) {
@@ -198,6 +200,11 @@ int64_t evenly(int64_t total, int64_t most, int64_t unit) {
   return ((total + pieces - 1) / pieces + unit - 1) / unit * unit;
 }
 
+int64_t widest_block(int64_t depth) { return kPackedFloats / depth / kPanelWidth * kPanelWidth; }
+
+// So many rows of a result stay in the cache for whatever reads them next.
+int64_t hot_rows(int64_t columns) { return (kHotFloats / columns / kSliverRows + 1) * kSliverRows; }
+
 class Multiplier {
  public:
   explicit Multiplier(const MatrixProduct& product)
@@ -207,12 +214,10 @@ class Multiplier {
         memory_(own_memory()) {}
 
   void run(Range rows, Range columns, const Pass* chain) {
-    const int64_t widest = kPackedFloats / block_depth_ / kPanelWidth * kPanelWidth;
-    const int64_t block_width = evenly(columns.size(), widest, kPanelWidth);
+    const int64_t block_width = evenly(columns.size(), widest_block(block_depth_), kPanelWidth);
     // A band must be tall where each has to pack the right matrix again.
     const bool packs_once = block_depth_ == product_.depth && block_width >= columns.size();
-    const int64_t tallest =
-        packs_once ? (kHotFloats / columns.size() / kSliverRows + 1) * kSliverRows : kTallestBand;
+    const int64_t tallest = packs_once ? hot_rows(columns.size()) : kTallestBand;
     Follower follower(chain, {rows.begin * product_.columns, rows.end * product_.columns});
     while (rows.begin < rows.end) {
       const int64_t pair = rows.begin / product_.rows, first = rows.begin % product_.rows;
@@ -233,6 +238,7 @@ class Multiplier {
   struct Memory {
     alignas(64) float panels[kPackedFloats];
     alignas(64) float slivers[kSliversPackedAtOnce * kSliverRows * kBlockDepth];
+    alignas(64) float staged[kPackedFloats + kBlockDepth * kStagedGap];
   };
 
   static Memory& own_memory() {
@@ -240,48 +246,49 @@ class Multiplier {
     return *memory;
   }
 
-  static const float* corner_of(const Matrix& matrix, int64_t pair, int64_t row, int64_t column) {
-    return static_cast<const float*>(matrix.data) + matrix.index_of(pair, row, column);
-  }
-
   void run_block(int64_t pair, Range rows, Range columns, Range depths) {
-    const Matrix& left = product_.left;
-    const float* corner = corner_of(product_.right, pair, depths.begin, columns.begin);
-    if (corner != packed_) {
-      pack_panels(memory_.panels, packed_ = corner, product_.right, depths.size(), columns.size());
+    const DType dtype = product_.dtype;
+    if (const int64_t corner = product_.right.index_of(pair, depths.begin, columns.begin);
+        corner != std::exchange(packed_, corner)) {
+      pack_panels(memory_.panels,
+                  staged(dtype, product_.right, pair, depths, columns, memory_.staged),
+                  depths.size(), columns.size());
     }
-    const bool packs_left = left.column_stride != 1;
+    const bool packs_left = product_.left.column_stride != 1;
+    const bool reads_in_place = !packs_left && !needs_staging(dtype, product_.left);
     const float* bias = depths.begin == 0 ? product_.bias : nullptr;
     Sliver sliver;
     sliver.step = packs_left ? kSliverRows : 1, sliver.depth = depths.size();
     sliver.result_stride = product_.columns;
     sliver.adds = depths.begin > 0 || product_.adds_to_result;
     sliver.column_bias = bias && !product_.bias_is_by_row ? bias + columns.begin : nullptr;
-    for (int64_t row = rows.begin, index = 0; row < rows.end; row += kSliverRows, ++index) {
-      const float* first = corner_of(left, pair, row, depths.begin);
-      const float* ahead = packs_left ? nullptr : first + kSliverRows * left.row_stride;
+    for (int64_t row = rows.begin; row < rows.end;) {
+      const Range some{row, smaller(row + kSliversPackedAtOnce * kSliverRows, rows.end)};
+      const Matrix left = staged(dtype, product_.left, pair, some, depths, memory_.staged);
+      const float* first = static_cast<const float*>(left.data);
       if (packs_left) {
-        if (index % kSliversPackedAtOnce == 0) {
-          pack_slivers(memory_.slivers, first, left.column_stride,
-                       smaller(kSliversPackedAtOnce * kSliverRows, rows.end - row), sliver.depth);
-        }
-        first = memory_.slivers + index % kSliversPackedAtOnce * kSliverRows * sliver.depth;
+        pack_slivers(memory_.slivers, first, left.column_stride, some.size(), sliver.depth);
+        first = memory_.slivers;
       }
-      sliver.count = smaller(kSliverRows, rows.end - row);
-      for (int r = 0; r < kSliverRows; ++r) {
-        sliver.rows[r] = first + smaller(r, sliver.count - 1) * (packs_left ? 1 : left.row_stride);
+      const int64_t onward = kSliverRows * (packs_left ? sliver.depth : left.row_stride);
+      for (; row < some.end; row += kSliverRows, first += onward) {
+        sliver.count = smaller(kSliverRows, rows.end - row);
+        for (int r = 0; r < kSliverRows; ++r)
+          sliver.rows[r] =
+              first + smaller(r, sliver.count - 1) * (packs_left ? 1 : left.row_stride);
+        sliver.result = static_cast<float*>(product_.result) +
+                        (pair * product_.rows + row) * product_.columns + columns.begin;
+        sliver.row_bias = bias && product_.bias_is_by_row ? bias + row : nullptr;
+        multiply_sliver(sliver, memory_.panels, columns.size(),
+                        reads_in_place ? first + onward : nullptr, left.row_stride);
       }
-      sliver.result = static_cast<float*>(product_.result) +
-                      (pair * product_.rows + row) * product_.columns + columns.begin;
-      sliver.row_bias = bias && product_.bias_is_by_row ? bias + row : nullptr;
-      multiply_sliver(sliver, memory_.panels, columns.size(), ahead, left.row_stride);
     }
   }
 
   const MatrixProduct& product_;
   int64_t block_depth_;
   Memory& memory_;
-  const float* packed_ = nullptr;  // the corner of the block that the panels hold
+  int64_t packed_ = -1;  // the index of the corner of the block that the panels hold
 };
 
 }  // namespace

@@ -11,11 +11,28 @@ struct Range {
   constexpr int64_t size() const { return end - begin; }
 };
 
+// The height or the width of a convolution.
+struct Axis {
+  int64_t input, output, kernel, stride, padding, dilation;
+};
+
+// Presents a dense convolution's images as a dense matrix, which has each output pixel's window. In
+// channels-last, a line of it is one window. In NCHW, a line is one tap of one channel over an
+// image's outputs. Either way, a window is in the order of a weight with that layout.
+struct Windows {
+  bool is_planar;
+  int64_t channels;
+  Axis height, width;
+
+  constexpr int64_t size() const { return channels * height.kernel * width.kernel; }
+};
+
 // One of its first two strides is 1.
 struct Matrix {
   const void* data;
   int64_t row_stride, column_stride, batch_stride;
-  int64_t first = 0;  // the element of `data` where it starts
+  int64_t first = 0;                 // the element of `data` where it starts
+  const Windows* windows = nullptr;  // With these, `data` holds the images and not the matrix.
 
   constexpr int64_t index_of(int64_t pair, int64_t row, int64_t column) const {
     return first + pair * batch_stride + row * row_stride + column * column_stride;
@@ -31,11 +48,6 @@ struct MatrixProduct {
   bool bias_is_by_row = false;
   bool adds_to_result = false;
   DType dtype = DType::f32, result_dtype = dtype;  // The result may be wider than the factors.
-};
-
-// The height or the width of a convolution.
-struct Axis {
-  int64_t input, output, kernel, stride, padding, dilation;
 };
 
 // Depthwise kernels take this many channels at a time.
