@@ -41,6 +41,23 @@ def test_random_masked_fills(device, rng):
     assert_equal(found, with_gradients((x.double() * 2).masked_fill(mask, value).to(x) / 2, [x]))
 
 
+@each_dtype(FLOATS)
+@pytest.mark.parametrize("length", [7, 8, 9, 197])
+@pytest.mark.parametrize("kind", ["padding", "causal", "rows", "gaps", "offset"])
+def test_a_broadcast_mask_on_rows_of_any_length(device, dtype, length, kind):
+    x = randn(2, 3, 8, length, device=device, dtype=dtype, grad=True)
+    masks = randn(2, 1, 8, 2 * length, device=device) > 0
+    mask = {
+        "padding": masks[:, :, :1, :length].contiguous(),
+        "causal": masks[0, 0, :, :length].contiguous(),
+        "rows": masks[..., :1].contiguous(),
+        "gaps": masks[..., ::2],
+        "offset": masks[..., 1 : length + 1],
+    }[kind]
+    found = tp.fused_postops(x, [steps.masked_fill(mask, 3)])
+    assert_equal(with_gradients(found, [x]), with_gradients(x.masked_fill(mask, 3), [x]))
+
+
 @pytest.mark.parametrize("length", [1, 8], ids=["one pass", "several"])
 def test_a_mask_before_a_step_that_needs_its_value(device, length):
     x = randn(9, 130, device=device, dtype=torch.float64, grad=True)

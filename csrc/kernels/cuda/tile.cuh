@@ -198,6 +198,8 @@ class Tile {
   POSTOPS_INLINE Bits read_booleans(const DeviceView<Index>& view) const {
     const uint8_t* data = static_cast<const uint8_t*>(view.data);
     Bits bits = 0;
+    if (view.access > Access::kUniform && !ragged_ && view.dims[0].size >= N)
+      return read_booleans_of_two_rows(view, data);
     if (view.access > Access::kUniform || ragged_) {
 #pragma unroll 1
       for (int i = 0; i < kCount; ++i) {
@@ -219,6 +221,29 @@ class Tile {
         POSTOPS_UNROLL
         for (int j = 0; j < N; ++j) set_bit(bits, u * N + j, pack.elements[j]);
       }
+    }
+    return bits;
+  }
+
+  // Rows that are at least a pack long give each pack two at most, so only its ends are located.
+  POSTOPS_INLINE Bits read_booleans_of_two_rows(const DeviceView<Index>& view,
+                                                const uint8_t* data) const {
+    const Dim<Index> row = view.dims[0];
+    Bits bits = 0;
+#pragma unroll 1
+    for (int u = 0; u < U; ++u) {
+      const Index last = readable(u) + (N - 1), last_in_row = last - divide(last, row) * row.size;
+      Index ends[2];
+      locate(view, {readable(u), last}, ends);
+      Bits of_pack = 0;
+      POSTOPS_UNROLL
+      for (int j = 0; j < N; ++j) {
+        const Index left = N - 1 - j;
+        const Index offset =
+            last_in_row >= left ? ends[1] - left * row.stride : ends[0] + j * row.stride;
+        of_pack |= Bits(read(data + offset) != 0) << j;
+      }
+      bits |= of_pack << 8 * u;
     }
     return bits;
   }
