@@ -46,6 +46,10 @@ def _directly(function: Function) -> Peer:
     return lambda *tensors: partial(function, *tensors)
 
 
+def by_inductor(function: Function) -> Peer:
+    return _directly(torch.compile(function, fullgraph=True, dynamic=False))
+
+
 def _leaves(tensors: Sequence[Tensor]) -> list[Tensor]:
     return [tensor for tensor in tensors if tensor.requires_grad]
 

@@ -112,9 +112,13 @@ def _by_liger(module: nn.Module, batch: Batch) -> Patches:
     return lambda: mock.patch.multiple(type(model).__module__, **replaced)
 
 
-def _as_onnx(module: nn.Module, batch: Batch) -> tuple[bytes, list[Tensor]]:
+def _as_onnx(
+    module: nn.Module, batch: Batch, opset: int | None = None
+) -> tuple[bytes, list[Tensor]]:
     dense = {name: tensor.contiguous() for name, tensor in batch.items()}
-    exported = torch.onnx.export(module, kwargs=dense, dynamo=True, verbose=False)
+    exported = torch.onnx.export(
+        module, kwargs=dense, dynamo=True, verbose=False, opset_version=opset
+    )
     return exported.model_proto.SerializeToString(), list(dense.values())
 
 
@@ -130,10 +134,10 @@ def _by_openvino(module: nn.Module, batch: Batch) -> None:
     module.forward = lambda **_: torch.from_numpy(compiled(feed)[0])
 
 
-def _by_onnx_runtime(module: nn.Module, batch: Batch) -> None:
+def by_onnx_runtime(module: nn.Module, batch: Batch, opset: int | None = None) -> None:
     import onnxruntime
 
-    model, tensors = _as_onnx(module, batch)
+    model, tensors = _as_onnx(module, batch, opset)
     options = onnxruntime.SessionOptions()
     options.intra_op_num_threads = torch.get_num_threads()
     # Otherwise its threads would go on spinning while the next contender runs.
@@ -148,6 +152,6 @@ INDUCTOR_ON_A_BUDGET = {"Inductor, budget 0.5": _by_inductor_on_a_budget}
 FROZEN_INDUCTOR = {"frozen Inductor": _by_frozen_inductor}
 CHECKPOINTING = {"checkpointing": _by_checkpointing}
 LIGER = {"Liger-Kernel": _by_liger}
-ONNX_RUNTIME = {"ONNX Runtime": _by_onnx_runtime}
+ONNX_RUNTIME = {"ONNX Runtime": by_onnx_runtime}
 # It is not among the requirements, since it would bring a package that reports its use.
 OPENVINO = {"OpenVINO": _by_openvino} if importlib.util.find_spec("openvino") else {}

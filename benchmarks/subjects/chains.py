@@ -18,7 +18,7 @@ from torch import Tensor
 
 import torch_postops as tp
 from benchmarks.harness.contest import COPY
-from benchmarks.harness.functions import Function, Functions, noise, trained
+from benchmarks.harness.functions import Function, Functions, by_inductor, noise, trained
 from benchmarks.harness.subject import Settings, Subject
 from torch_postops import steps
 
@@ -138,10 +138,6 @@ def _tensors(chain: Chain, size: int, layout: str, dtype: torch.dtype, shrink: i
     return trained([full(), *operands], chain.trains)
 
 
-def _by_inductor(plain: Function, *tensors: Tensor) -> Callable[[], Tensor]:
-    return partial(torch.compile(plain, fullgraph=True, dynamic=False), *tensors)
-
-
 def _copy(x: Tensor, *operands: Tensor) -> Callable[[], Tensor]:
     return partial(torch.empty_like(x).copy_, x.detach())
 
@@ -155,7 +151,7 @@ def _case(
 ) -> Functions:
     # A smaller copy would measure the launch or the cache, and not the memory.
     peers = {COPY: _copy} if size >= 16 * M else {}
-    peers |= {"Inductor": partial(_by_inductor, chain.plain)} if inductor else {}
+    peers |= {"Inductor": by_inductor(chain.plain)} if inductor else {}
     name = [f"{size // M}M" if size >= M else f"{size // K}K", layout]
     name.append("" if dtype == torch.float32 else str(dtype).removeprefix("torch."))
     return Functions(

@@ -2,6 +2,7 @@
 
 The models are Transformers' own, with random weights, and are given `labels`. The caller keeps only
 the loss. The Llama is SmolLM2-135M cut to 8 layers, and GPT-2 and BERT have 6 layers of width 384.
+The long Llama has 4 layers and 8,000 classes, so that attention is much of its step.
 `checkpointing` is Transformers' gradient checkpointing of every layer, in eager PyTorch. Inductor
 has `activation_memory_budget` at 0.5.
 """
@@ -25,12 +26,17 @@ SHALLOW = [
     _case("GPT-2", "4 x 256", build=_gpt2, has_dropout=True),
     _case("BERT, masked", "4 x 256", build=_bert, has_dropout=True),
 ]
+LONG = _case(
+    "Llama, long",
+    "1 x 2,048",
+    build=partial(language.smollm2, shape=(1, 2048), num_hidden_layers=4, vocab_size=8000),
+)
 
 
 def cases(settings: Settings) -> list[Modules]:
     """The README's chart shows the first four."""
     charted = [replace(case, peers=CHECKPOINTING | INDUCTOR_ON_A_BUDGET) for case in SHALLOW]
-    return [*charted, _case("SmolLM2-135M, all 30 layers", "2 x 512", build=_deep, rounds=3)]
+    return [*charted, LONG, _case("SmolLM2-135M, all 30 layers", "2 x 512", build=_deep, rounds=3)]
 
 
 SUBJECT = Subject(__doc__, cases)

@@ -33,6 +33,7 @@ def cases(settings: Settings) -> Iterator[Modules]:
     yield _classifier("ConvNeXt-atto", "timm/convnext_atto", 4)
     yield _classifier("DenseNet-121", "densenet121", 2)
     yield _classifier("ViT-tiny", "timm/vit_tiny_patch16_224", 4, peers=INDUCTOR)
+    yield _classifier("ViT-small", "timm/vit_small_patch16_224", 8)
     for work, make in [("A diffusion U-Net", unet.UNet), ("A classic U-Net", unet.ClassicUNet)]:
         yield _case(work, 4, partial(vision.image_to_image, make, 4, 64))
 

@@ -20,7 +20,7 @@ ROOT = Path(__file__).parents[2]
 # These rows need only the tests' own packages. The other subjects run all of their rows.
 ROWS = {
     "steps": "GPT-2",
-    "autocast": "Llama, ",
+    "autocast": "Llama, 2",
     "training": "classic U-Net",
     "inference": "BERT",
     "wait": "SmolLM2",
@@ -38,7 +38,7 @@ def run_quickly(tmp_path, monkeypatch):
     monkeypatch.setattr(machine, "warm_allocator", lambda: None)
 
     def run(name):
-        options = ["--only", ROWS.get(name, ""), "--without", "inductor", "liger"]
+        options = ["--only", ROWS.get(name, ""), "--without", "inductor", "liger", "flex"]
         status = main([name, "--quick", "--out", str(tmp_path), *options])
         table = Table.load(tmp_path / f"{name}.cpu.json")
         assert [row.errors for row in table.rows if row.errors] == []
