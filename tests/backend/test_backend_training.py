@@ -18,7 +18,7 @@ SIZES = {"vocab_size": WORDS, "num_hidden_layers": 2, "num_attention_heads": 2}
 
 
 def tokens():
-    ids = torch.randint(1, WORDS, (4, 8))
+    ids = torch.randint(1, WORDS, (4, 32))
     return {"input_ids": ids, "labels": ids}
 
 
@@ -123,6 +123,8 @@ def relative_error(found, expected):
 @pytest.mark.usefixtures("recomputation_everywhere")
 def test_training_matches_eager(request, monkeypatch, build, features):
     model, make_batch = build(0.2 if "dropout" in features else 0.0)
+    if make_batch is tokens:  # By default, the processor decides whether attention is fused.
+        request.getfixturevalue("own_products_everywhere")
     if "checkpointing" in features or "reentrant" in features:
         model.gradient_checkpointing_enable({"use_reentrant": "reentrant" in features})
     batches, autocast = [make_batch() for _ in range(3)], "autocast" in features
@@ -144,9 +146,8 @@ def test_training_matches_eager(request, monkeypatch, build, features):
     assert relative_error(found, exact) <= 1e-5 + 1.5 * relative_error(eager, exact)
     # At least one chain for each layer, in each step.
     assert len(log.report.fused) >= 2 * len(batches)
-    # These sequences are too short for the attention kernel.
-    left = [entry for entry in log.report.left if not entry.operators[0].endswith("attention")]
-    assert not [entry for entry in left if "one of its" in entry.reason]
+    assert not [entry for entry in log.report.left if "one of its" in entry.reason]
+    assert ("scaled_dot_product_attention" in log.operators) == (make_batch is tokens)
 
 
 def test_hugging_faces_trainer(tmp_path):

@@ -38,7 +38,14 @@ def test_keys_of_another_width_with_their_own_biases():
 
 def test_weights_that_are_asked_for_are_made():
     layer, x = layer_and_input()
-    assert not check(lambda x: layer(x, x, x), [x]).operators
+    assert "attention" not in check(lambda x: layer(x, x, x), [x]).operators
+
+
+@pytest.mark.parametrize("options", ["plain", "padded", "causal"])
+@pytest.mark.usefixtures("own_products_everywhere")
+def test_weights_that_nothing_reads_are_not_made(options):
+    layer, x = layer_and_input()
+    assert "attention" in check(lambda x: layer(x, x, x, **OPTIONS[options])[0], [x]).operators
 
 
 @pytest.mark.filterwarnings("ignore:torch_postops. a function runs in eager PyTorch")

@@ -7,7 +7,12 @@ import torch
 import torch.nn.functional as F
 from support import kept_bytes, peak_bytes
 from support.backend_support import check, logged, observe, through_backend
+from support.profiling import profiled
 from torch.utils.checkpoint import checkpoint
+
+from torch_postops._extension import _C
+
+pytestmark = pytest.mark.usefixtures("own_products_everywhere")
 
 N = 64
 FUTURE = torch.ones(N, N, dtype=torch.bool).triu(1)
@@ -73,7 +78,65 @@ def checkpointed(q, k, v, bias):
     return checkpoint(block, q, k, v, use_reentrant=False) + torch.rand(8)
 
 
+def shifted_windows(q, k, v, bias):
+    scores = (q * 0.3) @ k.mT + bias[None]
+    shifts = q.new_zeros(2, N, N)
+    shifts[1, :20, 20:] = -100
+    scores = scores.view(-1, 2, *bias.shape) + shifts[:, None]
+    return scores.flatten(0, 1).softmax(-1) @ v
+
+
+def heads_not_first(q, k, v, bias):
+    q, k, v = (x.transpose(1, 2) for x in (q, k, v))
+    weights = (torch.einsum("bihd,bjhd->bhij", q, k) * 0.3 + bias).softmax(-1)
+    return torch.einsum("bhij,bjhd->bihd", F.dropout(weights, 0.2), v)
+
+
+def heads_last(q, k, v, bias):
+    scores = torch.einsum("bhjd,bhid->bijh", k, q)
+    scores.masked_fill_(FUTURE[..., None], -1e9)
+    return torch.einsum("bhjd,bijh->ibhd", v, scores.softmax(2))
+
+
+def grouped_heads(q, k, v, bias):
+    k, v = k[::2, 0], v[::2, 1]
+    scores = torch.einsum("bghid,bjd->bghij", q.unflatten(0, (2, 2)), k) + bias
+    return torch.einsum("bghij,bjd->bghid", scores.softmax(-1), v)
+
+
+def tensors_as_numbers(q, k, v, bias):
+    scores = q @ k.mT / torch.full([], 3.0)
+    filler = torch.tensor(torch.finfo(scores.dtype).min, dtype=scores.dtype)
+    return (torch.where(~FUTURE, scores, filler) + bias).softmax(-1) @ v
+
+
+def unused_weights(q, k, v, bias):
+    weights = (q @ k.mT).softmax(-1)
+    weights.view(12, N, N).mean(0).squeeze(0)
+    return weights @ v
+
+
+def channels_first(q, k, v, bias):
+    q, k, v = (x.flatten(0, 1).mT.contiguous() for x in (q, k, v))
+    scores = torch.einsum("bct,bcs->bts", q * 0.5, k * 0.5)
+    return torch.einsum("bts,bcs->bct", scores.softmax(-1).type(scores.dtype), v)
+
+
+def values_on_the_left(q, k, v, bias):
+    weights = (torch.bmm(q[0], k[0].mT) * 0.3).softmax(2)
+    return torch.bmm(v[0].mT, weights.permute(0, 2, 1))
+
+
+def into_an_empty_tensor(q, k, v, bias):
+    q, k, v = (x.flatten(0, 1) for x in (q, k, v))
+    scores = torch.baddbmm(q.new_empty(12, N, N).detach(), q, k.mT, beta=0, alpha=0.3)
+    weights = scores.view(4, 3, N, N).softmax(-1)
+    return torch.bmm(F.dropout(weights, 0.2).view(12, N, N), v)
+
+
 FORMS = [causal, capped, in_place, by_einsum, by_baddbmm, two_masks, by_where, shared_keys]
+FORMS += [shifted_windows, heads_not_first, heads_last, grouped_heads, tensors_as_numbers]
+FORMS += [unused_weights, channels_first, values_on_the_left, into_an_empty_tensor]
 
 
 def errors(function, leaves, exact):
@@ -121,21 +184,65 @@ def test_a_float32_softmax_between_bfloat16_products(autocasts):
     assert compiled(*leaves).dtype == torch.bfloat16
 
 
-@pytest.mark.parametrize("value", [-math.inf, LOWEST, -1e9])
-@pytest.mark.parametrize("is_added", [False, True])
-def test_a_wholly_masked_row(value, is_added):
-    hidden = FUTURE.clone()
-    hidden[7] = True
+def hiding_a_row(*ways):
+    """Each way is "add" or "fill", with a number. The second hides only the future."""
+    whole_row = FUTURE | (torch.arange(N) == 7)[:, None]
 
     def function(q, k, v, bias):
         scores = q @ k.mT * 0.3
-        masked = (
-            scores + additive(hidden, value, q) if is_added else scores.masked_fill(hidden, value)
-        )
-        return F.dropout(masked.softmax(-1), 0.1) @ v, torch.rand(3)
+        for (way, value), hidden in zip(ways, (whole_row, FUTURE), strict=False):
+            if way == "add":
+                scores = scores + additive(hidden, value, q)
+            else:
+                scores = scores.masked_fill(hidden, value)
+        return F.dropout(scores.softmax(-1), 0.1) @ v, torch.rand(3)
 
-    log = check(function, inputs(), has_kernel=False, tolerance={"rtol": 1e-5, "atol": 3e-5})
-    assert ("attention" in log.operators) == (is_added and value > -math.inf)
+    return function
+
+
+def check_that_one_form_runs(function, leaves):
+    """Returns whether that was the kernel."""
+    log = check(function, leaves, has_kernel=False, tolerance={"rtol": 1e-5, "atol": 3e-5})
+    is_taken = "attention" in log.operators
+    compiled = torch.compile(function, backend="postops", fullgraph=True)
+    with profiled() as profile:
+        observe(compiled, leaves)
+    assert ("attention" in profile.our_operators) == is_taken
+    return is_taken
+
+
+@pytest.mark.parametrize(
+    ("ways", "is_taken"),
+    [
+        ([("add", LOWEST)], True),
+        ([("add", -1e9)], True),
+        ([("fill", LOWEST)], True),
+        ([("fill", -1e9), ("fill", -1e9)], True),
+        ([("fill", -1e9), ("fill", -1e4)], False),
+        ([("fill", -1e4), ("add", -1e4)], False),
+        ([("add", LOWEST), ("fill", LOWEST)], False),
+        ([("add", -math.inf)], False),
+        ([("fill", -math.inf)], False),
+    ],
+    ids=str,
+)
+def test_a_wholly_masked_row_costs_no_second_run(ways, is_taken):
+    assert check_that_one_form_runs(hiding_a_row(*ways), inputs()) == is_taken
+
+
+@pytest.mark.parametrize("way", ["add", "fill"])
+def test_without_gradients_the_kernel_gives_a_hidden_row_nan(way):
+    leaves = [x.detach() for x in inputs()]
+    assert check_that_one_form_runs(hiding_a_row((way, -math.inf)), leaves)
+
+
+def test_a_wholly_filled_sequence_gives_its_bias_no_gradient():
+    padding = torch.arange(N) >= torch.tensor([N, 0, 9, 30]).view(4, 1, 1, 1)
+
+    def function(q, k, v, bias):
+        return (q @ k.mT * 0.3 + bias[0]).masked_fill(padding, -1e9).softmax(-1) @ v
+
+    assert check_that_one_form_runs(function, inputs())
 
 
 def test_a_row_of_the_lowest_float16_has_eagers_weights():
@@ -143,7 +250,7 @@ def test_a_row_of_the_lowest_float16_has_eagers_weights():
         lowest = torch.full((N,), torch.finfo(q.dtype).min, dtype=q.dtype)
         return (q @ k.mT * 0.3 + lowest).softmax(-1) @ v
 
-    check(function, inputs(dtype=torch.float16), has_kernel=False)
+    assert not check_that_one_form_runs(function, inputs(dtype=torch.float16))
 
 
 def returns_weights(q, k, v, bias):
@@ -184,9 +291,38 @@ def sums_over_queries(q, k, v, bias):
     return torch.einsum("bhji,bhjd->bhid", (q @ k.mT).softmax(-1), v)
 
 
+def writes_its_mask_between(q, k, v, bias):
+    scores, mask = q @ k.mT, q.new_zeros(N)
+    scores = scores + mask
+    mask[:9] = -1e4
+    return (scores + mask).softmax(-1) @ v
+
+
+def drops_in_another_order(q, k, v, bias):
+    return F.dropout((k @ q.mT).softmax(-2), 0.5).transpose(2, 3) @ v
+
+
+def reshapes_its_matrices(q, k, v, bias):
+    return (q @ k.mT).view(4, 3, 2 * N, -1).softmax(-1).view(4, 3, N, N) @ v
+
+
+def regroups_without_common_factors(q, k, v, bias):
+    return ((q @ k.mT + bias).view(3, 4, N, N) + bias[:, None]).softmax(-1) @ v.view(3, 4, N, 8)
+
+
+def fills_with_a_tensor_of_zero(q, k, v, bias):
+    return torch.where(FUTURE, torch.zeros(()), q @ k.mT).softmax(-1) @ v
+
+
+def trains_its_temperature(q, k, v, bias):
+    return (q @ k.mT * bias[0, 0, 0]).softmax(-1) @ v
+
+
 @pytest.mark.parametrize(
     "function",
     [
+        *(writes_its_mask_between, drops_in_another_order, reshapes_its_matrices),
+        *(regroups_without_common_factors, fills_with_a_tensor_of_zero, trains_its_temperature),
         *(returns_weights, draws_between, writes_between, adds_booleans, fills_with_zero),
         *(scales_the_mask, normalises_columns, rounds_the_weights, sums_over_queries),
     ],
@@ -198,6 +334,24 @@ def test_what_means_something_else_is_left_alone(function):
 def test_the_option_for_products_turns_it_off():
     log = check(causal, inputs(), has_kernel=False, options={"products": False})
     assert "attention" not in log.operators
+
+
+@pytest.mark.parametrize(
+    ("batch", "length", "is_taken"), [(1, N, False), (6, N, True), (90, 16, False)]
+)
+def test_by_default_it_is_taken_only_where_it_is_faster(monkeypatch, batch, length, is_taken):
+    monkeypatch.setattr(_C.switches, "products_must_pay", True)
+    leaves = [x.detach().repeat(batch, 1, 1, 1) for x in inputs(length)[:3]]
+    log = check(causal, [*leaves, FUTURE], has_kernel=False)
+    assert ("attention" in log.operators) == is_taken
+
+
+def test_a_declined_call_does_not_decide_for_the_next():
+    compiled = through_backend(causal, dynamic=True)
+    for length, is_taken in [(16, False), (16, False), (N, True), (16, False)]:
+        with logged() as log:
+            compiled(*inputs(length, width=16))
+        assert ("attention" in log.operators) == is_taken
 
 
 def test_the_mask_and_the_result_may_be_written_before_backward():

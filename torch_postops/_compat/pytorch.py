@@ -104,6 +104,14 @@ STANDARD_STRIDES: dict[torch.memory_format, Callable[..., Any]] = {
 }
 
 
+def attention_is_fused(query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None) -> bool:
+    """Whether `scaled_dot_product_attention` would run without holding the scores."""
+    # Where the program has forbidden the plain form, the question itself may warn and raise.
+    may_ask = bool(torch.backends.cuda.math_sdp_enabled())  # type: ignore[no-untyped-call]
+    plain: int = torch._C._SDPBackend.MATH.value
+    return may_ask and torch._fused_sdp_choice(query, key, value, mask) != plain
+
+
 def suggests_channels_last(tensor: Tensor) -> bool:
     """As convolutions ask it, which also tells for a weight of one pixel."""
     return suggest_memory_format(tensor) != torch.contiguous_format
@@ -165,7 +173,10 @@ CPU_MULTIPLIES_INT8 = torch.cpu._is_vnni_supported() and torch._C._has_mkldnn
 # What Dynamo's graphs hold.
 
 BUILTIN_LAYER_FUNCTIONS = torch._C._nn
-INERT_FUNCTIONS = (torch._C._log_api_usage_once, torch._assert, torch._check)
+INERT_FUNCTIONS = (
+    *(torch._C._log_api_usage_once, torch._assert, torch._check),
+    *(torch.ops.aten.numpy_T, torch.ops.aten.mT),  # Dynamo's spellings of `x.T` and `x.mT`
+)
 
 # Higher-order operators, by name. They take their bodies as their first arguments.
 CHECKPOINTS = ("tag_activation_checkpoint", "wrap_activation_checkpoint")

@@ -24,7 +24,7 @@ from torch_postops._compiler.graph.effects import Effects
 from torch_postops._compiler.graph.examples import NO_KERNELS
 from torch_postops._compiler.graph.last_bits import find_rounded_later
 from torch_postops._compiler.graph.replacements import Watch
-from torch_postops._compiler.graph.rewriting import thread_writes
+from torch_postops._compiler.graph.rewriting import drop_unused, thread_writes
 from torch_postops._compiler.graph.strides import correct_examples
 from torch_postops._compiler.graph.targets import bind_targets
 from torch_postops._compiler.memory.planner import MemoryPlan, plan_memory
@@ -97,6 +97,7 @@ class FusedGraph:
         use_of_outputs: str | None,
     ) -> None:
         thread_writes(module.graph)
+        drop_unused(module.graph)
         correct_examples(module.graph)
         effects = Effects(module.graph, find_rounded_later(module, bodies, use_of_outputs))
         search = Search(effects, options)

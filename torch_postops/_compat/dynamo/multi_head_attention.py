@@ -1,6 +1,6 @@
 """Traces into the function behind `nn.MultiheadAttention`, which Dynamo would keep as one node.
 
-The graph then shows its projections and its call of `scaled_dot_product_attention`.
+The graph then shows its projections and its attention, which is written out if it makes weights.
 """
 
 import inspect
@@ -43,23 +43,19 @@ def _holds(condition: Any, tx: Any) -> bool:
     """A condition on sizes that vary gets a guard."""
     if isinstance(condition, SymNodeVariable):
         return bool(condition.evaluate_expr(tx.output))
-    return _is(condition, True)
-
-
-def _is(variable: Any, constant: bool) -> bool:
-    return bool(variable.is_python_constant()) and variable.as_python_constant() is constant
+    return bool(condition.is_python_constant()) and condition.as_python_constant() is True
 
 
 def _may_gain(args: Any, kwargs: Any) -> bool:
-    """Our kernel is the CPU's, and makes no weights."""
+    """Our kernel is the CPU's."""
     try:
         given = _SIGNATURE.bind(*args, **kwargs).arguments
     except TypeError:
         return False
     tensors = [x.realize() for x in given.values() if x.is_tensor()]
-    return (
-        "need_weights" in given
-        and _is(given["need_weights"], False)
-        and all(x.python_type() in (torch.Tensor, torch.nn.Parameter) for x in tensors)
-        and all(x.device.type == "cpu" and not x.is_nested for x in tensors)
+    return all(
+        x.python_type() in (torch.Tensor, torch.nn.Parameter)
+        and x.device.type == "cpu"
+        and not x.is_nested
+        for x in tensors
     )

@@ -51,13 +51,16 @@ class Fusion(ABC):
         """While the program has replaced one of the nodes' functions, the nodes must run."""
         self._functions_are_replaced = are_replaced
 
-    def attempt(self, function: Callable[..., Tensor | None], *values: Any) -> Tensor | None:
-        """Calls a function that may decline, and notes why if it gives no result."""
+    def attempt(self, function: Callable[..., Tensor | str | None], *values: Any) -> Tensor | None:
+        """Calls a function that may decline, by giving None or its reason, and notes why."""
         if self._functions_are_replaced:
             self._refusal = "one of its functions has been replaced"
             return None
         result = function(*values)
-        self._refusal = _DECLINED if result is None else None
+        if result is None or isinstance(result, str):
+            self._refusal = result or _DECLINED
+            return None
+        self._refusal = None
         return result
 
     @property
@@ -78,7 +81,7 @@ class Fusion(ABC):
 
 
 class FunctionCall(Fusion):
-    """Calls `function(*arguments)`. Where that gives None, the original nodes run instead.
+    """Calls `function(*arguments)`. Where that declines, the original nodes run instead.
 
     The arguments are nodes and constants, and the function gets a value for each node.
     """
@@ -87,7 +90,7 @@ class FunctionCall(Fusion):
         self,
         name: str,
         nodes: Iterable[Node],
-        function: Callable[..., Tensor | None],
+        function: Callable[..., Tensor | str | None],
         arguments: Sequence[Any],
         saves: Saves | None,
         is_listed: bool = True,

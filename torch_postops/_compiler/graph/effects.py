@@ -5,6 +5,7 @@ real one's. So nothing here compares storages: a tensor is private only if the g
 reader, and a write to any other may reach everything.
 """
 
+import itertools
 from collections.abc import Collection, Iterator, Mapping, Sequence
 
 import torch
@@ -25,6 +26,7 @@ class Effects:
         self._scope: dict[Node, int] = {}
         self._stretch: dict[Node, int] = {}
         self._writers: set[Node] = set()
+        self._targets: list[object] = []  # what each writer works on in place, if anything
         self._reshaped: set[int] = set()
         self._sole_owners: set[Node] = set()  # No earlier node shares their memory with others.
         scope = 0
@@ -34,6 +36,7 @@ class Effects:
             self._scope[node] = scope
             if unknown or (call is not None and self._writes_shared(node, call)):
                 self._writers.add(node)
+                self._targets.append(call.first if call and call.inplace else None)
             self._stretch[node] = len(self._writers)
             if call is not None and call.inplace and changes_metadata(call.name):
                 self._reshaped.add(id(example(call.first)))
@@ -100,11 +103,21 @@ class Effects:
             return (
                 "the graph changes the shape or the autograd state of one of its tensors in place"
             )
-        if not self.is_quiet_between(nodes[0], nodes[-1]):
+        if not all(itertools.starmap(self._writes_only_newer, itertools.pairwise(nodes))):
             return "something between its nodes may write a tensor or change a mode"
         if any(reader not in nodes for node in nodes[:-1] for reader in self.readers(node)):
             return "a value inside it has another reader"
         return None
+
+    def _writes_only_newer(self, first: Node, last: Node) -> bool:
+        """Whether all that is written in between lies in memory that was made after `first`."""
+        return all(
+            isinstance(target, Node)
+            and first < target
+            and self.has_own_memory(target)
+            and not self.is_reshaped(target)
+            for target in self._targets[self._stretch[first] : self._stretch[last]]
+        )
 
     def _gets_own_memory(self, node: Node, call: Call) -> bool:
         if "out" in call.kwargs:
@@ -112,7 +125,7 @@ class Effects:
         result = operator_of(call).result
         if call.inplace or result is Result.WHOLE_INPUT:
             return self.is_private(call.first, (node,))
-        return result in (Result.NEW, Result.UNSAVED)
+        return result in (Result.NEW, Result.UNSAVED) or operator_of(call).allocates(call)
 
     def _writes_shared(self, node: Node, call: Call) -> bool:
         if "out" in call.kwargs:

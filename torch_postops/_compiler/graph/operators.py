@@ -68,6 +68,8 @@ class Operator:
     may_draw: Callable[[Call], bool] = lambda call: True  # random numbers
     # Whether a call updates an argument, although it is not spelled as an in-place one.
     writes: Callable[[Call], bool] = lambda call: False
+    # Whether a call makes new memory, although `result` is unknown since others do not.
+    allocates: Callable[[Call], bool] = lambda call: False
     reads_values: bool = True  # and not only the shape
     is_elementwise: bool = False
     is_product: bool = False
@@ -97,6 +99,10 @@ def _convolution(rank: int) -> Operator:
 
 def _dropout_draws(call: Call) -> bool:
     return not (call.argument(1, "p") == 0 or call.argument(2, "training") is False)
+
+
+def _has_two_operands(einsum: Call) -> bool:
+    return len(einsum.args) == 3 and isinstance(einsum.args[0], str)
 
 
 _PURE = Operator(may_draw=lambda call: False)
@@ -145,7 +151,7 @@ _ROWS: list[tuple[str, Operator]] = [
     ("conv_transpose3d", _convolution(3)),
     ("conv2d", replace(_convolution(2), follows_weight_layout=True)),
     ("conv3d", replace(_convolution(3), follows_weight_layout=True)),
-    ("einsum", Operator(last_bits=LastBits.MIXED, is_product=True)),
+    ("einsum", Operator(last_bits=LastBits.MIXED, is_product=True, allocates=_has_two_operands)),
     (
         "scaled_dot_product_attention",
         Operator(keeps=Keeps.INPUT, last_bits=LastBits.MIXED, is_product=True, autocasts_down=True),
@@ -180,7 +186,8 @@ _ROWS: list[tuple[str, Operator]] = [
     ("pad repeat_interleave unfold where glu", replace(_PURE, slowness=1)),
     ("interpolate upsample", replace(_PURE, slowness=2)),
     ("embedding", Operator(writes=lambda call: call.argument(3, "max_norm") is not None)),
-    ("empty", _UNSAVED),
+    ("empty zeros ones full", _UNSAVED),
+    ("new_zeros new_ones new_full", replace(_UNSAVED, last_bits=LastBits.IGNORED)),
     ("new_empty", replace(_SHAPE, result=Result.UNSAVED, lends_dtype=True)),
     ("size numel", _SHAPE),
 ]

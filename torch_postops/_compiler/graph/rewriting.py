@@ -9,6 +9,7 @@ from torch.fx import Graph, GraphModule, Node
 
 from torch_postops._compiler.graph.calls import read_call
 from torch_postops._compiler.graph.examples import example, is_tensor
+from torch_postops._compiler.graph.operators import Keeps, Rows, operator_of
 from torch_postops._compiler.graph.targets import bind_targets
 
 
@@ -24,6 +25,15 @@ def thread_writes(graph: Graph) -> None:
         if call and call.inplace and is_tensor(node) and example(node) is example(call.first):
             origin[node] = origin.get(call.first, call.first)
             latest[origin[node]] = node
+
+
+def drop_unused(graph: Graph) -> None:
+    """Erases views, sums and the like that nothing reads, so that they count as no reader."""
+    for node in reversed(graph.nodes):
+        if not node.users and (call := read_call(node)) and call.written is None:
+            row = operator_of(call)
+            if row.keeps is Keeps.NOTHING or row.rows in (Rows.RESHAPED, Rows.PERMUTED):
+                graph.erase_node(node)
 
 
 def inputs_of(nodes: Sequence[Node]) -> list[Node]:

@@ -33,7 +33,7 @@ def follow_view(node: Node, call: Call, class_dim: int) -> tuple[Rows, int] | No
                 return Rows.RESHAPED, dim
         return None
     if rows is Rows.PERMUTED:
-        if (order := _order_of(call, len(before))) is None:
+        if (order := order_of(call, len(before))) is None:
             return None
         dim = order.pop(class_dim)
         return Rows.PERMUTED if order == sorted(order) else Rows.SELECTED, dim
@@ -43,7 +43,7 @@ def follow_view(node: Node, call: Call, class_dim: int) -> tuple[Rows, int] | No
     return (Rows.SELECTED, origin) if same_sizes([before[origin]], [after[class_dim]]) else None
 
 
-def _order_of(call: Call, rank: int) -> list[int] | None:
+def order_of(call: Call, rank: int) -> list[int] | None:
     """The dimension from which each of the result's comes."""
     probe = torch.empty(tuple(range(rank)), device="cpu")  # Each size names its dimension.
     try:

@@ -1,0 +1,154 @@
+"""Runs written attention on our CPU kernel (csrc/ops/attention/attention.h)."""
+
+import itertools
+import math
+from collections.abc import Callable, Sequence
+
+import torch
+from torch import Tensor
+from torch.fx import Node
+
+from torch_postops import steps
+from torch_postops._compiler.fusions.written_attention import masks
+from torch_postops._compiler.fusions.written_attention.call import (
+    KEEPS_MORE,
+    TOO_SMALL,
+    Arguments,
+    WrittenAttention,
+    take_scale,
+)
+from torch_postops._compiler.fusions.written_attention.pattern import Pattern
+from torch_postops._compiler.graph.effects import Effects
+from torch_postops._compiler.graph.operators import Result, operator_of
+from torch_postops._compiler.memory.planner import MemoryPlan
+from torch_postops._compiler.memory.saves import as_bits
+from torch_postops._extension import _C
+
+_STEPS: dict[str, Callable[..., steps.Step]] = {
+    "mul": steps.mul,
+    "div": steps.div,
+    "tanh": steps.tanh,
+}
+
+
+class CpuAttention(WrittenAttention):
+    def __init__(self, pattern: Pattern, effects: Effects) -> None:
+        super().__init__(pattern, effects)
+        self._is_only_ours = [_is_only_for(x.node, self.nodes, effects) for x in self.inputs]
+
+    def emit(self, recipes: Sequence[Node], plan: MemoryPlan) -> None:
+        self._exposed = [plan.may_change(x.node) for x in self.inputs]
+        self._mask_is_exposed = any(plan.may_change(x.tensor.node) for x in self.masks)
+        self._result_is_exposed = plan.may_change(self.nodes[-1])
+        super().emit(recipes, plan)
+
+    def why_not_faster(self, arguments: Arguments) -> str | None:
+        """The bounds were measured on an AMD Zen 5. Eager's dropout is slow, so it widens them."""
+        length, drops = arguments.shorter_length, bool(arguments.rate)
+        # The kernel takes 64 queries at a time. With fewer, it wins only once eager's matrices
+        # have outgrown the cache.
+        fewest_scores = 1 << 18 if drops or length >= 64 else 1 << 20
+        if length < (32 if drops else 48) or arguments.score_count < fewest_scores:
+            return TOO_SMALL
+        # The kernel multiplies in float32, where PyTorch may have instructions for 16 bits.
+        if drops:
+            widest = 128 if length >= 64 else 64
+        else:
+            widest = 32 if self.pattern.itemsizes[0] > self.dtype.itemsize else 16
+        width = max(arguments.key.view.size(-1), arguments.value.view.size(-1))
+        if width > widest and not _C.products_take(self.dtype):
+            return "PyTorch's 16-bit products are faster for heads of this width"
+        return None
+
+    def attend(self, arguments: Arguments) -> Tensor | str | None:
+        tensors = [mask.regrouped() for mask in arguments.masks]
+        merged = masks.merge(self.masks, tensors, arguments.fillers, self.dtype)
+        if isinstance(merged, str):
+            return merged
+        mask, least, empty_rows, are_nan = merged
+        if are_nan and _is_recorded(arguments):
+            return "a mask hides a whole row, so its gradients are NaN"
+        zeroes_queries = empty_rows is not None and not are_nan
+        query_bytes = math.prod(arguments.query.shape) * self.dtype.itemsize
+        if zeroes_queries and self.spare_bytes(arguments) < query_bytes:
+            return KEEPS_MORE
+
+        query, key, value = (x.regrouped() for x in arguments[:3])
+        if empty_rows is not None and zeroes_queries:
+            query = query * (~empty_rows).to(query.dtype)
+        if mask is not None and mask.size(-1) != key.size(-2):
+            mask = mask.expand(*mask.shape[:-1], key.size(-2))
+        flags = [*self._exposed, self._mask_is_exposed]
+        exposed = [
+            is_exposed and tensor is not None and _shares_memory(tensor, operand.view)
+            for is_exposed, tensor, operand in itertools.zip_longest(
+                flags, (query, key, value, mask), [*arguments[:3], *arguments.masks[:1]]
+            )
+        ]
+        scale = take_scale(arguments.steps)
+        chain = [_STEPS[name](*numbers) for name, numbers in arguments.steps]
+        result = _C.attention(
+            *(query, key, value, mask, arguments.rate, False, scale, False, chain, least),
+            as_bits([*exposed, self._result_is_exposed]),
+        )
+        if result is not None and empty_rows is not None and are_nan:
+            result.mul_(torch.where(empty_rows, math.nan, 1.0).to(result.dtype))
+        return result
+
+    def spare_bytes(self, arguments: Arguments) -> int:
+        count, itemsize = arguments.score_count, self.dtype.itemsize
+        mask_shape = _merged_shape(arguments)
+        itemsizes = (x.dtype.itemsize if x.kind == "add" else 1 for x in self.masks)
+        mask_bytes = math.prod(mask_shape) * max(itemsizes, default=0)
+        softmax, dropout, product = self.pattern.itemsizes
+        if not _is_recorded(arguments):
+            is_given = len(self.masks) == 1 and self.masks[0].kind != "hide"
+            return count * softmax - (0 if is_given else mask_bytes)
+        inputs = arguments[:3]
+        query, key, value = (x.view.requires_grad for x in inputs)
+        trains_scores = query or key or any(x.view.requires_grad for x in arguments.masks)
+        eagers = (softmax + dropout * bool(arguments.rate)) * trains_scores
+        if value and (arguments.rate or product != softmax or not trains_scores):
+            eagers += product
+        rows, width = math.prod(arguments.query.shape[:-1]), arguments.value.shape[-1]
+        ours = mask_bytes + rows * (width * itemsize + 2 * torch.float32.itemsize)
+        ours += count // 8 * bool(arguments.rate)
+        if any(x.view.requires_grad for x in arguments.masks):
+            # The mask's gradient has a float32 row for each query, and is then cast or summed.
+            gradient = math.prod(mask_shape) // mask_shape[-2] * arguments.query.shape[-2]
+            ours += max(0, gradient * torch.float32.itemsize + mask_bytes - 2 * count * softmax)
+        largest_storage = 0
+        for x, is_kept, is_exposed, is_only_ours in zip(
+            inputs, (key, query, trains_scores), self._exposed, self._is_only_ours, strict=True
+        ):
+            is_copied = is_exposed or (x.view.stride(-1) != 1 and not is_only_ours)
+            in_eager = x.view.numel() if is_kept and not is_copied else 0
+            ours += (math.prod(x.shape) - in_eager) * itemsize
+            if not is_exposed:
+                largest_storage = max(largest_storage, x.view.untyped_storage().nbytes())
+        # A product may copy a slice, where the kernel holds on to all that it was cut from.
+        ours += max(0, largest_storage - sum(x.view.nbytes for x in inputs))
+        return count * eagers - ours
+
+
+def _is_recorded(arguments: Arguments) -> bool:
+    operands = *arguments[:3], *arguments.masks
+    return torch.is_grad_enabled() and any(x.view.requires_grad for x in operands)
+
+
+def _merged_shape(arguments: Arguments) -> list[int]:
+    """That of the one mask that stands for all."""
+    shapes = [x.shape[:-1] for x in arguments.masks]
+    return [*map(max, zip(*shapes, strict=True)), arguments.key.shape[-2]]
+
+
+def _shares_memory(tensor: Tensor, other: Tensor) -> bool:
+    return tensor.untyped_storage() is other.untyped_storage()
+
+
+def _is_only_for(node: Node, readers: Sequence[Node], effects: Effects) -> bool:
+    """Whether its memory is freed if the readers keep a copy in its place."""
+    source = node
+    while (call := effects.calls.get(source)) and operator_of(call).result is Result.WHOLE_INPUT:
+        source = call.first
+    return effects.is_private(node, readers) and effects.forgets_result(source)
