@@ -399,6 +399,22 @@ def test_it_keeps_no_more_than_eager(length, width, share):
     assert peak_bytes(lambda: step(compiled)) <= peak_bytes(lambda: step(causal))
 
 
+@pytest.mark.parametrize("repeats", [1, 4])
+@pytest.mark.parametrize("is_written_out", [False, True])
+def test_a_trained_mask_keeps_no_more_than_eager(is_written_out, repeats):
+    def function(q, k, v, bias):
+        q, k, v, mask = q + 1, k + 1, v + 1, bias.repeat(repeats, 1, 1, 1).sin()
+        if is_written_out:
+            return ((q @ k.mT + mask).softmax(-1) @ v).sum()
+        return F.scaled_dot_product_attention(q, k, v, mask).sum()
+
+    leaves, compiled = inputs(), through_backend(function, options={"recompute": False})
+    with logged() as log:
+        compiled(*leaves)
+    assert any(name.endswith("attention") for name in log.operators) == (repeats == 1)
+    assert kept_bytes(lambda: compiled(*leaves)) <= kept_bytes(lambda: function(*leaves))
+
+
 def test_it_does_not_hold_a_large_tensor_for_a_slice_of_it():
     def function(x):
         q, k, v = (x + 1)[:, :N].transpose(1, 2).chunk(3, -1)

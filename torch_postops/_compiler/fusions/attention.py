@@ -7,6 +7,7 @@ Calls:   `_C.attention`. It may decline any call, and PyTorch's function then ru
 """
 
 import functools
+import math
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -15,7 +16,13 @@ from torch import Tensor
 from torch.fx import Node
 
 from torch_postops._compiler.fusions.base import FunctionCall, Search
-from torch_postops._compiler.graph.examples import example, is_dense_example, is_tensor, on_gpu
+from torch_postops._compiler.graph.examples import (
+    example,
+    is_dense_example,
+    is_tensor,
+    needs_grad,
+    on_gpu,
+)
 from torch_postops._compiler.memory.planner import MemoryPlan
 from torch_postops._compiler.memory.recipes import holding
 from torch_postops._compiler.memory.saves import Recompute, Saves, as_bits
@@ -37,6 +44,10 @@ class AttentionCall(FunctionCall):
         self._tensors = [*arguments[:4], node]
         if is_tensor(mask := arguments[3]) and example(mask).dtype == torch.bool:
             self.copied_inside = mask
+        # For a trained mask, PyTorch runs plain operators. In 16 bits they keep float32 inputs too.
+        self._keeps_only_weights = (
+            needs_grad(mask) and needs_grad(node) and example(node).dtype == torch.float32
+        )
 
     def emit(self, recipes: Sequence[Node], plan: MemoryPlan) -> None:
         self._exposed = as_bits(map(plan.may_change, self._tensors))
@@ -46,8 +57,14 @@ class AttentionCall(FunctionCall):
                 self._unfused = functools.partial(_with_float_mask, self._unfused, copy.dtype, held)
         super().emit(recipes, plan)
 
-    def _attend(self, *arguments: Any) -> Tensor | None:
+    def _attend(self, *arguments: Any) -> Tensor | str | None:
         query, key, value, mask, dropout_p, is_causal, scale, enable_gqa = arguments
+        if (
+            self._keeps_only_weights
+            and not dropout_p
+            and _outweigh_weights(query, key, value, mask)
+        ):
+            return "its trained mask and its result would take more memory than the weights"
         return _C.attention(
             query,
             key,
@@ -61,6 +78,12 @@ class AttentionCall(FunctionCall):
             None,
             self._exposed,
         )
+
+
+def _outweigh_weights(query: Tensor, key: Tensor, value: Tensor, mask: Tensor) -> bool:
+    """Whether the mask and the result, which only our kernel keeps, do."""
+    rows = math.prod(query.shape[:-1])
+    return mask.numel() + rows * value.size(-1) > rows * key.size(-2)
 
 
 def _with_float_mask(

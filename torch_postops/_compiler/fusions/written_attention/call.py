@@ -57,6 +57,11 @@ class Arguments(NamedTuple):
         return math.prod(self.query.shape[:-1]) * self.key.view.size(-2)
 
     @property
+    def is_recorded(self) -> bool:
+        operands = self.query, self.key, self.value, *self.masks
+        return torch.is_grad_enabled() and any(x.view.requires_grad for x in operands)
+
+    @property
     def shorter_length(self) -> int:
         return min(self.query.view.size(-2), self.key.view.size(-2))
 

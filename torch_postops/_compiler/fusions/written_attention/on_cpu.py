@@ -66,7 +66,7 @@ class CpuAttention(WrittenAttention):
         if isinstance(merged, str):
             return merged
         mask, least, empty_rows, are_nan = merged
-        if are_nan and _is_recorded(arguments):
+        if are_nan and arguments.is_recorded:
             return "a mask hides a whole row, so its gradients are NaN"
         zeroes_queries = empty_rows is not None and not are_nan
         query_bytes = math.prod(arguments.query.shape) * self.dtype.itemsize
@@ -101,7 +101,7 @@ class CpuAttention(WrittenAttention):
         itemsizes = (x.dtype.itemsize if x.kind == "add" else 1 for x in self.masks)
         mask_bytes = math.prod(mask_shape) * max(itemsizes, default=0)
         softmax, dropout, product = self.pattern.itemsizes
-        if not _is_recorded(arguments):
+        if not arguments.is_recorded:
             is_given = len(self.masks) == 1 and self.masks[0].kind != "hide"
             return count * softmax - (0 if is_given else mask_bytes)
         inputs = arguments[:3]
@@ -116,7 +116,7 @@ class CpuAttention(WrittenAttention):
         if any(x.view.requires_grad for x in arguments.masks):
             # The mask's gradient has a float32 row for each query, and is then cast or summed.
             gradient = math.prod(mask_shape) // mask_shape[-2] * arguments.query.shape[-2]
-            ours += max(0, gradient * torch.float32.itemsize + mask_bytes - 2 * count * softmax)
+            ours += max(0, gradient * torch.float32.itemsize + mask_bytes - count * softmax)
         largest_storage = 0
         for x, is_kept, is_exposed, is_only_ours in zip(
             inputs, (key, query, trains_scores), self._exposed, self._is_only_ours, strict=True
@@ -129,11 +129,6 @@ class CpuAttention(WrittenAttention):
         # A product may copy a slice, where the kernel holds on to all that it was cut from.
         ours += max(0, largest_storage - sum(x.view.nbytes for x in inputs))
         return count * eagers - ours
-
-
-def _is_recorded(arguments: Arguments) -> bool:
-    operands = *arguments[:3], *arguments.masks
-    return torch.is_grad_enabled() and any(x.view.requires_grad for x in operands)
 
 
 def _merged_shape(arguments: Arguments) -> list[int]:

@@ -59,7 +59,7 @@ class GpuAttention(WrittenAttention):
 
     def attend(self, arguments: Arguments) -> Tensor | str | None:
         scale = take_scale(arguments.steps)
-        if arguments.steps or pytorch.is_transforming():
+        if arguments.steps or arguments.is_recorded or pytorch.is_transforming():
             return None
         shape = (1, *arguments.query.shape)[-4:-2]
         query, key, value = (
