@@ -106,6 +106,12 @@ NETWORKS = {
 each_network = pytest.mark.parametrize("name", NETWORKS)
 
 
+@pytest.fixture(autouse=True)
+def _fused_however_small(request):
+    if "name" in request.fixturenames and request.getfixturevalue("name") == "written_attention":
+        request.getfixturevalue("own_products_everywhere")
+
+
 def network_and_input(name, device="cpu", dtype=torch.float32):
     x = randn(2, 8, 64, 64, device=device, dtype=dtype, grad=True)
     return NETWORKS[name][0]().to(device, dtype), x
