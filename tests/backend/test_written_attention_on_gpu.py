@@ -55,6 +55,16 @@ def test_inference_is_as_accurate_as_eager(gpu, function):
     assert (ours - exact).nan_to_num().norm() <= (eager - exact).nan_to_num().norm()
 
 
+@pytest.mark.parametrize("function", [plain, masked])
+def test_a_row_of_scores_at_minus_infinity_is_nan(gpu, function):
+    q, k, v, mask = inputs(gpu)
+    q, k = q.abs(), k.abs()
+    q[0, 1, 7, 2] = k[1, 2, :, 3] = -math.inf
+    ours, reason = run(function, [q, k, v, mask])
+    assert not reason and ours[0, 1, 7].isnan().all()
+    assert torch.equal(ours.isnan(), function(q, k, v, mask).isnan())
+
+
 def drops(q, k, v, mask):
     return F.dropout((q @ k.mT).softmax(-1), 0.1) @ v
 

@@ -70,15 +70,21 @@ class GpuAttention(WrittenAttention):
         mask = mask if mask is None or mask.dim() == 4 else mask[None]
         if not pytorch.attention_is_fused(query, key, value, mask):
             return "PyTorch has no fused kernel for it"
-        if mask is None:
-            return F.scaled_dot_product_attention(query, key, value, scale=scale)
-        # Eager gives a row of the lowest number uniform weights, where a kernel may overflow. It
-        # gives a row of `-inf` NaN, where a kernel gives zeros.
-        tops = mask.amax(-1, keepdim=True)
-        is_absorbed = tops < _ABSORBING
-        query, mask = query * ~is_absorbed, mask - tops.where(is_absorbed, 0)
+        # Eager gives a row of `-inf` NaN, where a kernel gives zeros. Such a row comes from the
+        # mask, from an infinite query, or from keys that are all infinite.
+        is_nan = _is_infinite(query) | _is_infinite(key).all(-2, keepdim=True)
+        if mask is not None:
+            # Eager gives a row of the lowest number uniform weights, where a kernel may overflow.
+            tops = mask.amax(-1, keepdim=True)
+            is_absorbed, is_nan = tops < _ABSORBING, is_nan | (tops == -math.inf)
+            query, mask = query * ~is_absorbed, mask - tops.where(is_absorbed, 0)
         result = F.scaled_dot_product_attention(query, key, value, mask, scale=scale)
-        return result.masked_fill_(tops == -math.inf, math.nan)
+        return result.masked_fill_(is_nan, math.nan)
+
+
+def _is_infinite(rows: Tensor) -> Tensor:
+    is_infinite: Tensor = torch.linalg.vector_norm(rows, math.inf, -1, keepdim=True) == math.inf
+    return is_infinite
 
 
 def _with_dense_rows(tensor: Tensor) -> Tensor:
