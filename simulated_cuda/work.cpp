@@ -93,12 +93,14 @@ void describe(const SoftmaxPass& pass, int64_t rows, bool writes_numbers, Launch
         (rows / pass.inner - 1) * strides.outer + (pass.classes - 1) * strides.classes;
     return (last + pass.inner) * element;
   };
-  launch.reads(pass.logits, extent(pass.strides));
+  launch.reads(pass.logits, extent(pass.strides),
+               /*trips=*/1 + (writes_numbers && pass.is_detailed));
   launch.add(pass.written, extent(pass.written_strides), true, rows * pass.classes * element);
   launch.reads(pass.labels, rows * sizeof(int64_t));
   launch.reads(pass.smoothing, computed_bytes(pass.dtype, pass.classes));
-  static_assert(int(kMoments) == int(kSlopes));
-  for (int line = 0; line < kMoments; ++line) {
+  const int moments = pass.is_detailed ? kMoments : kPlainMoments;
+  const int slopes = pass.is_detailed ? kSlopes : kPlainSlopes;
+  for (int line = 0; line < (writes_numbers ? moments : slopes); ++line) {
     const size_t bytes = computed_bytes(pass.dtype, rows);
     launch.add(
         static_cast<char*>(pass.numbers) + computed_bytes(pass.dtype, line * pass.numbers_stride),

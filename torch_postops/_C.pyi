@@ -88,13 +88,24 @@ def loss_of_logits(
     class_dim: int,
     is_new: bool,
     is_private: bool,
+    eager_keeps_them: bool,
     /,
-) -> Tensor | None: ...
+) -> list[Tensor] | None: ...
 def loss_of_product(
-    members: dict[str, Any], input: object, weight: object, bias: object, own_products: bool, /
-) -> Tensor | None: ...
+    members: dict[str, Any],
+    input: object,
+    weight: object,
+    bias: object,
+    own_products: bool,
+    wants_no_logits: bool,
+    /,
+) -> list[Tensor] | None: ...
 def aligned_linear(input: object, weight: object, bias: object, /) -> Tensor | None: ...
-def loss_pays(rows: int, classes: int, dtype: object, device: object, /) -> bool: ...
+def loss_pays(
+    rows: int, classes: int, dtype: object, device: object, has_statistics: bool, /
+) -> bool: ...
+
+row_statistics: dict[str, int]
 
 class Switches:
     losses_must_pay: bool

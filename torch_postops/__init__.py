@@ -6,7 +6,7 @@ from torch_postops._compiler.regions.entry import compile
 from torch_postops._extension.paths import get_include, get_library
 from torch_postops._functional.attention import scaled_dot_product_attention
 from torch_postops._functional.chains import fused_postops, leaky_relu, relu
-from torch_postops._functional.losses import linear_cross_entropy
+from torch_postops._functional.losses import linear_cross_entropy, linear_log_probs
 from torch_postops._functional.norms import batch_norm, group_norm, layer_norm, rms_norm
 from torch_postops._functional.products import conv2d, linear
 from torch_postops._public_names import publish as _publish
@@ -29,6 +29,7 @@ __all__ = [
     "leaky_relu",
     "linear",
     "linear_cross_entropy",
+    "linear_log_probs",
     "nn",
     "relu",
     "rms_norm",

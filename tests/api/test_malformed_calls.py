@@ -9,7 +9,7 @@ import torch.nn.functional as F
 from support import FLOATS, INTEGERS, PrivateCalls, cases, norms, operator_call, whole_buffer
 from support.backend_support import through_backend
 from support.formulas import Call, build
-from support.losses import LinearCase
+from support.losses import LinearCase, LogProbsCase
 from support.mutations import damaged, is_plain, with_other_length
 from support.quantizers import QUANTIZED, random_levels
 from torch.utils._pytree import tree_leaves
@@ -74,13 +74,18 @@ def converting_calls(rng, device):
 
 def loss_calls(rng, device):
     rows, classes = rng.choice([(5,), (2, 3), (40,)]), rng.choice([3, 20, 70])
-    case = LinearCase(rng, device, rng.choice(FLOATS), rows, classes, rng.choice([1, 6]))
-    _, arguments, _ = operator_call(case.fused, *case.tensors)
+    kind, name = rng.choice(
+        [(LinearCase, "linear_cross_entropy"), (LogProbsCase, "linear_log_probs")]
+    )
+    case = kind(rng, device, rng.choice(FLOATS), rows, classes, rng.choice([1, 6]))
+    _, arguments, _ = operator_call(case.call, *case.tensors)
     arguments = [list(a) if isinstance(a, tuple) else a for a in arguments]
     with PrivateCalls() as private:
         case.results(case.fused)
-    public = ops.linear_cross_entropy, ops._compiled_linear_cross_entropy
-    return [(op.default, arguments) for op in public] * 3 + [private.by_name["_loss_in_chunks"]] * 6
+    public = [(getattr(ops, prefix + name).default, arguments) for prefix in ("", "_compiled_")]
+    chunks, given = private.by_name["_loss_in_chunks"]
+    defaults = [argument.default_value for argument in chunks._schema.arguments[len(given) :]]
+    return public * 3 + [(chunks, [*given, *defaults])] * 6
 
 
 def call_a_normalisation(rng):

@@ -8,7 +8,14 @@ import torch.nn.functional as F
 from support import assert_equal, channels_last, peak_bytes, randn, switches
 from support.backend_support import check, logged, through_backend
 from support.gpu import on_a_late_stream
-from support.losses import assert_as_accurate, random_options, random_target
+from support.losses import (
+    CLASSES,
+    assert_as_accurate,
+    flat,
+    language_inputs,
+    random_options,
+    random_target,
+)
 from torch import nn
 from torch.utils.checkpoint import checkpoint
 from torch.utils.flop_counter import FlopCounterMode
@@ -17,19 +24,7 @@ import torch_postops as tp
 
 pytestmark = pytest.mark.slow
 
-CLASSES = 20
 everywhere = pytest.mark.usefixtures("own_losses_everywhere")
-
-
-def language_inputs(device, dtype=torch.float64, batch=2, length=9, classes=CLASSES):
-    x = randn(batch, length, 4, device=device, dtype=dtype, grad=True)
-    labels = torch.randint(classes, (batch, length))
-    labels[0, 2] = -100
-    return [x, randn(classes, 4, device=device, dtype=dtype, grad=True), labels.to(device)]
-
-
-def flat(logits, labels, **options):
-    return F.cross_entropy(logits.reshape(-1, logits.size(-1)), labels.reshape(-1), **options)
 
 
 def shifting_labels(z, y):
@@ -66,8 +61,7 @@ def test_spellings(device, name, returns_logits):
         return (loss, logits) if returns_logits else loss
 
     log = check(model, language_inputs(device), fullgraph=name != "module")
-    takes_linear = not returns_logits and model(*language_inputs(device)).dim() == 0
-    assert log.operators == ["linear, " * takes_linear + chain + "cross_entropy"]
+    assert log.operators == ["linear, " * (not returns_logits) + chain + "cross_entropy"]
 
 
 @everywhere
@@ -487,7 +481,7 @@ def test_random_ways_to_a_loss(device, rng):
 def test_explain_lists_the_loss():
     report = tp.explain(returning_logits, *language_inputs("cpu", length=150, classes=2000))
     assert [entry.operators for entry in report.fused] == [("cross_entropy",)]
-    assert report.fused[0].source.startswith(__file__)
+    assert report.fused[0].source.startswith(flat.__code__.co_filename)
 
 
 @everywhere

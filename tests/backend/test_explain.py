@@ -54,6 +54,7 @@ def test_entries_and_table(breaks):
         "Products on our kernels: 0",
         "Left alone: 3",
         f"  3 x pow  {left[1].rpartition('/')[2]}  {left[2]}",
+        "No loss on logits was found. One that is computed inside the model takes less memory.",
         *["Code that Dynamo could not trace is not listed: see TORCH_LOGS=graph_breaks."] * breaks,
     ]
 
@@ -157,3 +158,32 @@ def test_a_setting_that_is_not_ours_warns_and_is_ignored(setting, named):
     with pytest.warns(UserWarning, match=f"ignores .*{named}"):
         y = through_backend(lambda x: (x + 1).relu(), **setting)(x)
     assert "FusedPostops" in y.grad_fn.name()
+
+
+def with_a_head(loss_of):
+    """A function and its arguments, with logits of 2 MiB."""
+    tensors = torch.randn(256, 8), torch.randn(2048, 8, requires_grad=True), torch.arange(256)
+    return lambda x, weight, y: loss_of(F.linear(x, weight), y), *tensors
+
+
+@pytest.mark.parametrize(
+    ("loss_of", "advice"),
+    [
+        (lambda z, y: (F.cross_entropy(z, y), z), 'pass options={"return_logits": False}'),
+        (lambda z, y: F.cross_entropy(z, y) + z.sum(), "`sum` reads them too"),
+        (lambda z, y: F.cross_entropy(z.flip(0), y), "by a linear layer right before the loss"),
+    ],
+)
+def test_the_logits_are_named_with_a_way_to_avoid_them(loss_of, advice):
+    report = tp.explain(*with_a_head(loss_of))
+    (logits,) = (entry for entry in report.kept if entry.nbytes == 2 * 2**20)
+    assert logits.operators == ("logits",)
+    assert advice in logits.reason
+    assert "No loss" not in str(report)
+
+
+def test_it_says_that_it_found_no_loss_or_left_one_alone():
+    assert "No loss on logits was found" in str(tp.explain(*with_a_head(lambda z, y: z.tanh())))
+    soft = str(tp.explain(*with_a_head(lambda z, y: F.cross_entropy(z, z.detach().softmax(1)))))
+    assert "is left alone: its targets are not int64 class indices" in soft
+    assert "No loss" not in soft

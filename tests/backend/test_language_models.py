@@ -37,14 +37,14 @@ each_kind_of_loss = pytest.mark.parametrize(
 )
 
 
-def twins(name, device, classes=CLASSES):
+def twins(name, device, classes=CLASSES, **options):
     model_class = getattr(transformers, name)
     tokens = dict.fromkeys(("pad", "bos", "eos", "decoder_start"), 0)
     settings = {f"{kind}_token_id": token for kind, token in tokens.items()} | MODELS[name]
     eager = model_class(model_class.config_class(vocab_size=classes, **settings)).to(device)
     ours = copy.deepcopy(eager)
     torch.compiler.reset()
-    return eager, tp.compile(ours)
+    return eager, tp.compile(ours, options)
 
 
 def batch(name, device, length=12):
@@ -133,6 +133,61 @@ def test_tensors_of_the_logits_size_at_the_peak(name, tensors):
     assert peak_bytes(lambda: model(**inputs).loss.backward()) < (tensors + 0.3) * 384 * 20_000 * 4
 
 
+@pytest.mark.parametrize("name", ["Gemma2ForCausalLM", "BertForMaskedLM", "GPT2LMHeadModel"])
+def test_without_returned_logits_none_exist(name):
+    inputs = batch(name, "cpu", length=400)
+    eager, ours = twins(name, "cpu", classes=20_000, return_logits=False)
+    results = []
+    for model in (eager, ours):
+        torch.manual_seed(0)
+        outputs = model(**inputs)
+        outputs.loss.backward()
+        results.append([outputs.loss, flat(p.grad for p in model.parameters())])
+    assert outputs.logits is None
+    for expected, found in zip(*results, strict=True):
+        assert_near(found, expected, 1e-5)
+    assert peak_bytes(lambda: ours(**inputs).loss.backward()) < 0.4 * 1200 * 20_000 * 4
+
+
+@everywhere
+def test_evaluation_and_generation_still_get_the_logits():
+    name = "LlamaForCausalLM"
+    inputs, models = batch(name, "cpu"), twins(name, "cpu", return_logits=False)
+    tokens = inputs["input_ids"]
+    torch.testing.assert_close(*(model(tokens).logits for model in models))
+    with torch.no_grad():
+        torch.testing.assert_close(*(model(**inputs).logits for model in models))
+    torch.testing.assert_close(*(model.generate(tokens, max_new_tokens=2) for model in models))
+
+
+@everywhere
+@pytest.mark.parametrize("has_adapters", [False, True], ids=["whole", "lora"])
+def test_trainer_without_returned_logits(has_adapters, tmp_path):
+    pytest.importorskip("accelerate")
+    name = "LlamaForCausalLM"
+    (eager, _), tokens = twins(name, "cpu"), torch.randint(1, CLASSES, (16, 12))
+    if has_adapters:
+        peft = pytest.importorskip("peft")
+        config = peft.LoraConfig(task_type="CAUSAL_LM", target_modules="all-linear")
+        eager = peft.get_peft_model(eager, config)
+    ours, curves, logits = tp.compile(copy.deepcopy(eager), {"return_logits": False}), [], []
+    ours.register_forward_hook(lambda module, args, outputs: logits.append(outputs.logits))
+    settings = {"bf16": True, "gradient_accumulation_steps": 2}
+    settings |= {"use_cpu": True, "per_device_train_batch_size": 4, "learning_rate": 1e-2}
+    arguments = transformers.TrainingArguments(
+        tmp_path, logging_steps=1, save_strategy="no", disable_tqdm=True, **settings
+    )
+    for model in (eager, ours):
+        model.gradient_checkpointing_enable()
+        rows = [{"input_ids": row, "labels": row} for row in tokens]
+        trainer = transformers.Trainer(model, arguments, train_dataset=rows)
+        trainer.train()
+        curves.append([entry["loss"] for entry in trainer.state.log_history if "loss" in entry])
+    assert logits == [None] * 12
+    assert curves[0][-1] < curves[0][0]
+    assert curves[1] == pytest.approx(curves[0], rel=1e-3)
+
+
 def test_a_long_sequence_gets_no_mask_that_eager_skips():
     tokens = torch.randint(CLASSES, (1, 2048))
 
@@ -148,10 +203,11 @@ def test_a_long_sequence_gets_no_mask_that_eager_skips():
 
 
 @everywhere
-def test_a_model_with_a_cache_is_one_graph_with_its_loss():
+@pytest.mark.parametrize("settings", [{"fullgraph": True}, {"options": {"return_logits": False}}])
+def test_a_function_that_returns_only_the_loss_makes_no_logits(settings):
     name = "LlamaForCausalLM"
     (model, _), inputs = twins(name, "cpu"), batch(name, "cpu")
-    settings = {"backend": "postops", "fullgraph": True}
+    settings = settings | {"backend": "postops"}
     with logged() as log:
         torch.compile(lambda: model(**inputs, use_cache=True).loss, **settings)()
     assert log.operators[-1] == "linear, cross_entropy"

@@ -7,6 +7,8 @@ import torch_postops as tp
 from support import randn
 from torch_postops import steps
 
+CLASSES = 20
+
 # Each takes a tensor with one value, one with a value for each class, and a mask of classes.
 CHAINS = {
     "none": lambda one, each, mask: ([], lambda z: z),
@@ -28,6 +30,17 @@ CHAINS = {
         lambda z: [z := (z + each).tanh() * one for _ in range(5)][-1],
     ),
 }
+
+
+def language_inputs(device, dtype=torch.float64, batch=2, length=9, classes=CLASSES):
+    x = randn(batch, length, 4, device=device, dtype=dtype, grad=True)
+    labels = torch.randint(classes, (batch, length))
+    labels[0, 2] = -100
+    return [x, randn(classes, 4, device=device, dtype=dtype, grad=True), labels.to(device)]
+
+
+def flat(logits, labels, **options):
+    return F.cross_entropy(logits.reshape(-1, logits.size(-1)), labels.reshape(-1), **options)
 
 
 def random_target(rng, shape, classes, device, ignore_index):
@@ -69,17 +82,21 @@ class LinearCase:
         if rng.random() < 0.3:
             self.upstream.fill_(1)
 
-    def fused(self, x, weight, bias, one, each):
+    def call(self, x, weight, bias, one, each):
         chain, _ = self.chain(one, each, self.mask)
         return tp.linear_cross_entropy(
             x, weight, self.target, linear_bias=bias, post_ops=chain, **self.options
         )
 
-    def plain(self, x, weight, bias, one, each):
+    fused = call
+
+    def logits(self, x, weight, bias, one, each):
         _, chain = self.chain(one, each, self.mask)
         logits = F.linear(x, weight, bias)
-        logits = chain(logits.to(torch.promote_types(logits.dtype, torch.float32)))
-        options = dict(self.options)
+        return chain(logits.to(torch.promote_types(logits.dtype, torch.float32)))
+
+    def plain(self, x, weight, bias, one, each):
+        logits, options = self.logits(x, weight, bias, one, each), dict(self.options)
         if options["weight"] is not None:
             options["weight"] = options["weight"].to(logits.dtype)
         rows = logits.reshape(self.target.numel(), len(weight))
@@ -96,6 +113,43 @@ class LinearCase:
         if loss.requires_grad:
             loss.backward(self.upstream.to(loss.dtype))
         return [loss.detach(), *(t.grad for t in leaves if t is not None and t.grad is not None)]
+
+
+def plain_log_probs(logits, target, ignore_index=-100):
+    """The fields of `tp.linear_log_probs`."""
+    counts, log_probs = target != ignore_index, logits.log_softmax(-1)
+    picked = log_probs.gather(-1, (target * counts)[..., None])[..., 0]
+    fields = picked, logits.logsumexp(-1), -(log_probs.exp() * log_probs).sum(-1)
+    return *(field.where(counts, 0) for field in fields), logits.argmax(-1).where(counts, -1)
+
+
+class LogProbsCase(LinearCase):
+    """Its loss stacks the three floating fields."""
+
+    def __init__(self, rng, device, dtype, rows, classes, features):
+        super().__init__(rng, device, dtype, rows, classes, features)
+        self.upstream = randn(3, *rows, device=device)
+        self.ignore_index = self.options["ignore_index"]
+
+    def call(self, x, weight, bias, one, each):
+        chain, _ = self.chain(one, each, self.mask)
+        return tp.linear_log_probs(
+            x, weight, self.target, linear_bias=bias, post_ops=chain, ignore_index=self.ignore_index
+        )
+
+    def fused(self, x, weight, bias, one, each):
+        *fields, argmax = self.call(x, weight, bias, one, each)
+        # A last bit may decide between two classes, so the logits at argmax are compared.
+        counts = self.target != self.ignore_index
+        assert torch.equal(argmax >= 0, counts)
+        logits = self.logits(x, weight, bias, one, each).detach()[counts].to(x.dtype)
+        at_argmax = logits.gather(1, argmax[counts][:, None])[:, 0]
+        torch.testing.assert_close(at_argmax, logits.amax(1))
+        return torch.stack(fields)
+
+    def plain(self, *tensors):
+        fields = plain_log_probs(self.logits(*tensors), self.target, self.ignore_index)
+        return torch.stack(fields[:3])
 
 
 def assert_as_accurate(found, eagers, exact):

@@ -277,7 +277,7 @@ class TiedLanguageModel(torch.nn.Module):
             return tp.linear_cross_entropy(hidden, weight, tokens.flip(1)), hidden
         logits = F.linear(hidden, weight)
         loss = F.cross_entropy(logits.flatten(0, 1), tokens.flip(1).flatten())
-        return loss, logits if self.way == "returned" else hidden
+        return loss, logits if self.way in ("returned", "omitted") else hidden
 
 
 def data_parallel_loss(wrap, way, fused, mesh):
@@ -286,12 +286,16 @@ def data_parallel_loss(wrap, way, fused, mesh):
     if mesh is not None:
         torch.compiler.reset()
         if way != "by hand":
-            model.compile(backend="postops")
-        wrapped = DistributedDataParallel(model) if wrap == "ddp" else fully_shard(model, mesh=mesh)
+            model.compile(backend="postops", options={"return_logits": way != "omitted"})
+        ddp = partial(DistributedDataParallel, find_unused_parameters=way == "omitted")
+        wrapped = ddp(model) if wrap == "ddp" else fully_shard(model, mesh=mesh)
         batches = batches.chunk(RANKS, 1)[mesh.get_rank()]
     with logged() as log:
         for tokens in batches:
-            wrapped(tokens)[0].backward()
+            loss, other = wrapped(tokens)
+            assert (other is None) == (mesh is not None and way == "omitted")
+            del other
+            loss.backward()
     assert mesh is None or way == "by hand" or log.operators[-1].endswith("cross_entropy")
     return whole(model.embedding.weight.grad)
 
@@ -341,7 +345,7 @@ JOBS = {
     **{
         f"{wrap}_loss-{way}": partial(data_parallel_loss, wrap, way)
         for wrap in ("ddp", "fsdp")
-        for way in ("by hand", "private", "returned")
+        for way in ("by hand", "private", "returned", "omitted")
     },
     **{f"{wrap}_frozen": partial(frozen_under_autocast, wrap) for wrap in ("ddp", "fsdp")},
     **{f"dtensor_loss-{dim}": partial(dtensor_loss, Shard(dim)) for dim in (0, 1)},

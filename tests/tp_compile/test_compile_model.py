@@ -18,6 +18,7 @@ from torch.nn.modules.module import register_module_forward_hook
 from torch.nn.utils import parametrize
 
 import torch_postops as tp
+from torch_postops._compiler.regions import running
 
 pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("own_losses_everywhere")]
 each_stack = pytest.mark.parametrize("stack", STACKS)
@@ -333,7 +334,10 @@ def test_a_replica_of_data_parallel_runs_its_own_layers(stack):
     model, batch = tp.compile(stack(2)), tokens()
     other, replica = stack(2), model._replicate_for_data_parallel()
     replica._modules = other.eval()._modules
-    assert replica(batch) == other(batch)
+    running._warn_of_replicas.cache_clear()
+    with pytest.warns(UserWarning, match="DataParallel run uncompiled") as caught:
+        assert replica(batch) == replica(batch) == other(batch)
+    assert len(caught) == 1
 
 
 @pytest.mark.filterwarnings("error:The .grad attribute")

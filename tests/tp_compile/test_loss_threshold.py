@@ -5,7 +5,7 @@ import copy
 import pytest
 import torch
 from support.backend_support import logged
-from support.stacks import STACKS, tokens
+from support.stacks import STACKS, Nested, tokens
 
 import torch_postops as tp
 
@@ -39,3 +39,20 @@ def test_the_size_of_each_batch_decides_whether_its_loss_is_fused(stack):
         torch.testing.assert_close(found, step(eager, batch))
         assert sum("gelu" in chain for chain in log.operators) == 2
         assert log.operators[-1].endswith("cross_entropy") == (shape == LARGE)
+
+
+def log_probs_of(logits, labels):
+    return logits.log_softmax(-1).gather(-1, labels[..., None])
+
+
+class ByHand(Nested):
+    def forward(self, tokens):
+        return -log_probs_of(self.head(self.trunk(tokens)), tokens).mean()
+
+
+def test_a_loss_that_is_written_by_hand_is_compiled():
+    eager, batch = ByHand(2), tokens(1024, 16)
+    with logged() as log:
+        found = step(tp.compile(copy.deepcopy(eager)), batch)
+    torch.testing.assert_close(found, step(eager, batch))
+    assert "linear, log_softmax, gather" in log.operators

@@ -177,6 +177,7 @@ INERT_FUNCTIONS = (
     *(torch._C._log_api_usage_once, torch._assert, torch._check),
     *(torch.ops.aten.numpy_T, torch.ops.aten.mT),  # Dynamo's spellings of `x.T` and `x.mT`
 )
+GRAD_MODE_SWITCH = torch._C._set_grad_enabled
 
 # Higher-order operators, by name. They take their bodies as their first arguments.
 CHECKPOINTS = ("tag_activation_checkpoint", "wrap_activation_checkpoint")

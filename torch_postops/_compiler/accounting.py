@@ -1,6 +1,6 @@
 """Runs a graph node by node for `explain`, and notes what autograd really stores on the way."""
 
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
 from contextvars import ContextVar
 from dataclasses import replace
@@ -105,17 +105,21 @@ def _storages(values: Iterable[object]) -> list[torch.UntypedStorage]:
 
 
 class Accountant(Interpreter):
-    """`labels` has an entry for each node that makes a tensor, with the reason for keeping that."""
+    """`labels` has an entry for each node that makes a tensor, with the reason for keeping that.
+
+    `namers` may have a better one for a tensor that a node saves.
+    """
 
     def __init__(
         self,
         module: GraphModule,
         labels: Mapping[Node, Entry],
+        namers: Mapping[Node, Callable[[Tensor], Entry | None]],
         ledger: Ledger,
     ) -> None:
         super().__init__(module)
         self.extra_traceback = False
-        self._labels, self._ledger = labels, ledger
+        self._labels, self._namers, self._ledger = labels, namers, ledger
         self._open_contexts = ExitStack()
 
     def call(self, inputs: Sequence[Any]) -> Any:
@@ -136,5 +140,8 @@ class Accountant(Interpreter):
             self._ledger.note_origin(result, None if is_state else origin)
         else:
             self._ledger.note_origin(result, label, replaces=n in self._labels)
+        for tensor in held if n in self._namers else ():
+            if entry := self._namers[n](tensor):
+                self._ledger.note_origin(tensor, entry, replaces=True)
         self._ledger.note_saved(label, held, recomputed)
         return result

@@ -36,9 +36,9 @@ class Emitter:
         self._aliases: dict[SharedCast, tuple[dict[Node, Node], Node]] = {}  # and their recipe
 
     def emit(self, fusions: Sequence[Fusion], calls: Calls) -> None:
-        plan, fusion_at = self._plan, {fusion.nodes[-1]: fusion for fusion in fusions}
         for fusion in fusions:
             fusion.replace_nodes()
+        plan, fusion_at = self._plan, {fusion.nodes[-1]: fusion for fusion in fusions}
         for node in [node for node in self._graph.nodes if node.op.startswith("call")]:
             with self._graph.inserting_before(node):
                 if found := fusion_at.get(node):

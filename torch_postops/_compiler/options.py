@@ -10,6 +10,7 @@ class Options:
     recompute: bool = True
     products: bool = True
     fast_dropout: bool = False
+    return_logits: bool = True
 
     @classmethod
     def read(cls, mode: str | None, given: Mapping[str, object]) -> "Options":

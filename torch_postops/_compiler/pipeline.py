@@ -39,7 +39,10 @@ _PLAIN_TYPES = (Tensor, Parameter)
 
 
 class FusedGraph:
-    """`function` is what was traced. `is_all_of_it` says that it does nothing but this graph."""
+    """`function` is what was traced. `is_all_of_it` says that it does nothing but this graph.
+
+    The outputs at the places `only_returned` become None if they are the logits of a fused loss.
+    """
 
     def __init__(
         self,
@@ -48,6 +51,7 @@ class FusedGraph:
         options: Options,
         function: object,
         is_all_of_it: bool,
+        only_returned: Sequence[int] = (),
     ) -> None:
         module = copy_for_later(module)()  # Dynamo's own would keep its tracer alive.
         self._function, self._is_all_of_it = function, is_all_of_it
@@ -65,9 +69,17 @@ class FusedGraph:
             reason = f"an input is a tensor subclass ({names}), which may redefine any operator"
             self._leave(module, reason)
         else:
-            self._fuse(module, bodies, options, use_of_outputs=None)
+            self._fuse(module, bodies, options, use_of_outputs=None, only_returned=only_returned)
         self._forward = _finished(module).forward
         self._tell(has_subclass=bool(types))
+
+    @property
+    def omitted_outputs(self) -> list[int]:
+        """The places of the logits that it does not return."""
+        if not any(fusion.omits_outputs for fusion in self._fusions):
+            return []
+        outputs: Any = self._module.graph.output_node().args[0]
+        return [place for place, node in enumerate(outputs) if node is None]
 
     def run(self, *inputs: Any) -> Any:
         run = checkpoint_runs.current()
@@ -77,7 +89,8 @@ class FusedGraph:
         if (ledger := open_ledger.get()) is None:
             outputs = self._forward(*inputs)
         else:
-            outputs = Accountant(self._module, self._labels, ledger).call(inputs)
+            namers = {fusion.nodes[-1]: fusion.name_saved for fusion in self._fusions}
+            outputs = Accountant(self._module, self._labels, namers, ledger).call(inputs)
         if (report := open_report.get()) is not None:
             for fusion in self._fusions:
                 fusion.add_to(report)
@@ -95,12 +108,14 @@ class FusedGraph:
         bodies: Bodies,
         options: Options,
         use_of_outputs: str | None,
+        only_returned: Sequence[int] = (),
     ) -> None:
         thread_writes(module.graph)
         drop_unused(module.graph)
         correct_examples(module.graph)
         effects = Effects(module.graph, find_rounded_later(module, bodies, use_of_outputs))
-        search = Search(effects, options)
+        outputs: Any = module.graph.output_node().args[0]
+        search = Search(effects, options, [outputs[place] for place in only_returned])
         for find in FUSIONS:
             find(search)
         found = sorted(set(search.fusions.values()), key=lambda fusion: fusion.nodes[-1])

@@ -17,6 +17,7 @@ _log = logging.getLogger("torch_postops")
 
 _FRAME = re.compile(r'^  File "(.*)", line (\d+)', re.MULTILINE)
 _MOST_ROWS = 10  # of each list of tensors
+_NO_LOSS = "No loss on logits was found. One that is computed inside the model takes less memory."
 _GRAPH_BREAKS = "Code that Dynamo could not trace is not listed: see TORCH_LOGS=graph_breaks."
 
 
@@ -28,6 +29,7 @@ class Entry:
     source: str  # "path:line", or empty where all of the code is PyTorch's
     reason: str | None = None
     nbytes: int = 0  # of a tensor
+    _is_loss: bool = field(default=False, repr=False, compare=False)
 
 
 @dataclass(frozen=True, repr=False)
@@ -52,7 +54,12 @@ class Report:
             *_aligned(rows(self._products)),
         ]
         lines += [f"Left alone: {len(self.left)}", *_aligned(rows(self.left))]
-        return "\n".join(lines + [_GRAPH_BREAKS] * self._breaks_graph)
+        return "\n".join(lines + self._notes_on_losses() + [_GRAPH_BREAKS] * self._breaks_graph)
+
+    def _notes_on_losses(self) -> list[str]:
+        if left := rows(entry for entry in self.left if entry._is_loss):
+            return [f"The loss at {source} is left alone: {reason}." for *_, source, reason in left]
+        return [_NO_LOSS] * bool(self.kept and not any(entry._is_loss for entry in self.fused))
 
 
 open_report: ContextVar[Report | None] = ContextVar("open_report", default=None)

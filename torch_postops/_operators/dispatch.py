@@ -93,16 +93,16 @@ def fused_postops(
     return _ops.fused_postops.out(input, codes, numbers, operands, out=out)
 
 
-def linear_cross_entropy(
-    tensors: Sequence[Any], numbers: tuple[int, int, float], post_ops: Sequence[Step]
-) -> Tensor:
+def linear_loss(
+    op: str, tensors: Sequence[Any], numbers: Sequence[float], post_ops: Sequence[Step]
+) -> Any:
     """`tensors` and `numbers` are the operator's first arguments, and start with the input."""
     if torch.compiler.is_compiling() and isinstance(tensors[0], Tensor):
         post_ops = [with_tensor_operand(step, tensors[0], True) for step in post_ops]
     codes, parameters, operands = encode(post_ops)
     is_compiled = _is_compiled_call(*[t for t in tensors if t is not None], *operands)
-    op = _ops._compiled_linear_cross_entropy if is_compiled else _ops.linear_cross_entropy
-    return op.default(*tensors, *numbers, codes, parameters, [reduced(t) for t in operands])
+    operator = getattr(_ops, f"_compiled_{op}" if is_compiled else op).default
+    return operator(*tensors, *numbers, codes, parameters, [reduced(t) for t in operands])
 
 
 def _is_compiled_call(*tensors: Tensor) -> bool:

@@ -1,5 +1,5 @@
-// The softmax of cross-entropy. A team reads each row once, and rescales its sum of exponentials
-// whenever it meets a larger logit.
+// The softmax of a loss. A team reads each row once, and rescales its sum of exponentials whenever
+// it meets a larger logit. Detailed passes have kernels of their own, which keeps the others lean.
 #include <c10/macros/Macros.h>
 
 #include <limits>
@@ -112,8 +112,42 @@ class SoftmaxRow {
   int64_t start_, written_start_;
 };
 
+// The moments beyond the plain ones. They take a second read, for which the largest logit is known.
 template <class T>
-__global__ void __launch_bounds__(kSoftmaxThreads, sizeof(T) == 4 ? 3 : 1)
+POSTOPS_INLINE void measure_details(const SoftmaxRow<T>& row, const Team& team, int64_t classes,
+                                    T largest) {
+  using V = Lane<T>;
+  // As in PyTorch, a NaN is above every number. So its place is counted from -classes.
+  int64_t own_top = classes;
+  V own_tilted = 0;
+  if (row.label >= 0) {
+    row.for_each([&](const auto& some) {
+      V x[kCountOf<decltype(some)>];
+      load<T>(row.logits, some.logits, x);
+      V terms = 0;
+      some.numbers.for_each([&](int i) {
+        const V below = at_least(x[i] - largest, V(kVanishingExponent));
+        terms = fma(exp(below), below, terms);
+        if (x[i] < largest) return;
+        const int64_t place = x[i] != x[i] ? some.number(i) - classes : some.number(i);
+        own_top = place < own_top ? place : own_top;
+      });
+      own_tilted = own_tilted + terms;
+    });
+  }
+  const T tilted = team.sum(own_tilted.native);
+  const int64_t place = -int64_t(team.largest(-double(own_top)));
+  if (!row.exists || team.lane != 0) return;
+  // In a row of -inf, no logit reaches the largest.
+  const int64_t top = place < 0 ? place + classes : place < classes ? place : 0;
+  write(row.number(kTilted), tilted);
+  write(row.number(kTop), row.logit(top));
+  write(row.number(kTopGroup), T(top / kClassesInAGroup));
+  write(row.number(kTopPlace), T(top % kClassesInAGroup));
+}
+
+template <class T, bool kIsDetailed>
+__global__ void __launch_bounds__(kSoftmaxThreads, sizeof(T) == 4 ? 3 - kIsDetailed : 1)
     softmax_moments_kernel(const __grid_constant__ Shared<SoftmaxMoments> arguments) {
   using V = Lane<T>;
   const SoftmaxPass& pass = arguments.work.pass;
@@ -147,6 +181,7 @@ __global__ void __launch_bounds__(kSoftmaxThreads, sizeof(T) == 4 ? 3 : 1)
     }
   }
   team.add_up(sums);
+  if constexpr (kIsDetailed) measure_details(row, team, pass.classes, largest);
   if (!row.exists || team.lane != 0) return;
   write(row.number(kLargest), counts ? largest : 0);
   write(row.number(kSum), counts ? sums[0] : 1);
@@ -154,8 +189,8 @@ __global__ void __launch_bounds__(kSoftmaxThreads, sizeof(T) == 4 ? 3 : 1)
   write(row.number(kSmoothed), sums[1]);
 }
 
-template <class T>
-__global__ void __launch_bounds__(kSoftmaxThreads, sizeof(T) == 4 ? 3 : 1)
+template <class T, bool kIsDetailed>
+__global__ void __launch_bounds__(kSoftmaxThreads, sizeof(T) == 4 ? 3 - kIsDetailed : 1)
     softmax_gradient_kernel(const __grid_constant__ Shared<SoftmaxGradient> arguments) {
   using V = Lane<T>;
   const SoftmaxPass& pass = arguments.work.pass;
@@ -163,14 +198,20 @@ __global__ void __launch_bounds__(kSoftmaxThreads, sizeof(T) == 4 ? 3 : 1)
   const SoftmaxRow<T> row(pass, arguments.work.rows, team);
   if (row.label < 0) return row.write_zeros();
   const V shift = read(row.number(kShift)), scale = read(row.number(kSoftmaxScale));
-  const V hit = read(row.number(kHit)), incoming = read(row.number(kIncoming));
+  const V hit = read(row.number(kHit)), smoothing_scale = read(row.number(kSmoothingScale));
+  const V tilt = kIsDetailed ? read(row.number(kTilt)) : 0;
   row.for_each([&](const auto& classes) {
     V x[kCountOf<decltype(classes)>];
     load<T>(row.logits, classes.logits, x);
     POSTOPS_UNROLL
-    for (V& value : x) value = exp(value - shift) * scale;
+    for (V& value : x) {
+      const V below = value - shift;
+      value = exp(below) *
+              (kIsDetailed ? fma(at_least(below, V(kVanishingExponent)), tilt, scale) : scale);
+    }
     if (pass.smoothing) {
-      classes.numbers.for_each([&](int i) { x[i] = x[i] - row.smoothing(classes.number(i)); });
+      classes.numbers.for_each(
+          [&](int i) { x[i] = x[i] - smoothing_scale * row.smoothing(classes.number(i)); });
     }
     if (classes.number(0) <= row.label && row.label <= classes.number(classes.kCount - 1)) {
       const int place = int(row.label - classes.number(0)), step = int(classes.numbers.step);
@@ -179,8 +220,6 @@ __global__ void __launch_bounds__(kSoftmaxThreads, sizeof(T) == 4 ? 3 : 1)
         if (i / classes.kPack * step + i % classes.kPack == place) x[i] = x[i] - hit;
       }
     }
-    POSTOPS_UNROLL
-    for (V& value : x) value = value * incoming;
     store<T>(row.written, classes.written, x);
   });
 }
@@ -217,11 +256,23 @@ void launch_criterion(const Work& work, const Queue& queue) {
 }  // namespace
 
 void launch(const SoftmaxMoments& work, const Queue& queue) {
-  launch_softmax(softmax_moments_kernel<float>, softmax_moments_kernel<double>, work, queue);
+  if (work.pass.is_detailed) {
+    launch_softmax(softmax_moments_kernel<float, true>, softmax_moments_kernel<double, true>, work,
+                   queue);
+  } else {
+    launch_softmax(softmax_moments_kernel<float, false>, softmax_moments_kernel<double, false>,
+                   work, queue);
+  }
 }
 
 void launch(const SoftmaxGradient& work, const Queue& queue) {
-  launch_softmax(softmax_gradient_kernel<float>, softmax_gradient_kernel<double>, work, queue);
+  if (work.pass.is_detailed) {
+    launch_softmax(softmax_gradient_kernel<float, true>, softmax_gradient_kernel<double, true>,
+                   work, queue);
+  } else {
+    launch_softmax(softmax_gradient_kernel<float, false>, softmax_gradient_kernel<double, false>,
+                   work, queue);
+  }
 }
 
 void launch(const RowLabels& work, const Queue& queue) { launch_criterion(work, queue); }

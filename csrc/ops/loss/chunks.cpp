@@ -6,7 +6,6 @@
 #include <ATen/ops/empty_like.h>
 #include <ATen/ops/mm.h>
 #include <ATen/ops/stack.h>
-#include <ATen/ops/zeros_like.h>
 #include <ATen/record_function.h>
 
 #include "base/switches.h"
@@ -27,6 +26,16 @@ constexpr int64_t kFewestGpuLogits = 64 << 20;
 // The size of the fewest equal pieces of at most `most`.
 int64_t evenly(int64_t total, int64_t most) {
   return std::max<int64_t>(at::ceil_div(total, std::max<int64_t>(at::ceil_div(total, most), 1)), 1);
+}
+
+// `weight` has the product's dtype.
+bool runs_on_own_products(const LinearLoss& loss, const at::Tensor& weight, int64_t rows,
+                          bool is_trained) {
+  if (on_gpu(weight.device()) || !products_take(loss.dtype)) return false;
+  if (!loss.may_use_own_products || float32_is_lowered(/*for_convolutions=*/false)) return false;
+  const at::Tensor input = loss.tensors[kInput].slice(0, 0, rows).to(loss.dtype);
+  const auto shape = ProductShape::of_linear(input, weight, {}, /*weight_is_transposed=*/false);
+  return shape && (!switches.products_must_pay || shape->pays(input, weight, is_trained));
 }
 
 class Chunks {
@@ -53,7 +62,7 @@ class Chunks {
   }
 
   std::vector<at::Tensor> run(const at::Tensor& grad) {
-    const at::Tensor losses = at::zeros_like(targets_.labels(), chain_.computed());
+    const at::Tensor losses = targets_.empty_losses().zero_();
     // The first chunk overwrites the weight's gradient, and a GPU writes every row of the input's.
     const bool is_overwritten[] = {!is_on_cpu_, rows_ > 0, false};
     for (int i = 0; i < kFirstLossOperand; ++i) {
@@ -103,12 +112,7 @@ class Chunks {
       for (at::Tensor& sum : sums) sum = sum.sum();
       smoothing_sums_ = at::stack(sums);
     }
-    if (!is_on_cpu_ || !products_take(loss_.dtype)) return;
-    if (!loss_.may_use_own_products || float32_is_lowered(/*for_convolutions=*/false)) return;
-    const at::Tensor input = loss_.tensors[kInput].slice(0, 0, chunk_rows_).to(loss_.dtype);
-    const auto shape = ProductShape::of_linear(input, weight_, {}, /*weight_is_transposed=*/false);
-    has_own_products_ =
-        shape && (!switches.products_must_pay || shape->pays(input, weight_, is_trained_));
+    has_own_products_ = runs_on_own_products(loss_, weight_, chunk_rows_, is_trained_);
   }
 
   at::Tensor chunk_of(const at::Tensor& all) const {
@@ -151,9 +155,9 @@ class Chunks {
   }
 
   at::Tensor measure(const at::Tensor& input, const at::Tensor& labels) const {
-    const at::Tensor parts =
-        at::empty({at::ceil_div(classes_, block_classes_), kMoments, labels.numel()},
-                  input.options().dtype(chain_.computed()));
+    const at::Tensor parts = at::empty(
+        {at::ceil_div(classes_, block_classes_), loss_.criterion.moment_lines(), labels.numel()},
+        input.options().dtype(chain_.computed()));
     for_each_block(labels, [&](const Block& block) {
       block.for_each_product([&](const Block& part) {
         multiply(part.logits, input, part.classes_of(weight_).t(), /*adds=*/false,
@@ -224,13 +228,19 @@ class Chunks {
 
 }  // namespace
 
+bool second_product_pays(const LinearLoss& loss) {
+  const at::Tensor& weight = loss.tensors[kLinearWeight];
+  // With PyTorch's products, such a loss runs at 0.5 to 0.9 of eager's speed on a CPU.
+  const BelowAutograd below;
+  return weight.scalar_type() == loss.dtype &&
+         runs_on_own_products(loss, weight, cpu::kLossChunkRows, /*is_trained=*/true);
+}
+
 std::vector<at::Tensor> results_of_chunks(const LinearLoss& loss, int64_t wanted) {
   const at::Tensor& target = loss.criterion.target;
   const Dtypes dtypes(decode(kLossOp, loss.chain, loss.operands().size()), loss.dtype);
-  const bool is_reduced = loss.criterion.reduction != at::Reduction::None;
   std::vector<at::Tensor> results{
-      at::empty_symint(is_reduced ? c10::SymIntArrayRef() : target.sym_sizes(),
-                       target.options().dtype(dtypes.computed))};
+      at::empty_symint(loss.criterion.loss_sizes(), target.options().dtype(dtypes.computed))};
   for (size_t i = 0; i < loss.tensors.size(); ++i) {
     if (!(wanted >> i & 1)) continue;
     const at::ScalarType dtype =
@@ -245,7 +255,7 @@ std::vector<at::Tensor> results_of_chunks(const LinearLoss& loss, int64_t wanted
 
 std::vector<at::Tensor> run_in_chunks(const LinearLoss& loss, const at::Tensor& grad,
                                       int64_t wanted) {
-  RECORD_USER_SCOPE("torch_postops::linear_cross_entropy");
+  RECORD_USER_SCOPE(std::string("torch_postops::") + loss.criterion.op());
   const BelowAutograd below;
   const NoAutocast no_autocast;
   return Chunks(loss, wanted).run(grad);

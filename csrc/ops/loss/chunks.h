@@ -1,4 +1,4 @@
-// A linear layer and its cross-entropy, a chunk of rows at a time, so that the logits never exist.
+// A linear layer and its loss, a chunk of rows at a time, so that the logits never exist.
 #pragma once
 
 #include "ops/chain/chain.h"
@@ -25,7 +25,10 @@ struct LinearLoss {
 std::vector<at::Tensor> run_in_chunks(const LinearLoss& loss, const at::Tensor& grad,
                                       int64_t wanted);
 
-// The same tensors without their values. Sizes may be symbolic.
+// Whether making the logits again in backward takes less time than the chunks save over eager.
+bool second_product_pays(const LinearLoss& loss);
+
+// The results of run_in_chunks() without their values. Sizes may be symbolic.
 std::vector<at::Tensor> results_of_chunks(const LinearLoss& loss, int64_t wanted);
 
 }  // namespace postops

@@ -1,4 +1,4 @@
-// The part of cross-entropy that has a number for each row: targets, weights and the reduction.
+// The part of a loss that has a number for each row: targets, weights and the reduction.
 #pragma once
 
 #include <ATen/core/Reduction.h>
@@ -10,12 +10,26 @@ namespace postops {
 
 inline constexpr const char* kLossOp = "linear_cross_entropy";  // for messages
 
+inline constexpr int64_t kArgmaxBits = 1 << kArgmaxGroup | 1 << kArgmaxPlace;
+
 // The arguments of `F.cross_entropy` besides the logits.
-struct Criterion {
+//
+// With a set of `statistics`, the "loss" is instead a tensor with a line for each of them, and an
+// element for each row. There is then no class weight, reduction or label smoothing.
+struct C10_EXPORT Criterion {
   at::Tensor target;        // int64, with one dimension
   at::Tensor class_weight;  // or undefined
   int64_t reduction, ignore_index;
   double label_smoothing;
+  int64_t statistics = 0;
+
+  const char* op() const { return statistics ? "linear_log_probs" : kLossOp; }
+  c10::SymDimVector loss_sizes() const;
+  int64_t moment_lines() const;
+  int64_t moment_lines_for_backward() const { return statistics ? moment_lines() : 2; }
+
+  // A tensor of its own for each statistic in `loss`, in their order. Argmax is one, in int64.
+  std::vector<at::Tensor> split(const at::Tensor& loss) const;
 
   // By PyTorch's operators, for logits of the shape [rows, classes].
   // An ignored row may stand for one that a slice dropped, whose NaN must not reach a gradient.
@@ -41,16 +55,17 @@ class Targets {
   };
   // For these two, `moments` is contiguous. `losses` has a place for every row.
   void put_losses(const at::Tensor& moments, const Subset& subset, const at::Tensor& losses) const;
-  // It reads the first two moments. `loss_grad` is the gradient of what reduced() gave.
+  // `loss_grad` is the gradient of what reduced() gave.
   at::Tensor slopes(const at::Tensor& moments, const Subset& subset,
                     const at::Tensor& loss_grad) const;
 
+  at::Tensor empty_losses() const;  // for put_losses()
   at::Tensor reduced(const at::Tensor& losses) const;
 
  private:
   MeasuredRows measured(const at::Tensor& moments, const Subset& subset) const;
 
-  int64_t reduction_;
+  int64_t reduction_, statistics_;
   double label_share_;
   at::Tensor labels_, weights_, smoothing_, smoothing_sum_;
   at::Tensor total_weight_;  // the mean's divisor

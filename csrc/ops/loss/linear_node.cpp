@@ -127,10 +127,11 @@ struct LinearCrossEntropy : torch::autograd::Function<LinearCrossEntropy> {
 
 }  // namespace
 
+bool has_users_hooks() { return has_saved_tensor_hooks() && !SavingRecipes::is_active(); }
+
 bool can_differentiate_early(at::ScalarType product, int64_t reduction) {
   // In float16 they would underflow without the loss's scale. A checkpoint would make them twice.
-  return reduction != at::Reduction::None && product != at::kHalf &&
-         (!has_saved_tensor_hooks() || SavingRecipes::is_active());
+  return reduction != at::Reduction::None && product != at::kHalf && !has_users_hooks();
 }
 
 at::Tensor differentiable_linear_loss(LinearLoss loss) {
@@ -145,7 +146,16 @@ at::Tensor differentiable_linear_loss(LinearLoss loss) {
   };
   keep(tensors[kInput],
        tensors[kLinearWeight].requires_grad() && tensors[kInput].scalar_type() == loss.dtype);
-  keep(tensors[kLinearWeight], true);
+  at::Tensor& weight = tensors[kLinearWeight];
+  if (is_real && weight.scalar_type() != loss.dtype && !operators_are_watched() &&
+      !can_differentiate_early(loss.dtype, loss.criterion.reduction)) {
+    // Backward multiplies by autocast's copy, as eager's does, so a later write has no effect.
+    const at::Tensor copy = weight.detach().to(loss.dtype);
+    share_place_in_graph(copy, weight);
+    weight = copy;
+  } else {
+    keep(weight, true);
+  }
   for (size_t i = kLinearBias; i < tensors.size(); ++i) keep(tensors[i], false);
   keep(loss.criterion.target, false);
   keep(loss.criterion.class_weight, true);

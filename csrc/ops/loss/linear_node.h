@@ -8,6 +8,9 @@
 
 namespace postops {
 
+// Whether a checkpoint or other saved-tensor hooks, besides our own for recipes, are in force.
+bool has_users_hooks();
+
 // If not, backward computes the logits again.
 bool can_differentiate_early(at::ScalarType product, int64_t reduction);
 

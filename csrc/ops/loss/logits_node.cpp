@@ -79,13 +79,13 @@ std::pair<at::Tensor, at::Tensor> measure(const at::Tensor& logits, int64_t clas
   const LogitChain chain(steps.encoded(), steps.operands, logits.scalar_type());
   const at::Tensor whole = as_one_block(logits, class_dim);
   const Targets targets(criterion, whole.size(1), chain.computed());
-  const at::Tensor moments =
-      at::empty({kMoments, criterion.target.numel()}, logits.options().dtype(chain.computed()));
+  const at::Tensor moments = at::empty({criterion.moment_lines(), criterion.target.numel()},
+                                       logits.options().dtype(chain.computed()));
   for_each_block(whole, !chain.is_empty(), [&](const Rows& rows) {
     chain.measure(rows.of_logits(whole), {rows.of_numbers(targets.labels()), targets.smoothing()},
                   rows.of_numbers(moments), copy.defined() ? as_one_block(copy, class_dim) : copy);
   });
-  const at::Tensor losses = at::empty({moments.size(1)}, moments.options());
+  const at::Tensor losses = targets.empty_losses();
   targets.put_losses(moments, {}, losses);
   return {targets.reduced(losses), moments};
 }
@@ -102,7 +102,7 @@ struct CrossEntropy : torch::autograd::Function<CrossEntropy> {
     const auto [loss, moments] = source ? measure(*source, class_dim, *chain, *criterion, logits)
                                         : measure(logits, class_dim, *chain, *criterion);
     variable_list saved{logits, criterion->target, criterion->class_weight,
-                        moments.narrow(0, 0, 2).clone()};
+                        moments.narrow(0, 0, criterion->moment_lines_for_backward()).clone()};
     saved.insert(saved.end(), operands.begin(), operands.end());
     ctx->save_for_backward(std::move(saved));
     ctx->saved_data["criterion"] = criterion->pack();
@@ -127,7 +127,8 @@ struct CrossEntropy : torch::autograd::Function<CrossEntropy> {
 
     variable_list grads;
     if (backward_is_ordinary(output_grads[0], saved) && !operators_are_watched()) {
-      check_saved(saved, {codes, numbers}, place[0], place[1]);
+      check_saved(saved, {codes, numbers}, place[0], place[1],
+                  criterion.moment_lines_for_backward());
       grads = differentiate(saved, place[0], {codes, numbers}, criterion, output_grads[0], wanted,
                             may_overwrite);
     } else {
@@ -147,7 +148,7 @@ struct CrossEntropy : torch::autograd::Function<CrossEntropy> {
  private:
   // Saved-tensor hooks may hand back anything.
   static void check_saved(const variable_list& saved, Encoded encoded, int64_t class_dim,
-                          int64_t classes) {
+                          int64_t classes, int64_t moments) {
     constexpr const char* kOp = "cross_entropy";
     const at::Tensor &logits = saved[kLogits], &target = saved[kTarget];
     const at::TensorList operands = at::TensorList(saved).slice(kFirstOperand);
@@ -159,7 +160,8 @@ struct CrossEntropy : torch::autograd::Function<CrossEntropy> {
     TORCH_CHECK_VALUE(
         logits.is_floating_point() && logits.dim() > class_dim &&
             logits.size(class_dim) == classes && target.scalar_type() == at::kLong &&
-            lies_with_logits(target, {rows}) && lies_with_logits(saved[kKeptMoments], {2, rows}) &&
+            lies_with_logits(target, {rows}) &&
+            lies_with_logits(saved[kKeptMoments], {moments, rows}) &&
             (!saved[kClassWeight].defined() || lies_with_logits(saved[kClassWeight], {classes})),
         kOp, ": an unpack hook must restore the dtype, shape and device that were packed");
     for (const at::Tensor& tensor : saved) {
@@ -218,7 +220,7 @@ at::Tensor loss_of_logits(const at::Tensor& given, int64_t class_dim, LogitsOrig
   const at::Tensor logits = is_copy ? given.contiguous() : given;
   if (!needs_grad(given, chain.operands)) return measure(logits, class_dim, chain, criterion).first;
 
-  // PyTorch does not keep the logits or the operands, so the program is free to change them.
+  // PyTorch seldom keeps the logits or the operands, so the program is free to change them.
   variable_list operands;
   for (const at::Tensor& operand : chain.operands) operands.push_back(twin_of(operand));
   const auto keeping = [&](const at::Tensor& kept, const at::Tensor* source = nullptr) {
@@ -226,6 +228,7 @@ at::Tensor loss_of_logits(const at::Tensor& given, int64_t class_dim, LogitsOrig
                                source);
   };
   if (is_copy) return keeping(logits);
+  if (origin.eager_keeps_them) return keeping(alias_of(logits));
   if (!on_gpu(logits.device())) return keeping(lazy_twin_of(logits, origin.is_new));
 
   // PyTorch would make a GPU's copy-on-write copy on the default stream, so this one is made now.

@@ -28,7 +28,7 @@ bool is_readable(const at::Tensor& tensor) {
 
 // If not, PyTorch words the refusal.
 bool accepts(const LossCall& call, int64_t rows, int64_t classes, at::Device device) {
-  const auto& [target, weight, reduction, ignore_index, smoothing] = call.criterion;
+  const auto& [target, weight, reduction, ignore_index, smoothing, statistics] = call.criterion;
   const auto suits_classes = [&](const at::Tensor& operand) {
     return is_readable(operand) && (operand.numel() == 1 || operand.numel() == classes);
   };
@@ -41,7 +41,7 @@ bool accepts(const LossCall& call, int64_t rows, int64_t classes, at::Device dev
          (!weight.defined() || (weight.sizes().equals({classes}) && weight.device() == device &&
                                 !weight.requires_grad() && !weight.is_inference())) &&
          std::all_of(call.operands.begin(), call.operands.end(), suits_classes) &&
-         loss_pays(target.numel(), classes, call.logits_dtype, device);
+         loss_pays(target.numel(), classes, call.logits_dtype, device, statistics != 0);
 }
 
 // It ignores the rows that no target judges.
@@ -55,19 +55,22 @@ Criterion for_every_row(const LossCall& call, int64_t rows) {
 }
 
 at::Tensor for_each_target(const LossCall& call, const at::Tensor& loss) {
-  if (call.criterion.reduction != at::Reduction::None) return loss;
+  if (call.criterion.reduction != at::Reduction::None || call.criterion.statistics) return loss;
   const at::Tensor judged = call.rows.defined() ? loss.index_select(0, call.rows.flatten()) : loss;
   return untracked_view(judged, call.criterion.target.sizes());
 }
 
 }  // namespace
 
-bool loss_pays(int64_t rows, int64_t classes, at::ScalarType dtype, at::Device device) {
+bool loss_pays(int64_t rows, int64_t classes, at::ScalarType dtype, at::Device device,
+               bool has_statistics) {
   if (rows * classes == 0 || !engine_for(device.type())) return false;
   const int64_t fewest = on_gpu(device) ? kLogitsToPayForLaunches : cpu::kLogitsToPayForACall;
   // In 16 bits, a row's own numbers would outweigh its logits first.
   const int64_t for_a_row = cpu::kLogitsToPayForARow * (c10::elementSize(dtype) == 2 ? 3 : 1);
-  return !switches.losses_must_pay || rows * (classes - for_a_row) >= fewest;
+  // Further operators finish the results from statistics.
+  const int64_t cost = has_statistics ? 3 : 1;
+  return !switches.losses_must_pay || rows * (classes - cost * for_a_row) >= cost * fewest;
 }
 
 at::Tensor LossCall::of_logits(const at::Tensor& logits, int64_t class_dim,
@@ -81,6 +84,8 @@ at::Tensor LossCall::of_logits(const at::Tensor& logits, int64_t class_dim,
   }
   const int64_t classes = logits.size(class_dim), count = logits.numel() / classes;
   if (!accepts(*this, count, classes, logits.device())) return {};
+  // Where the classes are not the last dimension, the CPU's kernel counts them in float32.
+  if (criterion.statistics & kArgmaxBits && classes > 1 << 24) return {};
   const ChainBuilder steps = chain_for_blocks(chain, operands, logits_dtype);
   check_chain("cross_entropy", decode("cross_entropy", steps.encoded(), operands.size()),
               logits.movedim(class_dim, 1), steps.operands);
@@ -89,17 +94,20 @@ at::Tensor LossCall::of_logits(const at::Tensor& logits, int64_t class_dim,
 }
 
 at::Tensor LossCall::of_product(const at::Tensor& input, const at::Tensor& weight,
-                                const at::Tensor& bias, bool may_use_own_products) const {
+                                const at::Tensor& bias, bool may_use_own_products,
+                                bool wants_no_logits) const {
   if (!is_readable(input) || !is_readable(weight) || !is_readable(bias) || input.numel() == 0)
     return {};
   const int64_t features = input.size(-1), count = input.numel() / features,
                 classes = weight.size(0);
   if (!accepts(*this, count, classes, input.device()) ||
-      product_dtype(input, weight, bias) != logits_dtype) {
+      product_dtype(criterion.op(), input, weight, bias) != logits_dtype) {
     return {};
   }
   const bool is_trained = needs_grad(input, {weight, bias}) || needs_grad(input, operands);
-  if (is_trained && !can_differentiate_early(logits_dtype, criterion.reduction)) return {};
+  const bool is_late = is_trained && !can_differentiate_early(logits_dtype, criterion.reduction);
+  // Eager keeps the weight only for the input's gradient. A checkpoint would add a third run.
+  if (is_late && (!input.requires_grad() || has_users_hooks())) return {};
   // A chunk's copies of the input and the early gradients must take no more than the logits would.
   const int64_t lines = is_trained ? weight.requires_grad() * classes + 3 * count : count;
   const int64_t logits_bytes = criterion.target.numel() * classes * c10::elementSize(logits_dtype);
@@ -112,6 +120,8 @@ at::Tensor LossCall::of_product(const at::Tensor& input, const at::Tensor& weigh
                   for_every_row(*this, count),
                   may_use_own_products};
   loss.tensors.insert(loss.tensors.end(), steps.operands.begin(), steps.operands.end());
+  if (is_late && !wants_no_logits && switches.losses_must_pay && !second_product_pays(loss))
+    return {};
   return for_each_target(*this, differentiable_linear_loss(std::move(loss)));
 }
 

@@ -1,4 +1,4 @@
-// What a rewritten graph calls in the place of a cross-entropy and of the nodes that lead to it.
+// What a rewritten graph calls in the place of a loss and of the nodes that lead to it.
 // Each function gives an undefined tensor, with nothing computed, where it would not gain.
 #pragma once
 
@@ -15,11 +15,13 @@ struct C10_EXPORT LossCall {
   at::Tensor rows;
 
   at::Tensor of_logits(const at::Tensor& logits, int64_t class_dim, LogitsOrigin origin) const;
+  // If the user `wants_no_logits`, backward may make them again even where that takes longer.
   at::Tensor of_product(const at::Tensor& input, const at::Tensor& weight, const at::Tensor& bias,
-                        bool may_use_own_products) const;
+                        bool may_use_own_products, bool wants_no_logits) const;
 };
 
 // Whether logits of this size earn back the operators that handle each row's numbers.
-C10_EXPORT bool loss_pays(int64_t rows, int64_t classes, at::ScalarType dtype, at::Device device);
+C10_EXPORT bool loss_pays(int64_t rows, int64_t classes, at::ScalarType dtype, at::Device device,
+                          bool has_statistics);
 
 }  // namespace postops

@@ -6,7 +6,7 @@
 namespace postops {
 
 // The dtype that `F.linear` would give these, under the thread's autocast. It refuses a mix.
-at::ScalarType product_dtype(const at::Tensor& input, const at::Tensor& weight,
+at::ScalarType product_dtype(const char* op, const at::Tensor& input, const at::Tensor& weight,
                              const at::Tensor& bias);
 
 // The input may have any rank, and the chain is not yet that of blocks. Sizes may be symbolic.

@@ -10,6 +10,8 @@
 namespace postops {
 namespace {
 
+static_assert(int(kPlainMoments) == int(kPlainSlopes));
+
 SoftmaxPass pass_of(const at::Tensor& logits, const BlockTargets& targets,
                     const at::Tensor& numbers, const at::Tensor& written) {
   // Asking to write may move copy-on-write memory, so that comes before asking to read.
@@ -24,6 +26,7 @@ SoftmaxPass pass_of(const at::Tensor& logits, const BlockTargets& targets,
           targets.smoothing.defined() ? targets.smoothing.const_data_ptr() : nullptr,
           numbers.mutable_data_ptr(),
           numbers.stride(0),
+          numbers.size(0) > kPlainMoments,
           target,
           target ? LogitStrides{written.stride(0), written.stride(1)} : LogitStrides{}};
 }
@@ -58,7 +61,17 @@ at::Tensor merged_moments(const at::Tensor& parts, const at::Tensor& smoothing_s
   const at::Tensor smoothed = smoothing_sums.defined()
                                   ? of(kSmoothed).addcmul(lower, smoothing_sums.unsqueeze(1))
                                   : of(kSmoothed);
-  return at::stack({largest, (of(kSum) * lower.exp()).sum(0), of(kPicked).sum(0), smoothed.sum(0)});
+  const at::Tensor scale = lower.exp();
+  std::vector<at::Tensor> merged{largest, (of(kSum) * scale).sum(0), of(kPicked).sum(0),
+                                 smoothed.sum(0)};
+  if (parts.size(1) > kPlainMoments) {
+    const at::Tensor tilted = of(kTilted).addcmul(lower.clamp_min(kVanishingExponent), of(kSum));
+    merged.push_back((tilted * scale).sum(0));
+    const at::Tensor block = of(kTop).argmax(0, /*keepdim=*/true);
+    for (const Moment line : {kTop, kTopGroup, kTopPlace})
+      merged.push_back(of(line).gather(0, block)[0]);
+  }
+  return at::stack(merged);
 }
 
 }  // namespace postops

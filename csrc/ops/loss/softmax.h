@@ -14,8 +14,8 @@ struct BlockTargets {
   int64_t first_class = 0;
 };
 
-// `moments` has a contiguous line for each Moment, in the logits' computed type. A GPU also fills
-// `copy`, if that is defined, with the rows that are not ignored.
+// `moments` has a contiguous line for each Moment, or each plain one, in the logits' computed type.
+// A GPU also fills `copy`, if that is defined, with the rows that are not ignored.
 void measure_softmax(const at::Tensor& logits, const BlockTargets& targets,
                      const at::Tensor& moments, const at::Tensor& copy = {});
 

@@ -9,9 +9,11 @@ up every name that it replaces, so that a PyTorch which has renamed one is refus
     handlers               reads from bytecode whether a function catches an operator's error
     guards                 the guards that Dynamo leaves out
     multi_head_attention   traces into the function behind `nn.MultiheadAttention`
+    warning_once           moves that call of a logger behind the graph
     subgraphs              traces a call into a graph of its own, and adds a node for it
     custom_functions       puts the real `apply` of an autograd function in the graph
     reentrant_checkpoints  traces a checkpoint's function both with and without gradients
+    returns                tells which of a graph's outputs the program only returns
     selective              chooses the frames that are traced, and where their graphs end
     recompile_limits       keeps those frames from using up another backend's recompilations
     blocks                 the nodes that `with` blocks leave in a graph

@@ -25,6 +25,7 @@ from torch_postops._compat.dynamo import (  # noqa: F401 (They register their in
     multi_head_attention,
     reasons,
     reentrant_checkpoints,
+    warning_once,
 )
 from torch_postops._compat.dynamo.traces import (
     LeftToEager,

@@ -1,9 +1,9 @@
 """What a fusion is, and what a row of the table gets to find one with."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from dataclasses import replace
-from typing import Any
+from typing import Any, TypeVar
 
 from torch import Tensor
 from torch.fx import Node
@@ -20,6 +20,8 @@ from torch_postops._compiler.memory.saves import Saves
 from torch_postops._compiler.options import Options
 from torch_postops._compiler.report import Entry, Report, entry_at
 
+Result = TypeVar("Result")
+
 _DECLINED = "it is too small to gain, or one of its arguments is unusual"
 
 
@@ -31,6 +33,7 @@ class Fusion(ABC):
     """
 
     is_listed = True
+    omits_outputs = False  # whether the graph now returns None for some
     arguments: Sequence[Any] = ()  # `propose` checks that none of these is among the nodes.
     copied_inside: Node | None = None  # It makes the plan's copy of this input itself, if need be.
 
@@ -51,7 +54,7 @@ class Fusion(ABC):
         """While the program has replaced one of the nodes' functions, the nodes must run."""
         self._functions_are_replaced = are_replaced
 
-    def attempt(self, function: Callable[..., Tensor | str | None], *values: Any) -> Tensor | None:
+    def attempt(self, function: Callable[..., Result | str | None], *values: Any) -> Result | None:
         """Calls a function that may decline, by giving None or its reason, and notes why."""
         if self._functions_are_replaced:
             self._refusal = "one of its functions has been replaced"
@@ -72,6 +75,10 @@ class Fusion(ABC):
     def label(self) -> Entry:
         """What the report calls the result."""
         return self.entry
+
+    def name_saved(self, tensor: Tensor) -> Entry | None:
+        """What the report calls a tensor that the last call saved, if it has a name of its own."""
+        return None
 
     def add_to(self, report: Report) -> None:
         """Tells what the last call did."""
@@ -113,8 +120,13 @@ class FunctionCall(Fusion):
 class Search:
     """One graph, and what the table's rows have found in it so far. No row changes the graph."""
 
-    def __init__(self, effects: Effects, options: Options) -> None:
+    def __init__(
+        self, effects: Effects, options: Options, only_returned: Collection[Node] = ()
+    ) -> None:
         self.effects, self.options = effects, options
+        self.only_returned = (
+            only_returned  # If these outputs are logits, None may take their place.
+        )
         self.fusions: dict[Node, Fusion] = {}  # by each of their nodes
         self.reserved: set[Node] = set()  # These join no chain, and share no cast.
         self.links: list[Link] = []  # These may start a chain, or join one.

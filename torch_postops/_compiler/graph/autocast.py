@@ -11,7 +11,7 @@ import torch
 from torch.fx import Node
 
 from torch_postops._compat import pytorch
-from torch_postops._compiler.graph.calls import read_call
+from torch_postops._compiler.graph.calls import names_a_dtype, read_call
 from torch_postops._compiler.graph.effects import Effects
 from torch_postops._compiler.graph.examples import HALVES, example, is_contiguous, is_dense_example
 from torch_postops._compiler.graph.operators import Keeps, Result, operator_of
@@ -99,4 +99,4 @@ def _only_moves(node: Node) -> bool:
         or (row.result, row.keeps) != (Result.WHOLE_INPUT, Keeps.NOTHING)
     ):
         return False
-    return not any(isinstance(x, torch.dtype) for x in (*call.args, *call.kwargs.values()))
+    return not names_a_dtype(call)

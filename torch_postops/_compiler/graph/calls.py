@@ -133,6 +133,10 @@ def _read_operator(name: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> 
     return Call(_SYNONYMS.get(name, name), args, kwargs, inplace, is_operator=True)
 
 
+def names_a_dtype(call: Call) -> bool:
+    return any(isinstance(x, torch.dtype) for x in (*call.args, *call.kwargs.values()))
+
+
 def is_graph_input(node: Node) -> bool:
     return node.op in ("placeholder", "get_attr")
 

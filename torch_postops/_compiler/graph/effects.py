@@ -12,7 +12,7 @@ import torch
 from torch.fx import Graph, Node
 
 from torch_postops._compat import pytorch
-from torch_postops._compiler.graph.calls import Call, is_graph_input, read_call
+from torch_postops._compiler.graph.calls import Call, is_graph_input, names_a_dtype, read_call
 from torch_postops._compiler.graph.examples import example, is_tensor
 from torch_postops._compiler.graph.operators import Result, changes_metadata, operator_of
 
@@ -77,6 +77,22 @@ class Effects:
     def is_quiet_between(self, first: Node, last: Node) -> bool:
         """Whether what `first` reads would be the same, and read the same way, at `last`."""
         return self._stretch[first] == self._stretch[last]
+
+    def keeps_floats_between(self, first: Node, last: Node) -> bool:
+        """Whether only the grad mode changes, and integers that the graph made, such as labels."""
+        return all(
+            node.target is pytorch.GRAD_MODE_SWITCH or self._writes_own_integers(node)
+            for node in self._writers
+            if first < node <= last
+        )
+
+    def _writes_own_integers(self, node: Node) -> bool:
+        call = self.calls[node]
+        if not (call and call.inplace and self.has_own_memory(call.first)):
+            return False
+        # Only such a view could show the same memory as floats.
+        views = (x for x in self.calls.values() if x and operator_of(x).rows and names_a_dtype(x))
+        return example(call.first).dtype == torch.int64 and next(views, None) is None
 
     def may_draw(self, node: Node) -> bool:
         call = self.calls[node]

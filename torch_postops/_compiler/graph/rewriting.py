@@ -1,7 +1,7 @@
 """Changes the graph: puts one call in the place of several nodes."""
 
 import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Container, Sequence
 from typing import Any
 
 from torch import Tensor
@@ -50,14 +50,28 @@ def replace_nodes(nodes: Sequence[Node], target: Any, arguments: Sequence[Any]) 
         node.graph.erase_node(node)
 
 
-def copy_of(nodes: Sequence[Node], arguments: Sequence[Any]) -> Callable[..., Tensor]:
-    """A function of the arguments that runs the nodes as they are now."""
+def copy_of(
+    nodes: Sequence[Node],
+    arguments: Sequence[Any],
+    results: Sequence[Node] | None = None,
+    without_grad: Container[Node] = (),
+) -> Callable[..., Tensor]:
+    """A function of the arguments that runs the nodes as they are now.
+
+    It returns the last node's value, or else those of the `results`. The nodes `without_grad` get
+    their tensors detached.
+    """
+
+    def input_for(node: Node, source: Node) -> Node:
+        is_cut = node in without_grad and is_tensor(source)
+        return graph.call_method("detach", (copies[source],)) if is_cut else copies[source]
+
     graph = Graph()
     places = [graph.placeholder(f"argument_{place}") for place in range(len(arguments))]
     copies = {x: place for x, place in zip(arguments, places, strict=True) if isinstance(x, Node)}
     for node in nodes:
-        copies[node] = graph.node_copy(node, copies.__getitem__)
-    graph.output(copies[nodes[-1]])
+        copies[node] = graph.node_copy(node, functools.partial(input_for, node))
+    graph.output(copies[nodes[-1]] if results is None else [copies[node] for node in results])
     bind_targets(graph)
     # Most fusions never need the code, which takes a while to generate.
     module = functools.cache(lambda: GraphModule({}, graph))

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 from torch.fx import Node
 
-from torch_postops._compiler.graph.calls import Call
+from torch_postops._compiler.graph.calls import Call, names_a_dtype
 from torch_postops._compiler.graph.examples import example, is_tensor, same_sizes
 from torch_postops._compiler.graph.operators import Rows, operator_of
 
@@ -20,8 +20,8 @@ def follow_view(node: Node, call: Call, class_dim: int) -> tuple[Rows, int] | No
         or example(call.first).dtype != example(node).dtype
     ):
         return None
-    if example(call.first).requires_grad != example(node).requires_grad:  # as by `view(dtype)`
-        return None
+    if names_a_dtype(call):
+        return None  # `view(dtype)` cuts the gradient, and takes no stand-in of another dtype.
     before, after = example(call.first).shape, example(node).shape
     rows = operator_of(call).rows
     if rows is Rows.SAME:

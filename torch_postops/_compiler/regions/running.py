@@ -4,6 +4,7 @@ import functools
 import inspect
 import operator
 import sys
+import warnings
 import weakref
 from collections.abc import Callable, Container
 from types import CodeType, FunctionType
@@ -46,6 +47,7 @@ class Region:
             caller = sys._getframe(1).f_locals.get("self")
             if caller is not module and region_of(caller) is self:
                 module = cast(nn.Module, caller)
+                _warn_of_replicas()
             elif self._compiles([*args, *kwargs.values()]):
                 # A `Trainer` may set it at any time.
                 if self._is_a_block and CompilingCheckpoint.ATTRIBUTE in vars(module):
@@ -96,6 +98,16 @@ class CompilingCheckpoint:
 
     def __reduce__(self) -> tuple[Any, ...]:
         return operator.getitem, ([self.checkpoint], 0)  # A copy gets the original.
+
+
+@functools.cache
+def _warn_of_replicas() -> None:
+    warnings.warn(
+        "torch_postops: the replicas of nn.DataParallel run uncompiled. Hugging Face's Trainer "
+        "uses it when one process sees several GPUs: launch with `torchrun`, or set "
+        "CUDA_VISIBLE_DEVICES.",
+        stacklevel=1,
+    )
 
 
 def _is_cache(argument: object) -> bool:

@@ -16,8 +16,9 @@ from types import CodeType, FunctionType
 
 from torch import jit, nn
 
-CROSS_ENTROPY = re.compile("cross_?entropy|nll_?loss", re.IGNORECASE)
+CROSS_ENTROPY = re.compile("cross_?entropy|nll_?loss|logsumexp", re.IGNORECASE)
 _LOSS = re.compile(f"{CROSS_ENTROPY.pattern}|loss|criterion", re.IGNORECASE)
+_GATHERS = ("gather", "take_along_dim")
 _CONTAINERS = (nn.Sequential, nn.ModuleList, nn.ModuleDict)
 # Outside a container, `w1` and `w3` are more likely the parts of one block.
 _FEWEST_NUMBERED_BLOCKS = 4
@@ -65,11 +66,16 @@ def computes_a_loss(module: nn.Module, code: CodeType) -> bool:
     """For one of its methods."""
     children = dict(module.named_children())
     called = (type(children[name]).__name__ for name in code.co_names if name in children)
-    return any(map(_LOSS.search, [*code.co_names, *called]))
+    helpers = map(getattr(inspect.unwrap(module.forward), "__globals__", {}).get, code.co_names)
+    codes = [code, *(helper.__code__ for helper in helpers if isinstance(helper, FunctionType))]
+    return any(map(_LOSS.search, [*code.co_names, *called])) or any(map(calls_cross_entropy, codes))
 
 
 def calls_cross_entropy(code: CodeType) -> bool:
-    return any(map(CROSS_ENTROPY.search, code.co_names))
+    """Also one that is written by hand."""
+    names = set(code.co_names)
+    picks_a_log_prob = "log_softmax" in names and not names.isdisjoint(_GATHERS)
+    return picks_a_log_prob or any(map(CROSS_ENTROPY.search, names))
 
 
 def _add_outer(outer: nn.Module, structure: Structure, blocks: set[nn.Module]) -> bool:

@@ -21,6 +21,11 @@ POSTOPS_INLINE Floats exp_below_one(Floats x) {
 }
 POSTOPS_INLINE Doubles exp_below_one(Doubles x) { return exp(x); }
 
+template <class V>
+POSTOPS_INLINE V tilted_term(V below) {
+  return exp_below_one(below) * at_least(below, V(kVanishingExponent));
+}
+
 template <class Stored>
 class Softmax {
   using T = ComputedFor<Stored>;
@@ -30,7 +35,9 @@ class Softmax {
 
  public:
   explicit Softmax(const SoftmaxPass& pass)
-      : pass_(pass), smoothing_(static_cast<const T*>(pass.smoothing)) {}
+      : pass_(pass),
+        smoothing_(static_cast<const T*>(pass.smoothing)),
+        is_detailed_(pass.is_detailed) {}
 
   [[gnu::flatten]] void measure(int64_t begin, int64_t end) const {
     visit_rows(
@@ -104,6 +111,24 @@ class Softmax {
     number(kPicked, row) = label < 0 ? 0 : value_at(logits_of(row) + label * pass_.strides.classes);
   }
 
+  void write_details(int64_t row, T tilted, int64_t top) const {
+    number(kTilted, row) = tilted;
+    number(kTop, row) = value_at(logits_of(row) + top * pass_.strides.classes);
+    number(kTopGroup, row) = (pass_.first_class + top) / kClassesInAGroup;
+    number(kTopPlace, row) = (pass_.first_class + top) % kClassesInAGroup;
+  }
+
+  // The first class whose logit passes the test, or -1.
+  template <class Test>
+  int64_t first_of_line(const Stored* x, Test test) const {
+    for (int64_t c = 0; c < pass_.classes; c += kWidth) {
+      const int64_t start = smaller(c, pass_.classes - kWidth);
+      if (const uint64_t lanes = bits_of(test(load(x + start))))
+        return start + __builtin_ctzll(lanes);
+    }
+    return -1;
+  }
+
   // term(c) gives the vector that starts at class c. The last vector overlaps the one before.
   template <class Term>
   double sum_of_line(Term term) const {
@@ -123,7 +148,10 @@ class Softmax {
   }
 
   void measure_line(int64_t row) const {
-    if (pass_.labels[row] < 0) return write_moments(row, 0, 1, 0);
+    if (pass_.labels[row] < 0) {
+      if (is_detailed_) write_details(row, 0, 0);
+      return write_moments(row, 0, 1, 0);
+    }
     const Stored* x = logits_of(row);
     const int64_t last = pass_.classes - kWidth;
     V tops[4] = {kLowest, kLowest, kLowest, kLowest};
@@ -141,6 +169,12 @@ class Softmax {
       return (load(x + c) - shift) * read_vector<T>(smoothing_ + c);
     };
     write_moments(row, largest, sum, smoothing_ ? sum_of_line(smoothed) : 0);
+    if (!is_detailed_) return;
+    // As in PyTorch, a NaN is above every number. A row of -inf has no logit that reaches `shift`.
+    int64_t top = sum != sum ? first_of_line(x, [](V v) { return v != v; }) : -1;
+    if (top < 0) top = first_of_line(x, [&](V v) { return v >= shift; });
+    write_details(row, sum_of_line([&](int64_t c) { return tilted_term(load(x + c) - shift); }),
+                  top < 0 ? 0 : top);
   }
 
   void measure_columns(int64_t row, int64_t count) const {
@@ -167,11 +201,37 @@ class Softmax {
       write_moments(row + i, largest[v].native[lane], sums[v].native[lane],
                     smoothed[v].native[lane]);
     }
+    if (!is_detailed_) return;
+    V tilted[kVectors], top[kVectors], top_class[kVectors];
+    for (int64_t v = 0; v < kVectors; ++v) {
+      tilted[v] = top_class[v] = 0, top[v] = -std::numeric_limits<T>::infinity();
+    }
+    for_each_vector([&](int64_t v, int64_t c, V x) {
+      tilted[v] = tilted[v] + tilted_term(x - largest[v]);
+      const auto has_nan = top[v] != top[v], is_lower = x <= top[v];
+      top_class[v] = select(has_nan, top_class[v], select(is_lower, top_class[v], V(c)));
+      top[v] = select(has_nan, top[v], select(is_lower, top[v], x));
+    });
+    for (int64_t i = 0; i < count; ++i) {
+      const int64_t v = i / kWidth, lane = i % kWidth;
+      write_details(row + i, tilted[v].native[lane], int64_t(top_class[v].native[lane]));
+    }
   }
 
   // `less` is what the smoothing and the label take off.
-  static V gradient(V x, V shift, V scale, V less, V incoming) {
-    return (exp_below_one(x - shift) * scale - less) * incoming;
+  V gradient(V x, V shift, V scale, V tilt, V less) const {
+    const V below = x - shift;
+    if (is_detailed_) scale = scale + tilt * at_least(below, V(kVanishingExponent));
+    return exp_below_one(below) * scale - less;
+  }
+
+  T tilt_of(int64_t row) const { return is_detailed_ ? number(kTilt, row) : 0; }
+
+  void differentiate_label(int64_t row, int64_t label, T picked) const {
+    const T smoothed = smoothing_ ? smoothing_[label] * number(kSmoothingScale, row) : 0;
+    store(grad_of(row) + label * pass_.written_strides.classes, 1, 1,
+          gradient(picked, number(kShift, row), number(kSoftmaxScale, row), tilt_of(row),
+                   number(kHit, row) + smoothed));
   }
 
   void differentiate_line(int64_t row) const {
@@ -181,57 +241,54 @@ class Softmax {
       return;
     }
     const Stored* x = logits_of(row);
-    const V shift = number(kShift, row), scale = number(kSoftmaxScale, row);
-    const V incoming = number(kIncoming, row);
+    const V shift = number(kShift, row), scale = number(kSoftmaxScale, row), tilt = tilt_of(row);
+    const V smoothing_scale = number(kSmoothingScale, row);
     const auto gradient_at = [&](int64_t c) {
-      const V less = smoothing_ ? read_vector<T>(smoothing_ + c) : V(0);
-      return gradient(load(x + c), shift, scale, less, incoming);
+      const V less = smoothing_ ? read_vector<T>(smoothing_ + c) * smoothing_scale : V(0);
+      return gradient(load(x + c), shift, scale, tilt, less);
     };
     // The last vector and the label's logit are read before anything is written over them.
     const int64_t last = pass_.classes - kWidth, label = own_label(row);
-    const V at_end = gradient_at(last), picked = label < 0 ? 0 : value_at(x + label);
+    const V at_end = gradient_at(last);
+    const T picked = label < 0 ? 0 : value_at(x + label);
     for (int64_t c = 0; c < last; c += kWidth) store(grad + c, gradient_at(c));
     store(grad + last, at_end);
-    if (label < 0) return;
-    const T less = number(kHit, row) + (smoothing_ ? smoothing_[label] : 0);
-    store(grad + label, 1, 1, gradient(picked, shift, scale, less, incoming));
+    if (label >= 0) differentiate_label(row, label, picked);
   }
 
   void differentiate_columns(int64_t row, int64_t count) const {
     const bool is_planar = pass_.inner > 1;
     const int64_t apart = is_planar ? 1 : pass_.strides.outer;
     const int64_t grad_apart = is_planar ? 1 : pass_.written_strides.outer;
-    T slopes[kSlopes][kSoftmaxColumns] = {}, picked[kSoftmaxColumns];
+    T slopes[kSlopes][kSoftmaxColumns] = {}, counts[kSoftmaxColumns] = {}, picked[kSoftmaxColumns];
     const Stored* x = logits_of(row);
     Stored* grad = grad_of(row);
     for (int64_t i = 0; i < count; ++i) {
-      for (int line = 0; line < kSlopes; ++line) slopes[line][i] = number(line, row + i);
+      for (int line = 0; line < kPlainSlopes; ++line) slopes[line][i] = number(line, row + i);
+      slopes[kTilt][i] = tilt_of(row + i), counts[i] = pass_.labels[row + i] >= 0;
       const int64_t label = own_label(row + i);
       picked[i] = label < 0 ? 0 : value_at(x + i * apart + label * pass_.strides.classes);
     }
     for (int64_t c = 0; c < pass_.classes; ++c) {
-      const V less = smoothing_ ? smoothing_[c] : 0;
       for (int64_t i = 0; i < count; i += kWidth) {
         const auto of = [&](int line) { return read_vector<T>(&slopes[line][i]); };
+        const V less = smoothing_ ? of(kSmoothingScale) * smoothing_[c] : V(0);
         const V logits = load(x + c * pass_.strides.classes + i * apart, count - i, apart);
-        const V grads = gradient(logits, of(kShift), of(kSoftmaxScale), less, of(kIncoming));
+        const V grads = gradient(logits, of(kShift), of(kSoftmaxScale), of(kTilt), less);
         // An ignored row gets zeros, whatever its logits.
         store(grad + c * pass_.written_strides.classes + i * grad_apart, count - i, grad_apart,
-              select(of(kIncoming) != 0, grads, V(0)));
+              select(read_vector<T>(counts + i) != 0, grads, V(0)));
       }
     }
     for (int64_t i = 0; i < count; ++i) {
       const int64_t label = own_label(row + i);
-      if (label < 0) continue;
-      const T less = slopes[kHit][i] + (smoothing_ ? smoothing_[label] : 0);
-      store(grad + label * pass_.written_strides.classes + i * grad_apart, 1, 1,
-            gradient(picked[i], slopes[kShift][i], slopes[kSoftmaxScale][i], less,
-                     slopes[kIncoming][i]));
+      if (label >= 0) differentiate_label(row + i, label, picked[i]);
     }
   }
 
   const SoftmaxPass& pass_;
   const T* smoothing_;
+  const bool is_detailed_;  // A copy, which no store to the gradient could change.
 };
 
 void softmax_measure(const SoftmaxPass& pass, int64_t begin, int64_t end) {
