@@ -67,7 +67,7 @@ def load_examples() -> list[dict[str, torch.Tensor]]:
 def fine_tune(examples: list[dict[str, torch.Tensor]], with_postops: bool) -> Outcome:
     model = AutoModelForCausalLM.from_pretrained(NAME)
     if with_postops:
-        tp.compile(model)  # the one line
+        tp.compile(model, options={"return_logits": False})  # the one line
 
     with tempfile.TemporaryDirectory() as folder:
         arguments = TrainingArguments(

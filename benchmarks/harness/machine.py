@@ -19,7 +19,7 @@ _M_TRIM_THRESHOLD = -1
 _M_MMAP_MAX = -4
 
 _VARIABLES = ("MALLOC_", "LD_PRELOAD", "GLIBC_TUNABLES", "THP_MEM_", "TORCH_POSTOPS_", "ONEDNN_")
-_LIBRARIES = ("transformers", "peft", "timm", "torchvision", "onnxruntime")
+_LIBRARIES = ("transformers", "peft", "trl", "timm", "torchvision", "onnxruntime")
 
 
 def using(device: str) -> contextlib.AbstractContextManager[None]:

@@ -10,6 +10,7 @@ from functools import partial
 from unittest import mock
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor, nn
 
 import torch_postops as tp
@@ -99,6 +100,32 @@ def _by_checkpointing(module: nn.Module, batch: Batch) -> None:
     module.gradient_checkpointing_enable({"use_reentrant": False})
 
 
+def _by_checkpointing_and_postops(module: nn.Module, batch: Batch) -> None:
+    _by_checkpointing(tp.compile(module), batch)
+
+
+def _by_checkpointing_and_chunks(module: nn.Module, batch: Batch) -> None:
+    use_chunked_loss(module)
+    _by_checkpointing(module, batch)
+
+
+def use_chunked_loss(module: nn.Module) -> None:
+    """Has a Transformers model compute its loss in PyTorch's own chunks, and return only that."""
+    model = module.get_base_model() if hasattr(module, "peft_config") else module
+    head, without_loss = model.get_output_embeddings(), model.forward
+    head.forward = lambda hidden: hidden
+
+    def forward(labels: Tensor, num_items_in_batch: object = None, **inputs: object) -> tuple:
+        hidden = without_loss(**inputs).logits
+        if "Masked" not in type(model).__name__:
+            labels = F.pad(labels, (0, 1), value=-100)[:, 1:]
+        tensors = hidden.flatten(0, 1), head.weight, labels.flatten()
+        options = nn.LinearCrossEntropyOptions()
+        return (F.linear_cross_entropy(*tensors, linear_bias=head.bias, options=options),)
+
+    model.forward = forward
+
+
 def _by_liger(module: nn.Module, batch: Batch) -> Patches:
     """Liger-Kernel also replaces names in the model's file, which the other contenders share."""
     from liger_kernel.transformers import _apply_liger_kernel_to_instance
@@ -150,7 +177,12 @@ def by_onnx_runtime(module: nn.Module, batch: Batch, opset: int | None = None) -
 INDUCTOR = {"Inductor": _by_inductor}
 INDUCTOR_ON_A_BUDGET = {"Inductor, budget 0.5": _by_inductor_on_a_budget}
 FROZEN_INDUCTOR = {"frozen Inductor": _by_frozen_inductor}
-CHECKPOINTING = {"checkpointing": _by_checkpointing}
+HAS_CHUNKED_LOSS = hasattr(nn, "LinearCrossEntropyOptions")  # PyTorch 2.11 has none.
+CHECKPOINTING = {
+    "checkpointing": _by_checkpointing,
+    **({"checkpointing, chunked loss": _by_checkpointing_and_chunks} if HAS_CHUNKED_LOSS else {}),
+    "checkpointing, ours": _by_checkpointing_and_postops,
+}
 LIGER = {"Liger-Kernel": _by_liger}
 ONNX_RUNTIME = {"ONNX Runtime": by_onnx_runtime}
 # It is not among the requirements, since it would bring a package that reports its use.

@@ -15,15 +15,22 @@ BUDGET_SECONDS = {"cpu": 0.15, "cuda": 0.06}  # For each contender, once it has 
 
 
 def time_interleaved(
-    calls: Mapping[str, Call], device: str, min_rounds: int, budget: float | None = None
+    calls: Mapping[str, Call],
+    device: str,
+    min_rounds: int,
+    budget: float | None = None,
+    is_long: bool = False,
 ) -> dict[str, list[float]]:
-    """Seconds per call for each contender: one sample, a batch of calls, in each round."""
+    """Seconds per call for each contender: one sample, a batch of calls, in each round.
+
+    A call that `is_long` is a batch by itself, and the caller has warmed it up.
+    """
     names = list(calls)
     samples: dict[str, list[float]] = {name: [] for name in names}
     budget = BUDGET_SECONDS[device] if budget is None else budget
     gc.disable()
     try:
-        counts = {name: _batch_size(calls[name], device) for name in names}
+        counts = {name: 1 if is_long else _batch_size(calls[name], device) for name in names}
         deadline = time.perf_counter() + budget * len(names)
         rounds = 0
         while rounds < min_rounds or time.perf_counter() < deadline:

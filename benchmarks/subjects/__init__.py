@@ -13,6 +13,7 @@ NAMES = (
     "quantization",
     "loss",
     "steps",
+    "jobs",
     "autocast",
     "training",
     "inference",

@@ -2,6 +2,8 @@
 
 There are 1,536 rows of 384 features and 49,152 classes, in float32, so the logits take 288 MiB and
 the gradients 74. The loss is halved, as under gradient accumulation, so backward must scale those.
+`PyTorch` is `F.linear_cross_entropy`, with its default options and with chunks of 512 rows. The
+last row is `tp.linear_log_probs`, beside `log_softmax`, `gather` and `logsumexp`.
 """
 
 from collections.abc import Iterator
@@ -9,10 +11,11 @@ from functools import partial
 
 import torch
 import torch.nn.functional as F
-from torch import Tensor
+from torch import Tensor, nn
 
 import torch_postops as tp
-from benchmarks.harness.functions import Functions
+from benchmarks.harness.functions import Functions, Peer
+from benchmarks.harness.modules import HAS_CHUNKED_LOSS
 from benchmarks.harness.subject import Settings, Subject
 from benchmarks.models.language import SMOLLM2
 from torch_postops import steps
@@ -37,7 +40,27 @@ def _ours(cap: float | None, x: Tensor, weight: Tensor, target: Tensor) -> Tenso
     return tp.linear_cross_entropy(x, weight, target, post_ops=chain) / 2
 
 
+def _in_pytorchs_chunks(**options: int) -> Peer:
+    chosen = nn.LinearCrossEntropyOptions(**options)
+    return lambda *tensors: lambda: F.linear_cross_entropy(*tensors, options=chosen) / 2
+
+
+def _plain_z_loss(x: Tensor, weight: Tensor, target: Tensor) -> Tensor:
+    logits = F.linear(x, weight)
+    log_probs = logits.log_softmax(-1).gather(-1, target[:, None])[:, 0]
+    return (1e-4 * logits.logsumexp(-1).square() - log_probs).mean()
+
+
+def _our_z_loss(x: Tensor, weight: Tensor, target: Tensor) -> Tensor:
+    rows = tp.linear_log_probs(x, weight, target)
+    return (1e-4 * rows.logsumexp.square() - rows.log_probs).mean()
+
+
 def cases(settings: Settings) -> Iterator[Functions]:
+    peers = {}
+    if HAS_CHUNKED_LOSS:
+        peers["PyTorch"] = _in_pytorchs_chunks()
+        peers["PyTorch, 512 rows"] = _in_pytorchs_chunks(batch_chunk_size=512)
     for work, ignored, is_frozen, cap in [
         ("Every target counts", 0, False, None),
         ("85% of the targets ignored", 0.85, False, None),
@@ -46,8 +69,15 @@ def cases(settings: Settings) -> Iterator[Functions]:
     ]:
         make = partial(_tensors, ignored, is_frozen)
         yield Functions(
-            work, make=make, eager=partial(_plain, cap), ours=partial(_ours, cap), rounds=5
+            work,
+            make=make,
+            eager=partial(_plain, cap),
+            ours=partial(_ours, cap),
+            peers={} if cap else peers,
+            rounds=5,
         )
+    make = partial(_tensors, 0, False)
+    yield Functions("With a z-loss", make=make, eager=_plain_z_loss, ours=_our_z_loss, rounds=5)
 
 
 SUBJECT = Subject(__doc__, cases)

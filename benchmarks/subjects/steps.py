@@ -3,8 +3,9 @@
 The models are Transformers' own, with random weights, and are given `labels`. The caller keeps only
 the loss. The Llama is SmolLM2-135M cut to 8 layers, and GPT-2 and BERT have 6 layers of width 384.
 The long Llama has 4 layers and 8,000 classes, so that attention is much of its step.
-`checkpointing` is Transformers' gradient checkpointing of every layer, in eager PyTorch. Inductor
-has `activation_memory_budget` at 0.5.
+`checkpointing` is Transformers' gradient checkpointing of every layer, in eager PyTorch, with
+PyTorch's `F.linear_cross_entropy` in its default chunks, or with `tp.compile`. Inductor has
+`activation_memory_budget` at 0.5.
 """
 
 from dataclasses import replace

@@ -20,6 +20,7 @@ ROOT = Path(__file__).parents[2]
 # These rows need only the tests' own packages. The other subjects run all of their rows.
 ROWS = {
     "steps": "GPT-2",
+    "jobs": "^`Trainer`",
     "autocast": "Llama, 2",
     "training": "classic U-Net",
     "inference": "BERT",

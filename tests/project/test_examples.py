@@ -111,3 +111,15 @@ def test_finetune_language_model():
     assert all(ours == pytest.approx(eager, abs=2e-3) for eager, ours in losses)
     eager, ours = map(float, re.search(r"\(MiB\) +(\d+) +(\d+)", printed).groups())
     assert 0 < ours < 0.75 * eager
+
+
+@pytest.mark.download
+def test_finetune_with_trl():
+    pytest.importorskip("trl")
+    printed = run_script("finetune_with_trl")
+    # In bfloat16, a last bit changes the likeliest token in a few of a step's 1,022 rows.
+    for name in ("loss", "entropy", "mean_token_accuracy"):
+        pairs = re.findall(rf"{name} at step \d+ +(\S+) +(\S+)", printed)
+        theirs, ours = ([float(x) for x in column] for column in zip(*pairs, strict=True))
+        assert len(ours) == 8
+        assert ours == pytest.approx(theirs, abs=0.01)
