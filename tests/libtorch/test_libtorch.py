@@ -30,7 +30,22 @@ def lines_of(*command):
     return subprocess.check_output(command, text=True).splitlines()
 
 
-def test_the_example_trains_and_runs_a_trace(tmp_path):
+@pytest.fixture(scope="module")
+def program(tmp_path_factory):
+    return build(EXAMPLE / "train.cpp", tmp_path_factory.mktemp("example"))
+
+
+def test_the_example_trains_without_python(program):
+    losses = [float(line.split()[1]) for line in lines_of(program)]
+    assert losses[-1] < losses[0] / 4
+    if sys.platform == "linux":
+        libraries = [Path(line.split()[0]).name for line in lines_of("ldd", program)]
+        assert Path(tp.get_library()).name in libraries
+        assert not [name for name in libraries if name.startswith(("libpython", "libtorch_py"))]
+
+
+@pytest.mark.skipif(not hasattr(torch.jit, "trace"), reason="PyTorch 2.16 has removed it")
+def test_the_example_runs_a_trace(program, tmp_path):
     def tail(x):
         y = tp.fused_postops(tp.leaky_relu(x, 0.2), [tp.steps.mul(x), tp.steps.sub(1)])
         return tp.relu(y)
@@ -38,16 +53,10 @@ def test_the_example_trains_and_runs_a_trace(tmp_path):
     traced = torch.jit.trace(tail, torch.randn(3, 16))
     assert str(traced.graph).count("torch_postops::") == 3
     traced.save(str(tmp_path / "tail.pt"))
-    program = build(EXAMPLE / "train.cpp", tmp_path)
-    *losses, total = (float(line.split()[1]) for line in lines_of(program, tmp_path / "tail.pt"))
-    assert losses[-1] < losses[0] / 4
+    total = float(lines_of(program, tmp_path / "tail.pt")[-1].split()[1])
     torch.manual_seed(0)
     x = torch.randn(256, 16).double()
     assert total == pytest.approx((F.leaky_relu(x, 0.2) * x - 1).relu().sum().item(), rel=1e-5)
-    if sys.platform == "linux":
-        libraries = [Path(line.split()[0]).name for line in lines_of("ldd", program)]
-        assert Path(tp.get_library()).name in libraries
-        assert not [name for name in libraries if name.startswith(("libpython", "libtorch_py"))]
 
 
 def test_the_headers_steps(tmp_path):
