@@ -22,7 +22,7 @@ FIRST_TESTS = [
     *(f"tests/backend/test_{name}.py" for name in ("gpu_steps", "gpu_rotations", "backend_losses")),
     *(
         f"tests/kernels/test_{name}.py"
-        for name in ("cuda", "gpu_norms", "norms", "masks", "losses")
+        for name in ("cuda", "gpu_norms", "norms", "masks", "losses", "log_probs")
     ),
 ]
 TIMED = "SmolLM2|GPT-2|U-Net|RMS norm|Batch norm|Cross-entropy"

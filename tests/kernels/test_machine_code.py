@@ -68,6 +68,23 @@ def test_accesses_are_128_bits_wide(symbol):
     assert not [opcode for opcode in opcodes if opcode.startswith(("LDL", "STL"))]
 
 
+@pytest.mark.parametrize(
+    ("kernel", "packs"),
+    [
+        ("softmax_moments_kernelIfLb0E", 16),  # Half of these write an ignored row's zeros.
+        ("softmax_gradient_kernelIfLb0E", 16),
+        ("row_forward_kernelIfLi4E", 8),
+        ("row_backward_kernelIfLi4ELb1E", 4),
+        ("rotation_kernelIfLi4E", 8),
+    ],
+)
+def test_a_row_is_stored_in_whole_packs(resources, kernel, packs):
+    """A pack has 128 bits in float32, and 64 in each of the two 16-bit dtypes."""
+    (name,) = [name for name in resources if kernel in name]
+    stores = re.findall(r"\bSTG\.E\.(64|128)\b", cuobjdump("--dump-sass", "--function", name))
+    assert (stores.count("128"), stores.count("64")) == (packs, 2 * packs)
+
+
 @pytest.mark.parametrize("symbol", [("backward_from_masks", "bfloat16")], indirect=True, ids=str)
 def test_two_mask_planes_are_asked_for_before_the_gradient(symbol):
     loads = re.findall(r"\bLDG\.E\.(U8|128)\b", cuobjdump("--dump-sass", "--function", symbol))
