@@ -50,17 +50,34 @@ class SoftmaxRow {
   }
 
   // Calls function(classes) for this lane's share. A row may start anywhere, so its ends go one by
-  // one, and so does all of it if the two tensors are not aligned alike.
+  // one. The packs between them are aligned in the tensor that is written, if there is one.
   template <class Function>
   POSTOPS_INLINE void for_each(Function function) const {
-    const int head = to_alignment(logits, start_);
-    const bool is_wide = pass_.inner == 1 && pass_.classes >= 2 * kWidePack &&
-                         (!written.data || to_alignment(written, written_start_) == head);
+    const int head =
+        written.data ? to_alignment(written, written_start_) : to_alignment(logits, start_);
+    const bool is_wide = pass_.inner == 1 && pass_.classes >= 2 * kWidePack;
     if (!is_wide) return walk<1, kSoftmaxValues<T> / 2>(0, pass_.classes, function);
     const int64_t tail = pass_.classes - (pass_.classes - head) % kWidePack;
     walk<kWidePack, kSoftmaxValues<T> / kWidePack>(head, tail, function);
     walk<1, 1>(0, head, function);
     walk<1, 1>(tail, pass_.classes, function);
+  }
+
+  // Where the two tensors are not aligned alike, the L1 cache serves a pack's elements one by one.
+  template <int N, int U>
+  POSTOPS_INLINE void load_logits(const Classes<N, U>& some, Lane<T> (&values)[N * U]) const {
+    if (N == 1 || to_alignment(logits, some.logits.first) == 0)
+      return load<T>(logits, some.logits, values);
+    with_storage<T>(logits.dtype, [&](auto stored) {
+      const auto* data = static_cast<const decltype(stored)*>(logits.data);
+      POSTOPS_UNROLL
+      for (int u = 0; u < U; ++u) {
+        // Reading the first pack again is cheaper than a branch.
+        const auto* pack = data + some.logits.at(some.logits.has(u) ? u : 0);
+        POSTOPS_UNROLL
+        for (int j = 0; j < N; ++j) values[u * N + j] = widen(read(pack + j));
+      }
+    });
   }
 
   POSTOPS_INLINE void write_zeros() const {
@@ -123,7 +140,7 @@ POSTOPS_INLINE void measure_details(const SoftmaxRow<T>& row, const Team& team, 
   if (row.label >= 0) {
     row.for_each([&](const auto& some) {
       V x[kCountOf<decltype(some)>];
-      load<T>(row.logits, some.logits, x);
+      row.load_logits(some, x);
       V terms = 0;
       some.numbers.for_each([&](int i) {
         const V below = at_least(x[i] - largest, V(kVanishingExponent));
@@ -161,7 +178,7 @@ __global__ void __launch_bounds__(kSoftmaxThreads, sizeof(T) == 4 ? 3 - kIsDetai
   if (counts) {
     row.for_each([&](const auto& classes) {
       V x[kCountOf<decltype(classes)>];
-      load<T>(row.logits, classes.logits, x);
+      row.load_logits(classes, x);
       if (row.written.data) store<T>(row.written, classes.written, x);
       const T before = own_largest;
       classes.numbers.for_each([&](int i) { own_largest = ::fmax(own_largest, x[i].native); });
@@ -202,7 +219,7 @@ __global__ void __launch_bounds__(kSoftmaxThreads, sizeof(T) == 4 ? 3 - kIsDetai
   const V tilt = kIsDetailed ? read(row.number(kTilt)) : 0;
   row.for_each([&](const auto& classes) {
     V x[kCountOf<decltype(classes)>];
-    load<T>(row.logits, classes.logits, x);
+    row.load_logits(classes, x);
     POSTOPS_UNROLL
     for (V& value : x) {
       const V below = value - shift;
