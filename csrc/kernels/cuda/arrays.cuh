@@ -169,6 +169,21 @@ POSTOPS_INLINE void for_each_element(const Array& array, const Packs<N, U>& pack
   });
 }
 
+// As one integer, since after a branch nvcc would store a struct word by word.
+template <int N, class S, class V>
+POSTOPS_INLINE void write_whole_pack(S* address, const V* values) {
+  if constexpr (N != kWidePack || N * sizeof(S) > 16) {
+    write_pack<N>(address, values);
+  } else {
+    Pack<S, N> pack;
+    pack.pack(values);
+    std::conditional_t<sizeof(pack) == 8, uint64_t, unsigned __int128> whole;
+    static_assert(sizeof(whole) == sizeof(pack));
+    memcpy(&whole, &pack, sizeof(pack));
+    write(reinterpret_cast<decltype(whole)*>(address), whole);
+  }
+}
+
 template <class T, int N, int U>
 POSTOPS_INLINE void store(const Array& array, const Packs<N, U>& packs,
                           const Lane<T> (&values)[N * U]) {
@@ -176,7 +191,7 @@ POSTOPS_INLINE void store(const Array& array, const Packs<N, U>& packs,
     POSTOPS_UNROLL
     for (int u = 0; u < U; ++u) {
       if (!packs.has(u)) continue;
-      write_pack<N>(static_cast<decltype(stored)*>(array.data) + packs.at(u), values + u * N);
+      write_whole_pack<N>(static_cast<decltype(stored)*>(array.data) + packs.at(u), values + u * N);
     }
   });
 }

@@ -23,15 +23,6 @@ POSTOPS_INLINE S read(const S* address) {
 template <class S>
 POSTOPS_INLINE void write(S* address, const S& value) {
   POSTOPS_ON_ACCESS(address, true);
-#ifdef __CUDA_ARCH__
-  // After a branch, nvcc would store a struct word by word.
-  if constexpr (alignof(S) == sizeof(S) && (sizeof(S) == 8 || sizeof(S) == 16)) {
-    std::conditional_t<sizeof(S) == 8, uint64_t, unsigned __int128> whole;
-    memcpy(&whole, &value, sizeof(S));
-    *reinterpret_cast<decltype(whole)*>(address) = whole;
-    return;
-  }
-#endif
   *address = value;
 }
 
