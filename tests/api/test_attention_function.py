@@ -94,3 +94,34 @@ def test_bad_tensors(change, post_ops):
     arguments = dict(zip(["query", "key", "value"], qkv("cpu"), strict=True), enable_gqa=True)
     with pytest.raises(RuntimeError):
         tp.scaled_dot_product_attention(**arguments | change, post_ops=post_ops)
+
+
+@pytest.mark.parametrize("masking", ["none", "causal", "boolean", "floating"])
+def test_a_call_that_is_pytorchs_has_second_derivatives(device, masking):
+    x = randn(1, 2, 5, 8, device=device, dtype=torch.float64, grad=True)
+    shared = randn(1, 1, 5, 8, device=device, dtype=torch.float64, grad=True)
+    numbers = randn(5, 5, device=device, dtype=torch.float64)
+    mask = {"boolean": numbers > 0, "floating": numbers}.get(masking)
+
+    def attend(x, shared):
+        options = {"is_causal": masking == "causal", "scale": 0.3, "enable_gqa": True}
+        return tp.scaled_dot_product_attention(x, shared, shared, mask, **options)
+
+    y = attend(x, shared).square().sum()
+    first = torch.autograd.grad(y, [x, shared], retain_graph=True)
+    torch.testing.assert_close(torch.autograd.grad(y, [x, shared], create_graph=True), first)
+    assert torch.autograd.gradgradcheck(attend, [x, shared], fast_mode=True)
+
+
+def test_a_gradient_penalty_on_few_tokens_under_autocast(device):
+    x = randn(2, 2, 8, 16, device=device, grad=True)
+
+    def penalty_gradient(function, x):
+        with torch.autocast(torch.device(device).type, torch.bfloat16):
+            y = function(x, x, x)
+        (gradient,) = torch.autograd.grad(y.square().sum(), x, create_graph=True)
+        return torch.autograd.grad(gradient.square().sum(), x)[0]
+
+    exact = penalty_gradient(lambda q, k, v: (q @ k.mT / 4).softmax(-1) @ v, x.double())
+    found = penalty_gradient(tp.scaled_dot_product_attention, x)
+    assert (found - exact).norm() <= 4 * torch.finfo(torch.bfloat16).eps * exact.norm()

@@ -104,12 +104,14 @@ STANDARD_STRIDES: dict[torch.memory_format, Callable[..., Any]] = {
 }
 
 
-def attention_is_fused(query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None) -> bool:
+def attention_is_fused(
+    query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None, **options: Any
+) -> bool:
     """Whether `scaled_dot_product_attention` would run without holding the scores."""
     # Where the program has forbidden the plain form, the question itself may warn and raise.
     may_ask = bool(torch.backends.cuda.math_sdp_enabled())  # type: ignore[no-untyped-call]
     plain: int = torch._C._SDPBackend.MATH.value
-    return may_ask and torch._fused_sdp_choice(query, key, value, mask) != plain
+    return may_ask and torch._fused_sdp_choice(query, key, value, mask, **options) != plain
 
 
 def suggests_channels_last(tensor: Tensor) -> bool:

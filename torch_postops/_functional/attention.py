@@ -5,7 +5,9 @@ with a chain to plain operators.
 """
 
 import contextlib
+import itertools
 from collections.abc import Sequence
+from typing import Any
 
 import torch
 import torch.nn.functional as F
@@ -57,7 +59,56 @@ def scaled_dot_product_attention(
             return result
     if entries:
         return _in_plain_operators(*arguments, scale, enable_gqa, entries)
-    return F.scaled_dot_product_attention(*arguments, scale=scale, enable_gqa=enable_gqa)
+    options: dict[str, Any] = {"is_causal": is_causal, "scale": scale, "enable_gqa": enable_gqa}
+    if is_dynamo_compiling() or dropout_p != 0 or not _are_plain_and_trained(query, key, value):
+        return F.scaled_dot_product_attention(*arguments[:5], **options)
+    query, key, value = map(_as_autocast_gives, (query, key, value))
+    mask = _as_autocast_gives(attn_mask) if isinstance(attn_mask, Tensor) else attn_mask
+    result = F.scaled_dot_product_attention(query, key, value, mask, **options)
+    if pytorch.attention_is_fused(query, key, value, mask, **options):
+        result = _HigherDerivatives.apply(result, options, query, key, value, mask)
+    return result
+
+
+class _HigherDerivatives(torch.autograd.Function):
+    """PyTorch's fused kernels have none, so a backward that makes a graph goes around them."""
+
+    @staticmethod
+    def forward(ctx: Any, result: Tensor, options: dict[str, Any], *tensors: Any) -> Tensor:
+        ctx.options = options
+        ctx.save_for_backward(*tensors)
+        return result.detach()
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+        if not torch.is_grad_enabled():
+            return grad, None, None, None, None, None
+        # A view tells two arguments apart that are one tensor.
+        tensors: list[Any] = [x if x is None else x.view_as(x) for x in ctx.saved_tensors]
+        with torch.autocast(grad.device.type, enabled=False):
+            query, key, value, mask = tensors
+            result = _in_plain_operators(query, key, value, mask, 0, entries=(), **ctx.options)
+        needs = ctx.needs_input_grad[2:]
+        wanted = list(itertools.compress(tensors, needs))
+        grads = iter(torch.autograd.grad(result, wanted, grad, create_graph=True))
+        return None, None, *(next(grads) if is_needed else None for is_needed in needs)
+
+
+def _are_plain_and_trained(*tensors: Tensor) -> bool:
+    are_plain = all(type(x) in (Tensor, torch.nn.Parameter) and not x.is_nested for x in tensors)
+    return (
+        are_plain
+        and torch.is_grad_enabled()
+        and tensors[0].device.type in ("cpu", "cuda")
+        and any(x.requires_grad for x in tensors)
+        and not pytorch.is_transforming()
+    )
+
+
+def _as_autocast_gives(tensor: Tensor) -> Tensor:
+    dtype = pytorch.autocast_dtype(tensor.device.type)
+    is_cast = dtype is not None and tensor.is_floating_point() and tensor.dtype != torch.float64
+    return tensor.to(dtype) if is_cast else tensor
 
 
 def _check_chain(entries: Sequence[Entry], query: Tensor) -> None:
@@ -93,10 +144,7 @@ def _in_plain_operators(
     """As PyTorch does where it has no fused kernel, with the scores in at least 32 bits."""
     device = query.device.type
     lowered = pytorch.autocast_dtype(device)
-    if lowered is not None:
-        query, key, value = (
-            x if x.dtype == torch.float64 else x.to(lowered) for x in (query, key, value)
-        )
+    query, key, value = map(_as_autocast_gives, (query, key, value))
     if not query.is_floating_point() or not query.dtype == key.dtype == value.dtype:
         raise RuntimeError(
             f"{_OP}: query, key and value must have one floating dtype, got {query.dtype}, "
@@ -111,7 +159,9 @@ def _in_plain_operators(
     wide = torch.promote_types(query.dtype, torch.float32)
     with contextlib.nullcontext() if lowered is None else torch.autocast(device, enabled=False):
         scaled = query.to(wide) * (query.size(-1) ** -0.5 if scale is None else scale)
-        scores = lowering.run(_OP, scaled @ key.to(wide).mT, entries, False, None)
+        scores = scaled @ key.to(wide).mT
+        if entries:
+            scores = lowering.run(_OP, scores, entries, False, None)
         if is_causal:
             mask = scores.new_ones(scores.shape[-2:], dtype=torch.bool).tril()
         if mask is not None:
