@@ -187,3 +187,11 @@ def test_it_says_that_it_found_no_loss_or_left_one_alone():
     soft = str(tp.explain(*with_a_head(lambda z, y: F.cross_entropy(z, z.detach().softmax(1)))))
     assert "is left alone: its targets are not int64 class indices" in soft
     assert "No loss" not in soft
+
+
+def test_it_says_that_recomputation_is_off():
+    layers = nn.Sequential(nn.Linear(64, 256), nn.GELU(), nn.ZeroPad1d(1), nn.Linear(258, 8))
+    tp.compile(layers, options={"recompute": False})
+    report = tp.explain(layers, torch.randn(1024, 64))
+    reasons = {entry.operators[-1]: entry.reason for entry in report.kept}
+    assert reasons["pad"] == 'the option "recompute" is off'

@@ -24,6 +24,7 @@ from torch_postops._extension import _C
 # So many 16-bit gradients and their sum take no more memory than eager's sum, term and cast.
 _GRADIENTS_AT_ONCE = 3
 _COPY_IS_KEPT = "a product keeps it, and recomputing it would free too little"
+_IS_OFF = 'the option "recompute" is off'
 
 
 class Emitter:
@@ -47,13 +48,14 @@ class Emitter:
                 elif call := calls.get(node):
                     if self._uses_recipes(node):
                         pass_recipes(node, self._recipes_for(node), plan)
-                    if node in plan.reasons or node in plan.recomputed:
+                    if node in plan.reasons or node in plan.recomputed or not plan.values:
                         self._label(node, entry_at(node, [call.name]))
             if node in plan.recomputed:
                 self._recipes[node] = self._split_off_recipe(node)
 
     def _label(self, node: Node, entry: Entry) -> None:
-        reason = self._plan.reasons.get(node, "this call could make no recipe for it")
+        otherwise = "it could not be recomputed in this call" if self._plan.values else _IS_OFF
+        reason = self._plan.reasons.get(node, otherwise)
         self.labels[node] = replace(entry, reason=reason)
 
     def _uses_recipes(self, node: Node) -> bool:

@@ -23,7 +23,7 @@ enum class Inductor : uint8_t { fast, booleans, forward, always };
 
 // How `backend="postops"` finds the step. With the last three, it takes PyTorch's function of the
 // same name and arguments: `chained` only beside another step, `alone` without one too, and
-// `alone32` likewise except in float64 on the CPU. `custom` leaves it to match/patterns.py.
+// `alone32` likewise except in float64 on the CPU. `custom` leaves it to chains/patterns.py.
 enum class Backend : uint8_t { custom, chained, alone, alone32 };
 
 enum class Code : uint8_t {

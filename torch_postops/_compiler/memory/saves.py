@@ -7,7 +7,7 @@ from typing import NamedTuple
 import torch
 from torch.fx import Node
 
-NO_RECIPE = "no recipe can run its operator"
+NO_RECIPE = "its operator is not one that is recomputed"
 
 
 class Recompute(NamedTuple):
