@@ -9,8 +9,10 @@ from benchmarks.harness.tables import WITHHELD, is_steady, machine_line
 
 _STYLES = {
     OURS: {"label": "tp.compile", "color": "#0072b2", "marker": "o", "s": 150},
+    "checkpointing, ours": {"label": "tp.compile with checkpointing", "color": "#56b4e9", "s": 150},
     EAGER: {"color": "#404040", "marker": "s", "s": 55},
     "checkpointing": {"color": "#009e73", "marker": "^", "s": 70},
+    "checkpointing, chunked loss": {"color": "#cc79a7", "marker": "v", "s": 70},
     "Inductor, budget 0.5": {"color": "#d55e00", "marker": "D", "s": 50},
 }
 
@@ -33,7 +35,7 @@ def draw(table: Table, path: Path) -> None:
         axes.set(xlabel="Step time, s", ylabel="Peak memory, MiB")
         axes.set(xlim=(0, 1.1 * axes.get_xlim()[1]), ylim=(0, 1.1 * axes.get_ylim()[1]))
         axes.spines[["top", "right"]].set_visible(False)
-    figure.legend(legend.values(), legend, loc="outside upper center", ncols=4, frameon=False)
+    figure.legend(legend.values(), legend, loc="outside upper center", ncols=3, frameon=False)
     machine = machine_line(table, ("CPU", "threads", "PyTorch", "torch_postops"))
     figure.supxlabel(f"Forward and backward; lower left is better\n{machine}", fontsize=10)
     figure.savefig(path)
