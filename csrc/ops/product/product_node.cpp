@@ -1,7 +1,6 @@
 #include "ops/product/product_node.h"
 
 #include <ATen/ops/convolution.h>
-#include <ATen/ops/convolution_backward.h>
 #include <ATen/ops/linear.h>
 
 #include "compat/autograd_internals.h"
@@ -15,10 +14,6 @@ namespace postops {
 namespace {
 
 using cpu::Axis;
-
-int64_t groups_of(const ProductShape& shape) {
-  return shape.kind == ProductShape::depthwise ? shape.inputs : 1;
-}
 
 // The tensors of a call, as the caller gave them.
 struct Factors {
@@ -35,7 +30,7 @@ at::Tensor unrecorded_product(const Factors& factors, const at::Tensor& bias) {
   }
   return at::convolution(input, weight, bias, shape.spatial(&Axis::stride),
                          shape.spatial(&Axis::padding), shape.spatial(&Axis::dilation), false,
-                         at::DimVector(shape.rank - 2, 0), groups_of(shape));
+                         at::DimVector(shape.rank - 2, 0), shape.groups());
 }
 
 using Needs = std::array<bool, 3>;  // for the input, the weight and the bias
@@ -62,14 +57,9 @@ using PackedState = std::array<int64_t, sizeof(ProductState) / sizeof(int64_t)>;
 variable_list plain_gradients(const ProductState& state, const at::Tensor& grad,
                               const at::Tensor& input, const at::Tensor& weight, Needs needs) {
   const ProductShape& shape = state.shape;
+  if (shape.kind != ProductShape::linear)
+    return run::pytorchs_convolution_grads(shape, grad, input, weight, needs);
   const NoAutocast no_autocast;
-  if (shape.kind != ProductShape::linear) {
-    const auto [of_input, of_weight, of_bias] =
-        at::convolution_backward(grad, input, weight, shape.outputs, shape.spatial(&Axis::stride),
-                                 shape.spatial(&Axis::padding), shape.spatial(&Axis::dilation),
-                                 false, at::DimVector(shape.rank - 2, 0), groups_of(shape), needs);
-    return {of_input, of_weight, of_bias};
-  }
   variable_list grads(3);
   if (needs[0]) grads[0] = grad.mm(shape.weight_is_transposed ? weight.t() : weight);
   if (needs[1]) {

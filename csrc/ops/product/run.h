@@ -28,8 +28,14 @@ at::Tensor weight_grad(const ProductShape& shape, const at::Tensor& grad, const 
                        at::IntArrayRef strides);
 at::Tensor bias_grad(const ProductShape& shape, const at::Tensor& grad);
 
+// Those of the input, the weight and the bias, each if it `needs` one.
+std::vector<at::Tensor> pytorchs_convolution_grads(const ProductShape& shape,
+                                                   const at::Tensor& grad, const at::Tensor& input,
+                                                   const at::Tensor& weight,
+                                                   std::array<bool, 3> needs);
+
 // Of two matrices of one dtype. The result is contiguous, and has that dtype or float32. The bias
-// is contiguous or undefined. A product that `adds` to the result has no bias, and sums no more
+// may be undefined. A product that `adds` to the result has no bias, and sums no more
 // than kLongestPlainSum terms.
 void matrix_product(const at::Tensor& left, const at::Tensor& right, const at::Tensor& bias,
                     const at::Tensor& result, bool adds);

@@ -44,6 +44,7 @@ struct ProductShape {
   // The same for only the weight's gradient, where the rest is left to PyTorch.
   bool weight_grad_alone_pays() const;
 
+  int64_t groups() const { return kind == depthwise ? inputs : 1; }
   int64_t input_plane() const { return height.input * width.input; }
   int64_t output_plane() const { return height.output * width.output; }
   bool is_planar() const { return !is_channels_last && output_plane() > 1; }
