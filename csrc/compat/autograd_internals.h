@@ -51,7 +51,11 @@ bool is_made_by(const at::Tensor& tensor) {
 // Gradients of `tensor`, which has no graph yet, then go straight to where those of `original` go.
 inline void share_place_in_graph(const at::Tensor& tensor, const at::Tensor& original) {
   if (!original.requires_grad()) return;
-  torch::autograd::impl::set_gradient_edge(tensor, torch::autograd::impl::gradient_edge(original));
+  torch::autograd::Edge edge = torch::autograd::impl::gradient_edge(original);
+  if (edge.is_valid()) return torch::autograd::impl::set_gradient_edge(tensor, std::move(edge));
+  // A view that was made under no_grad requires a gradient, and so do its readers, but it gets
+  // none.
+  tensor.set_requires_grad(true);
 }
 
 // Whether the running node may overwrite an input that it saved, and has just unpacked. The node's

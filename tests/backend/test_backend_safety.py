@@ -9,7 +9,7 @@ from unittest import mock
 import pytest
 import torch
 import torch.nn.functional as F
-from support import channels_last, on_gpu, randn
+from support import channels_last, on_gpu, randn, switches
 from support.backend_support import check, count_fresh_buffers, logged, through_backend
 from torch.utils.checkpoint import checkpoint
 
@@ -487,6 +487,25 @@ def test_the_bias_stays_in_a_product_that_has_another_reader(device):
         return F.leaky_relu(v), v
 
     assert check(function, squares(device)).operators == ["leaky_relu"]
+
+
+@pytest.mark.parametrize(
+    "reader",
+    [
+        lambda v: F.gelu(v * 2 + 1),
+        lambda v: F.silu(F.rms_norm(v, v.shape[-1:])),
+        lambda v: v.logsumexp(-1),
+        lambda v: F.cross_entropy(v, v.new_zeros(len(v), dtype=torch.int64)),
+    ],
+)
+def test_a_reader_of_a_view_from_no_grad_requires_a_gradient(device, reader):
+    def function(x):
+        with torch.no_grad():
+            view = x[:, :]
+        return reader(view)
+
+    with switches.own_losses_everywhere():
+        assert check(function, [randn(64, 320, device=device, grad=True)]).operators
 
 
 def test_a_result_from_no_grad_can_be_trained_in_place(device):

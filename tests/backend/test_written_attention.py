@@ -399,6 +399,31 @@ def test_it_keeps_no_more_than_eager(length, width, share):
     assert peak_bytes(lambda: step(compiled)) <= peak_bytes(lambda: step(causal))
 
 
+@pytest.mark.parametrize(("values_are_late", "dynamic"), [(True, False), (False, True)])
+@pytest.mark.parametrize("trains", [False, True])
+@pytest.mark.parametrize(
+    ("queries", "keys", "width"), [(33, 33, 128), (64, 64, 128), (64, 260, 128), (197, 197, 64)]
+)
+def test_temporary_inputs_do_not_raise_the_peak(
+    monkeypatch, queries, keys, width, trains, values_are_late, dynamic
+):
+    def function(q, k, v):
+        return ((q * 0.1) @ (k * 2).mT).softmax(-1) @ (v * 2 if values_are_late else v)
+
+    monkeypatch.setattr(_C.switches, "products_must_pay", True)
+    lengths, compiled = (queries, keys, keys), through_backend(function, dynamic=dynamic)
+    leaves = [torch.randn(16, 4, n, width, requires_grad=trains) for n in lengths]
+
+    def step(function):
+        result = function(*leaves)
+        return torch.autograd.grad(result, leaves, result.detach()) if trains else result
+
+    with logged() as log:
+        step(compiled)
+    assert "attention" in log.operators or queries < 197
+    assert peak_bytes(lambda: step(compiled)) <= peak_bytes(lambda: step(function))
+
+
 @pytest.mark.parametrize("repeats", [1, 4])
 @pytest.mark.parametrize("is_written_out", [False, True])
 def test_a_trained_mask_keeps_no_more_than_eager(is_written_out, repeats):

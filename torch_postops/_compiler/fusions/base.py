@@ -108,9 +108,12 @@ class FunctionCall(Fusion):
 
     def replace_nodes(self) -> None:
         others = [node for node in inputs_of(self.nodes) if node not in self.arguments]
-        self._unfused = copy_of(self.nodes, arguments := [*self.arguments, *others])
+        self._unfused = self.copy_nodes(arguments := [*self.arguments, *others])
         run = function_at(self.entry.source, self.run)
         replace_nodes(self.nodes, named(f"fused_{self.entry.operators[-1]}", run), arguments)
+
+    def copy_nodes(self, arguments: Sequence[Any]) -> Callable[..., Tensor]:
+        return copy_of(self.nodes, arguments)
 
     def run(self, *values: Any) -> Tensor:
         result = self.attempt(self._function, *values[: len(self.arguments)])
@@ -171,6 +174,12 @@ class Search:
         self.fusions |= dict.fromkeys(fusion.nodes, fusion)
         if fusion.saves is not None:
             self.reserved.update(fusion.nodes)
+
+    def withdraw(self, fusion: Fusion, reason: str) -> None:
+        """Its nodes still join no chain, as in a graph for any size whose call it declines."""
+        for node in fusion.nodes:
+            del self.fusions[node]
+        self.left.append(replace(fusion.entry, reason=reason))
 
     def leave(self, node: Node, name: str, reason: str) -> None:
         self.left.append(entry_at(node, [name], reason))

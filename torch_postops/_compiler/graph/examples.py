@@ -57,6 +57,13 @@ def storages_of(value: Any) -> list[UntypedStorage]:
     return [tensor.untyped_storage() for tensor in tensors_of(value)]
 
 
+def allocator_of(node: Node) -> Node:
+    """The node that this one is a view of, or else itself. It serves to estimate memory only."""
+    while node.all_input_nodes and storages_of(node) == storages_of(node.all_input_nodes[0]):
+        node = node.all_input_nodes[0]
+    return node
+
+
 def same_sizes(these: Sequence[Any], those: Sequence[Any]) -> bool:
     """For every size that this graph will serve, without adding a guard."""
     return len(these) == len(those) and statically_known_true(sym_eq(tuple(these), tuple(those)))

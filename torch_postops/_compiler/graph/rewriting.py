@@ -55,11 +55,13 @@ def copy_of(
     arguments: Sequence[Any],
     results: Sequence[Node] | None = None,
     without_grad: Container[Node] = (),
+    empties_a_list: bool = False,
 ) -> Callable[..., Tensor]:
     """A function of the arguments that runs the nodes as they are now.
 
     It returns the last node's value, or else those of the `results`. The nodes `without_grad` get
-    their tensors detached.
+    their tensors detached. A function that `empties_a_list` takes the arguments in one, and so can
+    free each after its last reader.
     """
 
     def input_for(node: Node, source: Node) -> Node:
@@ -67,7 +69,11 @@ def copy_of(
         return graph.call_method("detach", (copies[source],)) if is_cut else copies[source]
 
     graph = Graph()
-    places = [graph.placeholder(f"argument_{place}") for place in range(len(arguments))]
+    if empties_a_list:
+        given = graph.placeholder("arguments")
+        places = [graph.call_method("pop", (given, 0)) for _ in arguments]
+    else:
+        places = [graph.placeholder(f"argument_{place}") for place in range(len(arguments))]
     copies = {x: place for x, place in zip(arguments, places, strict=True) if isinstance(x, Node)}
     for node in nodes:
         copies[node] = graph.node_copy(node, functools.partial(input_for, node))

@@ -25,5 +25,7 @@ def find(search: Search) -> None:
             kind = GpuAttention if on_gpu(example(node)) else CpuAttention
             if objection := kind.why_not(found):
                 search.leave(node, "attention", objection)
-            else:
-                search.propose(kind(found, search.effects))
+                continue
+            search.propose(fusion := kind(found, search.effects))
+            if search.fusions.get(node) is fusion and (objection := fusion.why_never()):
+                search.withdraw(fusion, objection)

@@ -2,12 +2,13 @@
 
 import math
 from abc import abstractmethod
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 from torch.fx import Node
+from torch.fx.experimental.symbolic_shapes import has_free_symbols
 
 from torch_postops._compat import pytorch
 from torch_postops._compiler.fusions.base import FunctionCall
@@ -20,7 +21,9 @@ from torch_postops._compiler.fusions.written_attention.batches import (
 from torch_postops._compiler.fusions.written_attention.pattern import Mask, Pattern, Reshape, Step
 from torch_postops._compiler.fusions.written_attention.products import Dims
 from torch_postops._compiler.graph.effects import Effects
-from torch_postops._compiler.graph.examples import example
+from torch_postops._compiler.graph.examples import example, needs_grad
+from torch_postops._compiler.graph.rewriting import copy_of
+from torch_postops._compiler.memory.planner import MemoryPlan
 from torch_postops._compiler.memory.saves import Saves
 from torch_postops._extension import _C
 
@@ -37,6 +40,15 @@ class Operand(NamedTuple):
     @property
     def shape(self) -> Shape:
         return (*self.regrouping.groups, *self.view.shape[-2:])
+
+    @property
+    def may_be_copied(self) -> bool:
+        """Whether the kernel may need a copy with other strides, or of a larger size."""
+        view = self.view
+        if view.is_contiguous() and view.numel() == math.prod(self.shape):
+            return False
+        long_sizes = [[size for size in shape if size != 1] for shape in (view.shape, self.shape)]
+        return view.stride(-1) != 1 or long_sizes[0] != long_sizes[1]
 
     def regrouped(self) -> Tensor:
         return self.regrouping(self.view)
@@ -95,6 +107,33 @@ class WrittenAttention(FunctionCall):
     @abstractmethod
     def attend(self, arguments: Arguments) -> Tensor | str | None:
         """A string says why it declines."""
+
+    def why_never(self) -> str | None:
+        """Why each call would be declined, where the sizes are fixed and that would cost memory."""
+        values = {node: example(node) for node in self.arguments}
+        is_fixed = all(isinstance(x, Tensor) and x.dim() > 0 for x in values.values())
+        if not (self.pattern.makes_values_late and is_fixed) or has_free_symbols(
+            [*values.values()]
+        ):
+            return None
+        with torch.set_grad_enabled(needs_grad(self.nodes[-1])):
+            arguments = self._read(values)
+        return arguments if isinstance(arguments, str) else None
+
+    def copy_nodes(self, arguments: Sequence[Any]) -> Callable[..., Tensor]:
+        return copy_of(self.nodes, arguments, empties_a_list=True)
+
+    def emit(self, recipes: Sequence[Node], plan: MemoryPlan) -> None:
+        # A caller holds its arguments until the call ends, where eager frees a temporary query
+        # before the softmax. So they travel in a list, which the original nodes empty.
+        last = self.nodes[-1]
+        last.args = (last.graph.call_function(list, (last.args,)),)
+        super().emit(recipes, plan)
+
+    def run(self, *lists: Any) -> Tensor:
+        (values,) = lists
+        result = self.attempt(self._run, *values[: len(self.arguments)])
+        return self._unfused(values) if result is None else result
 
     def _run(self, *values: Any) -> Tensor | str | None:
         # The kernels always follow autocast, and `einsum` does not at every size.

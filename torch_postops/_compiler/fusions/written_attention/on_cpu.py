@@ -18,8 +18,8 @@ from torch_postops._compiler.fusions.written_attention.call import (
     take_scale,
 )
 from torch_postops._compiler.fusions.written_attention.pattern import Pattern
+from torch_postops._compiler.fusions.written_attention.peaks import Peaks
 from torch_postops._compiler.graph.effects import Effects
-from torch_postops._compiler.graph.operators import Result, operator_of
 from torch_postops._compiler.memory.planner import MemoryPlan
 from torch_postops._compiler.memory.saves import as_bits
 from torch_postops._extension import _C
@@ -34,7 +34,8 @@ _STEPS: dict[str, Callable[..., steps.Step]] = {
 class CpuAttention(WrittenAttention):
     def __init__(self, pattern: Pattern, effects: Effects) -> None:
         super().__init__(pattern, effects)
-        self._is_only_ours = [_is_only_for(x.node, self.nodes, effects) for x in self.inputs]
+        self._peaks = Peaks(pattern, effects)
+        self._exposed: list[bool] = []
 
     def emit(self, recipes: Sequence[Node], plan: MemoryPlan) -> None:
         self._exposed = [plan.may_change(x.node) for x in self.inputs]
@@ -59,6 +60,11 @@ class CpuAttention(WrittenAttention):
         if width > widest and not _C.products_take(self.dtype):
             return "PyTorch's 16-bit products are faster for heads of this width"
         return None
+
+    def spare_bytes(self, arguments: Arguments) -> int:
+        if arguments.is_recorded:
+            return self._peaks.spare_in_training(arguments, self._exposed)
+        return self._peaks.spare_in_inference(arguments)
 
     def attend(self, arguments: Arguments) -> Tensor | str | None:
         tensors = [mask.regrouped() for mask in arguments.masks]
@@ -95,55 +101,6 @@ class CpuAttention(WrittenAttention):
             result.mul_(torch.where(empty_rows, math.nan, 1.0).to(result.dtype))
         return result
 
-    def spare_bytes(self, arguments: Arguments) -> int:
-        count, itemsize = arguments.score_count, self.dtype.itemsize
-        mask_shape = _merged_shape(arguments)
-        itemsizes = (x.dtype.itemsize if x.kind == "add" else 1 for x in self.masks)
-        mask_bytes = math.prod(mask_shape) * max(itemsizes, default=0)
-        softmax, dropout, product = self.pattern.itemsizes
-        if not arguments.is_recorded:
-            is_given = len(self.masks) == 1 and self.masks[0].kind != "hide"
-            return count * softmax - (0 if is_given else mask_bytes)
-        inputs = arguments[:3]
-        query, key, value = (x.view.requires_grad for x in inputs)
-        trains_scores = query or key or any(x.view.requires_grad for x in arguments.masks)
-        eagers = (softmax + dropout * bool(arguments.rate)) * trains_scores
-        if value and (arguments.rate or product != softmax or not trains_scores):
-            eagers += product
-        rows, width = math.prod(arguments.query.shape[:-1]), arguments.value.shape[-1]
-        ours = mask_bytes + rows * (width * itemsize + 2 * torch.float32.itemsize)
-        ours += count // 8 * bool(arguments.rate)
-        if any(x.view.requires_grad for x in arguments.masks):
-            # The mask's gradient has a float32 row for each query, and is then cast or summed.
-            gradient = math.prod(mask_shape) // mask_shape[-2] * arguments.query.shape[-2]
-            ours += max(0, gradient * torch.float32.itemsize + mask_bytes - count * softmax)
-        largest_storage = 0
-        for x, is_kept, is_exposed, is_only_ours in zip(
-            inputs, (key, query, trains_scores), self._exposed, self._is_only_ours, strict=True
-        ):
-            is_copied = is_exposed or (x.view.stride(-1) != 1 and not is_only_ours)
-            in_eager = x.view.numel() if is_kept and not is_copied else 0
-            ours += (math.prod(x.shape) - in_eager) * itemsize
-            if not is_exposed:
-                largest_storage = max(largest_storage, x.view.untyped_storage().nbytes())
-        # A product may copy a slice, where the kernel holds on to all that it was cut from.
-        ours += max(0, largest_storage - sum(x.view.nbytes for x in inputs))
-        return count * eagers - ours
-
-
-def _merged_shape(arguments: Arguments) -> list[int]:
-    """That of the one mask that stands for all."""
-    shapes = [x.shape[:-1] for x in arguments.masks]
-    return [*map(max, zip(*shapes, strict=True)), arguments.key.shape[-2]]
-
 
 def _shares_memory(tensor: Tensor, other: Tensor) -> bool:
     return tensor.untyped_storage() is other.untyped_storage()
-
-
-def _is_only_for(node: Node, readers: Sequence[Node], effects: Effects) -> bool:
-    """Whether its memory is freed if the readers keep a copy in its place."""
-    source = node
-    while (call := effects.calls.get(source)) and operator_of(call).result is Result.WHOLE_INPUT:
-        source = call.first
-    return effects.is_private(node, readers) and effects.forgets_result(source)

@@ -23,6 +23,7 @@ from torch_postops._compiler.graph.calls import Call, Calls
 from torch_postops._compiler.graph.effects import Effects
 from torch_postops._compiler.graph.examples import (
     HALVES,
+    allocator_of,
     example,
     is_contiguous,
     is_dense_example,
@@ -81,6 +82,11 @@ class Pattern(NamedTuple):
     memory_order: Order  # the result's dimensions by falling stride
     # For the softmax's result, dropout's mask and the last product's copy of the weights.
     itemsizes: tuple[int, int, int]
+
+    @property
+    def makes_values_late(self) -> bool:
+        """Whether they are computed after the scores, so that eager never holds all its inputs."""
+        return bool(allocator_of(self.value.node) > self.nodes[0])
 
 
 def match_before(last: Node, call: Call, effects: Effects) -> Pattern | str | None:
