@@ -80,6 +80,7 @@ test-large: $(STAMPS)/extra-test build
 test-long: $(STAMPS)/extra-test build
 	OMP_WAIT_POLICY=PASSIVE PYTHONPATH=$$PYTHONPATH:tests $(BIN)/python tests/kernels/long_run.py
 
+# This takes about 20 minutes.
 # Debian's Python and PyTorch's wheel for Arm run under qemu, and call this machine's cross compiler.
 ARM := $(CURDIR)/build/arm
 ARM_PYTHON = CC=aarch64-linux-gnu-gcc CXX=aarch64-linux-gnu-g++ FORCE_CUDA=0 PATH=$(abspath $(BIN)):$$PATH \
@@ -161,7 +162,8 @@ clean:
 	rm -rf build dist *.egg-info torch_postops/*.so torch_postops/_build.*.json
 
 # These use the machine's own Python, with its PyTorch, pytest and pytest-xdist, and need no network.
-# The parts take turns, so that each has every core and nothing disturbs a timing.
+# The parts take turns, so that each has every core and nothing disturbs a timing. gpu-check goes on
+# after one fails. A part fails after GPU_TIME_LIMIT, which does not count the build.
 GPU_JOBS ?= $(shell n=$$(nproc); echo $$((n < 16 ? n : 16)))
 GPU_TIME_LIMIT ?= 7m
 # Interrupted, pytest still reports the failures that it has seen.
@@ -180,12 +182,13 @@ $(GPU_PARTS): gpu-build
 gpu-test:
 	$(ONE_THREAD) $(LIMITED) $(PYTHON) -m pytest tests --backend cuda -q -n $(GPU_JOBS)
 
-# One at a time, for their memory. Only these reach the kernels with 64-bit indices.
+# One at a time, since they need 18 GB. Only these reach the kernels with 64-bit indices.
 gpu-test-large:
 	$(LIMITED) $(PYTHON) -m pytest tests/kernels/test_large.py -m large --backend cuda -q -rfEs
 
 # Each shard has a sanitizer of its own. The caching allocator would hide an overrun inside one of
-# its blocks.
+# its blocks. To look for races, use `--tool racecheck` without `--kernel-name`, with which it crashes
+# in cuBLAS. It reports one hazard in a kernel of cuBLAS's.
 gpu-sanitize:
 	seq $(GPU_JOBS) | $(ONE_THREAD) PYTORCH_NO_CUDA_MEMORY_CACHING=1 xargs -P 0 -I {} \
 	  $(LIMITED) compute-sanitizer --tool memcheck --error-exitcode 1 \

@@ -1,4 +1,16 @@
-"""Checks and measures each subject, and prints its tables."""
+"""Checks and measures each subject, and prints its tables.
+
+It needs requirements/bench.txt, and times OpenVINO if that is installed too. Each subject is one
+file in benchmarks/subjects, and benchmarks/results.md describes its rows.
+
+With no subject, it measures every published CPU table, in about 30 minutes on two Zen 5 cores. With
+`--device cuda` it measures gpu_models and gpu_layers, which need liger-kernel unless you pass
+`--without liger`. They hold all their models at once, so choose some with `--only` on a GPU with
+less than 80 GB. Most other subjects run there too, if you name them.
+
+The subject `architectures` takes about an hour. It compares one step of each architecture of
+torchvision, timm and Transformers with eager's: its gradients, its peak and its wait.
+"""
 
 import argparse
 import gc
@@ -19,10 +31,19 @@ from benchmarks.harness.subject import Case, Settings
 
 
 def make_parser() -> argparse.ArgumentParser:
-    parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)
+    parser = argparse.ArgumentParser(
+        prog="python -m benchmarks",
+        description=__doc__,
+        formatter_class=argparse.RawDescriptionHelpFormatter,
+    )
     add = parser.add_argument
     add("subjects", nargs="*", metavar="SUBJECT", help=f"any of {', '.join(subjects.NAMES)}")
-    add("--device", choices=("cpu", "cuda", "simulated"), default="cpu")
+    add(
+        "--device",
+        choices=("cpu", "cuda", "simulated"),
+        default="cpu",
+        help="simulated is --quick with a GPU's decisions",
+    )
     add("--only", type=re.compile, default="", metavar="PATTERN", help="of the rows' titles")
     add("--without", nargs="+", default=(), metavar="PEER", help="such as inductor or liger")
     add("--quick", action="store_true", help="tiny sizes, to see that all works on any device")

@@ -3,6 +3,19 @@
 A test that takes `device` runs once for each backend. `simulated` hands out CPU tensors while the
 CUDA engine stands in for the CPU's, with every decision that a GPU would get. It is slow, so only
 `kernel` tests and those in backend/ get it.
+
+    kernels/        values and gradients of chains, normalisations and products, on each backend
+    autograd/       what is saved, writes in place, higher derivatives, `torch.func`
+    api/            arguments and errors
+    front_ends/     layers, and the other libraries' APIs
+    backend/        `torch.compile(backend="postops")`
+    tp_compile/     `tp.compile`
+    inductor/       our functions inside a plain `torch.compile`
+    export/         `torch.export`, `torch.fx`, ONNX, and programs that earlier releases saved
+    multi_process/  DDP, FSDP2 and DTensor
+    libtorch/       C++ programs
+    project/        the build, the manual, the examples and the benchmarks
+    support/        the float64 formulas, with an error bound that is carried through a chain
 """
 
 import argparse
@@ -38,7 +51,12 @@ def pytest_addoption(parser):
         help="run this backend only (repeatable); tests that take no device count as cpu",
     )
     group.addoption("--quick", action="store_true", help="few random cases and no slow tests")
-    group.addoption("--cases", type=int, metavar="N", help="random cases for each property")
+    group.addoption(
+        "--cases",
+        type=int,
+        metavar="N",
+        help="random cases for each property; the number in a name is the seed",
+    )
     group.addoption(
         "--shard", type=parse_shard, metavar="I/N", help="every Nth test, starting with the Ith"
     )

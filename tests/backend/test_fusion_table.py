@@ -1,6 +1,5 @@
-"""A new fusion is one file and one row, as the architecture page shows with a toy."""
+"""A new fusion is one file and one row, as toy_fusion.py shows."""
 
-import re
 from pathlib import Path
 
 import pytest
@@ -14,14 +13,13 @@ from torch_postops._compiler.memory.saves import Recompute, Saves
 
 pytestmark = pytest.mark.slow
 
-PAGE = Path(__file__).parents[2] / "docs" / "architecture.md"
+TOY = Path(__file__).with_name("toy_fusion.py")
 
 
 @pytest.fixture
 def toy(monkeypatch):
-    """The globals of the page's file, which is now the table's first row."""
-    section = PAGE.read_text().partition("### Adding a fusion")[2]
-    exec(re.search(r"```python\n(.*?)```", section, re.DOTALL)[1], names := {})
+    """The globals of the toy's file, which is now the table's first row."""
+    exec(TOY.read_text(), names := {})
     monkeypatch.setattr(pipeline, "FUSIONS", (names["find"], *FUSIONS))
     return names
 

@@ -90,7 +90,20 @@ class Fusion(ABC):
 class FunctionCall(Fusion):
     """Calls `function(*arguments)`. Where that declines, the original nodes run instead.
 
-    The arguments are nodes and constants, and the function gets a value for each node.
+    The arguments are nodes and constants, and the function gets a value for each node. It declines
+    by returning None, or a string with its reason.
+
+    `Search.propose` checks the graph. The fusion's own file answers for the function:
+
+    - It supports autograd, and gives the nodes' values, dtype and strides in new memory, also under
+      autocast.
+    - It draws no random numbers, unless the file checks that the draws keep their order.
+    - It saves no input or result that the nodes would not, since the program may overwrite those.
+      So `torch.logsumexp`, which saves `x`, cannot replace `x.exp().sum(-1).log()`.
+
+    A function that does save more, as attention's does, copies each tensor for which
+    `plan.may_change` is true. It must list a saved result in `Saves.tensors`, so that no chain
+    overwrites it. Any other mistake in `saves` costs memory or time, and never a result.
     """
 
     def __init__(
