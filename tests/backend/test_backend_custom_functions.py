@@ -434,13 +434,7 @@ def test_fullgraph_says_why_a_call_cannot_be_in_it():
     ("transform", "inner"),
     [
         (lambda f: torch.func.grad(lambda x: f(x).sum()), WithSetup),
-        pytest.param(
-            lambda f: torch.func.vmap(torch.func.grad(f)),
-            WithSetup,
-            marks=pytest.mark.xfail(
-                torch.__version__ >= "2.16", reason="Dynamo raises, under any backend"
-            ),
-        ),
+        (lambda f: torch.func.vmap(torch.func.grad(f)), WithSetup),
         (lambda f: lambda x: torch.func.jvp(f, (x,), (x,))[1], WithTangent),
     ],
     ids=["grad", "vmap_of_grad", "jvp"],
