@@ -420,7 +420,7 @@ def test_a_call_that_cannot_be_in_the_graph(device, make, reason):
     assert {("mul", "tanh"), ("add", "sigmoid")} <= {entry.operators for entry in report.fused}
     (entry,) = (entry for entry in report.left if entry.operators[0].endswith(".apply"))
     assert entry.source.startswith(__file__)
-    if make is draws_in_python and torch.__version__ < "2.13":
+    if make is draws_in_python and torch.__version__ < "2.14":
         pytest.xfail("Dynamo refuses the draw before the backend can name it")
     assert any(reason in other.reason for other in report.left)
 

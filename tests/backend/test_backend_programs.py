@@ -12,7 +12,7 @@ from support.program_runs import Reference, Runner, UnsuitableError
 pytestmark = pytest.mark.slow
 
 SMALL_BATCH = 2  # Too small for a recomputation to pay.
-EAGER_GROUP_NORM_CRASHES = torch.__version__ < "2.13"  # in some channels-last backward passes
+EAGER_GROUP_NORM_CRASHES = torch.__version__ < "2.14"  # in some channels-last backward passes
 
 
 def test_views_and_writes(device, rng):

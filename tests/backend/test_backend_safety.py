@@ -519,7 +519,7 @@ def test_a_result_from_no_grad_can_be_trained_in_place(device):
 
 @pytest.mark.filterwarnings("ignore:.*whole graph")
 @pytest.mark.xfail(
-    torch.__version__ < "2.13", reason="Dynamo applies the override twice, with any backend"
+    torch.__version__ < "2.12", reason="Dynamo applies the override twice, with any backend"
 )
 def test_a_tensor_subclass_keeps_its_own_operators(device):
     class Doubling(torch.Tensor):
