@@ -110,14 +110,15 @@ class WrittenAttention(FunctionCall):
 
     def why_never(self) -> str | None:
         """Why each call would be declined, where the sizes are fixed and that would cost memory."""
-        values = {node: example(node) for node in self.arguments}
-        is_fixed = all(isinstance(x, Tensor) and x.dim() > 0 for x in values.values())
-        if not (self.pattern.makes_values_late and is_fixed) or has_free_symbols(
-            [*values.values()]
-        ):
+        if not self.pattern.makes_values_late:
+            return None
+        values = [example(node) for node in self.arguments]
+        # The value of a number, or of a tensor of rank 0, may change from call to call.
+        has_numbers = not all(isinstance(x, Tensor) and x.dim() > 0 for x in values)
+        if has_numbers or has_free_symbols(values):
             return None
         with torch.set_grad_enabled(needs_grad(self.nodes[-1])):
-            arguments = self._read(values)
+            arguments = self._read(dict(zip(self.arguments, values, strict=True)))
         return arguments if isinstance(arguments, str) else None
 
     def copy_nodes(self, arguments: Sequence[Any]) -> Callable[..., Tensor]:
